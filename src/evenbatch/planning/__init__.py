@@ -1,0 +1,8 @@
+"""Decide a whole epoch from the sizes alone. Start reading at `_planner.py`."""
+
+from evenbatch.planning._cost import Cost
+from evenbatch.planning._plan import Plan, Rows
+from evenbatch.planning._planner import pack, plan
+from evenbatch.planning._stats import Stats
+
+__all__ = ["Cost", "Plan", "Rows", "Stats", "pack", "plan"]

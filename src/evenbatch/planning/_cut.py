@@ -1,0 +1,123 @@
+"""Cut a sequence of samples into batches, keeping its order.
+
+The sequence comes as runs of samples of one size, so a trial cut costs one step for each run, not for each sample.
+"""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+
+from evenbatch.planning._kernel import Flags, Floats, Ints, kernel
+
+_ONLY_COUNT = np.empty(0, np.int64)
+
+
+@dataclass(frozen=True, eq=False)
+class Runs:
+    rows: Ints  # (runs,) each run's row of `sizes` and `costs`
+    counts: Ints  # (runs,)
+    sizes: Floats
+    costs: Floats
+    limits: Floats
+    padded: Flags
+
+    def cut(self, cap: float = math.inf, backward: bool = False, ends: Ints = _ONLY_COUNT) -> tuple[int, float]:
+        """Make each batch as long as the limits and a `cap` on its cost allow. Return their number and total cost.
+
+        No other cut of this sequence has fewer batches, so the number is the same from either end.
+        """
+        return _cut(self.rows, self.counts, self.sizes, self.costs, self.limits, self.padded, cap, backward, ends)
+
+
+def cut_evenly(runs: Runs, batches: int) -> Ints:
+    """Return the offsets of exactly `batches` batches, none empty, with the dearest as cheap as it can be.
+
+    Bisection finds a low cap on the cost that needs too many batches and a high cap that does not. The result follows
+    the low cap from the front until it meets the high cap's cut from the back. Each batch lies inside a batch of one of
+    those two cuts, so it is within the limits.
+    """
+    samples = int(runs.counts.sum())
+    prices = runs.costs.sum(axis=1)
+    low, high = prices.min() / 2, prices.max() * samples * 2 * len(runs.limits)
+    while high > low * 1.0002:
+        cap = math.sqrt(low * high)
+        if runs.cut(cap, backward=True)[0] <= batches:
+            high = cap
+        else:
+            low = cap
+
+    ends, from_back = np.full(batches, samples), np.full(batches + 1, samples)
+    runs.cut(low, ends=ends)
+    from_back[0] = 0
+    runs.cut(high, backward=True, ends=from_back[1:])
+    offsets = np.subtract(samples, from_back[::-1])
+    np.maximum(offsets[1:], ends, out=offsets[1:])
+    return np.minimum(offsets, np.arange(samples - batches, samples + 1), out=offsets)
+
+
+@kernel
+def _cut(
+    rows: Ints,
+    counts: Ints,
+    sizes: Floats,
+    costs: Floats,
+    limits: Floats,
+    padded: Flags,
+    cap: float,
+    backward: bool,
+    ends: Ints,
+) -> tuple[int, float]:
+    """Cut greedily, writing as many batch ends as `ends` holds. Linear in the runs, plus the ends written."""
+    size, cost = np.zeros(len(limits)), np.zeros(len(limits))  # of the open batch: the longest, or the sum
+    batches = held = position = 0
+    closed_cost = open_cost = 0.0
+    for step in range(len(rows)):
+        run = len(rows) - 1 - step if backward else step
+        row, left = rows[run], counts[run]
+        while left:
+            room, paid, price = float(left), 0.0, 0.0
+            for column in range(len(limits)):
+                if padded[column]:
+                    longest, dearest = max(size[column], sizes[row, column]), max(cost[column], costs[row, column])
+                    if longest:
+                        room = min(room, limits[column] / longest - held)
+                    paid += held * dearest
+                    price += dearest
+                else:
+                    if sizes[row, column]:
+                        room = min(room, (limits[column] - size[column]) / sizes[row, column])
+                    paid += cost[column]
+                    price += costs[row, column]
+            take = int(max(min(room, (cap - paid) / price), 0.0 if held else 1.0))
+
+            if not held:  # all but the last of the batches that lie inside this run
+                whole = (left - 1) // take
+                for batch in range(batches, min(batches + whole, len(ends))):
+                    ends[batch] = position + (batch - batches + 1) * take
+                batches += whole
+                closed_cost += whole * take * price
+                position += whole * take
+                left -= whole * take
+                take = left
+            if take:
+                for column in range(len(limits)):
+                    if padded[column]:
+                        size[column] = max(size[column], sizes[row, column])
+                        cost[column] = max(cost[column], costs[row, column])
+                    else:
+                        size[column] += take * sizes[row, column]
+                        cost[column] += take * costs[row, column]
+                open_cost = paid + take * price
+                held += take
+                position += take
+                left -= take
+            if left:
+                if batches < len(ends):
+                    ends[batches] = position
+                batches += 1
+                closed_cost += open_cost
+                held = 0
+                for column in range(len(limits)):
+                    size[column] = cost[column] = 0.0
+    return batches + 1, closed_cost + open_cost

@@ -1,0 +1,122 @@
+"""Sort samples into kinds: samples of one size, which a plan may exchange freely.
+
+Millions of samples usually come in a few hundred kinds, so most decisions are made on a table that stays in cache.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from evenbatch.planning._dimension import Dimension
+from evenbatch.planning._kernel import Codes, Flags, Floats, Ints, each, kernel, spans
+
+_SORT_UP_TO = 1 << 18  # more samples than this are counted into buckets, not sorted
+_BUCKETS = 24 << 16  # 65,536 in each of the 24 octaves below the largest size
+_CHUNK = 1 << 16
+
+
+@dataclass(frozen=True, eq=False)
+class Kinds:
+    """Kinds are numbered from the dearest down. A cap on a batch's count is one more packed column, of ones."""
+
+    codes: Codes  # (n,) each sample's kind
+    counts: Ints  # (kinds,)
+    sizes: Floats  # (kinds, columns), on the grid where sums are exact
+    costs: Floats  # (kinds, columns), scaled by `unit`
+    limits: Floats  # (columns,) infinite where there is no budget
+    padded: Flags  # (columns,)
+    unit: float  # the cost of the dearest kind, which `costs` counts as 1
+
+
+def kinds_of(table: NDArray[Any], dimensions: Sequence[Dimension], max_samples: int | None) -> Kinds:
+    """Linear in the samples for one dimension, and a sort for each further one."""
+    codes, values, counts = _distinct(table[:, 0])
+    columns = [values]
+    for column in table.T[1:]:
+        more_codes, more_values, _ = _distinct(column)
+        pairs, inverse, counts = np.unique(
+            codes.astype(np.int64) * len(more_values) + more_codes, return_inverse=True, return_counts=True
+        )
+        codes = inverse.astype(np.int32)
+        columns = [*(known[pairs // len(more_values)] for known in columns), more_values[pairs % len(more_values)]]
+
+    gridded = [dimension.on_grid(column) for dimension, column in zip(dimensions, columns, strict=True)]
+    sizes, limits = [column for column, _ in gridded], [limit for _, limit in gridded]
+    costs = [dimension.paid(column) for dimension, column in zip(dimensions, columns, strict=True)]
+    padded = [dimension.padded for dimension in dimensions]
+    if max_samples is not None:
+        sizes.append(np.ones(len(counts)))
+        limits.append(max_samples)
+        costs.append(np.zeros(len(counts)))
+        padded.append(False)
+
+    total = np.add.reduce(costs)
+    unit = float(total.max()) or 1.0
+    scaled = np.column_stack(costs) / unit
+    scaled[:, 0] += 1e-9  # nothing is free, so that samples of size zero are spread out too
+    if len(dimensions) > 1:
+        order = np.argsort(-total, kind="stable")
+        codes = np.argsort(order).astype(np.int32)[codes]
+    else:
+        order = np.arange(len(counts))
+    return Kinds(
+        codes,
+        counts[order],
+        np.column_stack(sizes)[order],
+        scaled[order],
+        np.array(limits, float),
+        np.array(padded),
+        unit,
+    )
+
+
+def _distinct(column: NDArray[Any]) -> tuple[Codes, Floats, Ints]:
+    """Return each sample's code, and each code's size and count, from the largest size down."""
+    if len(column) <= _SORT_UP_TO:
+        negated, codes, counts = np.unique(-column.astype(np.float64), return_inverse=True, return_counts=True)
+        return codes.astype(np.int32), -negated, counts
+
+    buckets = np.empty(len(column), np.int32)
+    top = int(np.float64(column.max()).view(np.int64))
+
+    def tally(span: tuple[int, int]) -> tuple[Ints, Ints]:
+        counts, largest = np.zeros(_BUCKETS, np.int64), np.zeros(_BUCKETS, np.int64)
+        for start in range(*span, _CHUNK):
+            chunk = slice(start, min(start + _CHUNK, span[1]))
+            _tally(column[chunk].astype(np.float64).view(np.int64), top, buckets[chunk], counts, largest)
+        used = np.flatnonzero(counts)
+        return used, np.stack([counts[used], largest[used]])
+
+    parts = spans(len(column), len(column))
+    tallies = each(tally, parts)
+    used = np.unique(np.concatenate([found for found, _ in tallies]))
+    code_of = np.zeros(_BUCKETS, np.int32)
+    code_of[used] = np.arange(len(used))
+    counts, largest = np.zeros(len(used), np.int64), np.zeros(len(used), np.int64)
+    for found, (more, larger) in tallies:
+        counts[code_of[found]] += more
+        np.maximum.at(largest, code_of[found], larger)
+    each(lambda span: _recode(buckets[span[0] : span[1]], code_of), parts)
+    return buckets, largest.view(np.float64), counts
+
+
+@kernel
+def _tally(bits: Ints, top: int, buckets: Codes, counts: Ints, largest: Ints) -> None:
+    """Bucket floats by their leading 17 binary digits, and keep the largest of each. Linear.
+
+    The bits of floats that are zero or more sort as the floats do. Zero has the last bucket to itself.
+    """
+    for sample in range(len(bits)):
+        bucket = min((top >> 36) - (bits[sample] >> 36), len(counts) - 2) if bits[sample] else len(counts) - 1
+        buckets[sample] = bucket
+        counts[bucket] += 1
+        largest[bucket] = max(largest[bucket], bits[sample])
+
+
+@kernel
+def _recode(codes: Codes, code_of: Codes) -> None:
+    for sample in range(len(codes)):
+        codes[sample] = code_of[codes[sample]]

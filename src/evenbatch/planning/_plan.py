@@ -1,0 +1,76 @@
+"""What the planner returns."""
+
+import operator
+from dataclasses import dataclass
+
+import numpy as np
+
+from evenbatch.planning._kernel import Ints
+from evenbatch.planning._request import Request
+from evenbatch.planning._stats import Stats, usage
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Rows:
+    """Samples packed into bins: row k is `indices[offsets[k]:offsets[k + 1]]`. Made by `evenbatch.pack`."""
+
+    indices: Ints
+    offsets: Ints
+
+    def __post_init__(self) -> None:
+        self.indices.setflags(write=False)
+        self.offsets.setflags(write=False)
+
+    def __len__(self) -> int:
+        return len(self.offsets) - 1
+
+    def __repr__(self) -> str:
+        return f"<Rows: {len(self.indices):,} samples in {len(self):,} rows>"
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Plan:
+    """One epoch: `len(plan)` steps of `slots` batches. Made by `evenbatch.plan`.
+
+    Batch `k = step * slots + slot` is `indices[offsets[k]:offsets[k + 1]]`. Slot k runs on rank `k % ranks`.
+    """
+
+    indices: Ints
+    offsets: Ints
+    slots: int
+    _request: Request
+
+    def __post_init__(self) -> None:
+        self.indices.setflags(write=False)
+        self.offsets.setflags(write=False)
+
+    def __len__(self) -> int:
+        return (len(self.offsets) - 1) // self.slots
+
+    def __repr__(self) -> str:
+        return f"<Plan: {len(self.indices):,} samples in {len(self):,} steps of {self.slots:,} slots>"
+
+    def batch(self, step: int, slot: int) -> Ints:
+        """The indices of the samples in one batch."""
+        if not (0 <= operator.index(step) < len(self) and 0 <= operator.index(slot) < self.slots):
+            raise IndexError(f"There is no step {step}, slot {slot} in {len(self)} steps of {self.slots} slots.")
+        batch = operator.index(step) * self.slots + operator.index(slot)
+        return self.indices[self.offsets[batch] : self.offsets[batch + 1]]
+
+    def stats(self) -> Stats:
+        """Measure the plan. This takes a pass over the samples."""
+        request, batches = self._request, len(self.offsets) - 1
+        used = usage(request.sizes, request.dimensions, self.indices, self.offsets)
+        fill = tuple(
+            None if dimension.budget is None else held / (max(batches, 1) * dimension.budget)
+            for dimension, held in zip(request.dimensions, used.held.sum(axis=1).tolist(), strict=True)
+        )
+        return Stats(
+            samples=len(self.indices),
+            steps=len(self),
+            fill=fill[0] if request.flat or all(share is None for share in fill) else fill,
+            padding=used.padding()[0] if request.flat else used.padding(),
+            step_efficiency=used.step_efficiency(self.slots),
+            dropped=int(request.over.sum()) if request.drop and request.over is not None else 0,
+            empty_slots=int(np.count_nonzero(np.diff(self.offsets) == 0)),
+        )

@@ -1,0 +1,220 @@
+"""Check the arguments of a plan, once. Everything after this file trusts them."""
+
+import logging
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from numbers import Integral, Real
+from typing import Any, Literal
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from evenbatch.planning._cost import Cost
+from evenbatch.planning._dimension import Dimension
+from evenbatch.planning._errors import OversizeError, SampleError
+from evenbatch.planning._kernel import Flags
+
+Layout = Literal["padded", "packed"]
+Oversize = Literal["error", "drop", "alone"]
+Budget = float | Sequence[float | None] | None
+
+MOST_SAMPLES = 2**31 - 1
+MOST_DIMENSIONS = 16
+MOST_SLOTS = 2**20
+LARGEST_SIZE = 1e15  # below 2**53, so that a float holds any whole size exactly
+
+_log = logging.getLogger("evenbatch")
+
+
+@dataclass(frozen=True, eq=False)
+class Request:
+    sizes: NDArray[Any]  # a private copy, of shape (n, d)
+    flat: bool  # the caller's sizes had shape (n,)
+    dimensions: tuple[Dimension, ...]
+    slots: int
+    max_samples: int | None
+    shuffle: bool
+    jitter: float
+    seed: int
+    over: Flags | None  # the samples that do not fit, if there are any
+    drop: bool
+
+
+def checked_request(
+    sizes: ArrayLike,
+    budget: Budget,
+    *,
+    layout: Layout | Sequence[Layout] = "padded",
+    ranks: int = 1,
+    accumulate: int = 1,
+    seed: int = 0,
+    cost: Cost | Sequence[Cost] | None = None,
+    max_samples: int | None = None,
+    shuffle: bool = True,
+    jitter: float = 0.02,
+    multiple_of: int | Sequence[int] = 1,
+    oversize: Oversize = "error",
+    budget_name: str = "budget",
+) -> Request:
+    slots = whole("ranks", ranks, least=1) * whole("accumulate", accumulate, least=1)
+    if slots > MOST_SLOTS:
+        raise ValueError(f"ranks × accumulate is {slots:,}, and the limit is {MOST_SLOTS:,}. Lower one of them.")
+    if max_samples is not None:
+        max_samples = min(whole("max_samples", max_samples, least=1), MOST_SAMPLES)
+    if not isinstance(shuffle, bool | np.bool_):
+        raise TypeError(f"shuffle is {shuffle!r}. Pass True or False.")
+    seed = whole("seed", seed)
+    jitter = _number("jitter", jitter, "Pass a fraction, zero or more, such as 0.02.", least=0)
+    one_of("oversize", oversize, ("error", "drop", "alone"))
+
+    given = _array(sizes)
+    table = checked_sizes(given)
+    count = table.shape[1]
+    budgets = _budgets(budget_name, budget, count)
+    if max_samples is None and all(entry is None for entry in budgets):
+        raise ValueError("budget and max_samples are both None, so nothing limits a batch. Pass one of them.")
+    bits = min(np.finfo(given.dtype).nmant + 1, 40) if given.dtype.kind == "f" and given.itemsize > 2 else 40
+    dimensions = tuple(
+        Dimension(limit, one_of("layout", shape, ("padded", "packed")) == "padded", price, multiple, bits)
+        for limit, shape, price, multiple in zip(
+            budgets,
+            _per_dimension("layout", layout, count),
+            _costs(cost, table),
+            [whole("multiple_of", entry, least=1) for entry in _per_dimension("multiple_of", multiple_of, count)],
+            strict=True,
+        )
+    )
+    over = _oversize(table, dimensions, oversize, budget_name)
+    return Request(
+        table, given.ndim == 1, dimensions, slots, max_samples, bool(shuffle), jitter, seed, over, oversize == "drop"
+    )
+
+
+def whole(name: str, value: object, least: int | None = None) -> int:
+    if isinstance(value, bool) or not isinstance(value, Integral):
+        raise TypeError(f"{name} is {value!r}. Pass a whole number.")
+    if least is not None and int(value) < least:
+        raise ValueError(f"{name} is {value}. Pass {least} or more.")
+    return int(value)
+
+
+def one_of(name: str, value: object, choices: tuple[str, ...]) -> str:
+    if not isinstance(value, str) or value not in choices:
+        raise ValueError(f"{name} is {value!r}. Pass {' or '.join(map(repr, choices))}.")
+    return value
+
+
+def checked_sizes(given: NDArray[Any]) -> NDArray[Any]:
+    """Return a read-only copy of shape (n, d), in the narrowest type that loses nothing."""
+    if given.ndim not in (1, 2) or given.shape[1:] == (0,):
+        raise ValueError(f"sizes has shape {given.shape}. Pass one size a sample: shape (n,), or (n, d).")
+    table = given[:, None] if given.ndim == 1 else given
+    if len(table) > MOST_SAMPLES or table.shape[1] > MOST_DIMENSIONS:
+        raise ValueError(
+            f"sizes has shape {given.shape}, and the limits are {MOST_SAMPLES:,} samples and {MOST_DIMENSIONS} "
+            "dimensions. Pass one row a sample, holding its size and not its data."
+        )
+    if table.dtype.kind not in "iuf":
+        raise TypeError(f"sizes holds {table.dtype} values. Pass integers or floats.")
+    largest = float(table.max(initial=0))
+    if not (table.min(initial=0) >= 0 and largest <= LARGEST_SIZE):
+        sample, column = np.argwhere(~((table >= 0) & (table <= np.float64(LARGEST_SIZE))))[0]
+        raise SampleError(
+            int(sample),
+            f"the size is {table[sample, column]}, but must be a number from 0 to {LARGEST_SIZE:g}. "
+            "Correct it, or remove the sample.",
+        )
+    if table.dtype.kind == "f":
+        table = table.astype(np.float32 if table.itemsize <= 4 else np.float64)
+        table += 0  # turns -0.0 into 0.0
+    else:
+        table = table.astype(np.min_scalar_type(int(largest)))
+    table.setflags(write=False)
+    return table
+
+
+def _array(sizes: Any) -> NDArray[Any]:
+    if isinstance(sizes, str | bytes | dict | set) or not hasattr(sizes, "__len__"):
+        raise TypeError(f"sizes is a {type(sizes).__name__}. Pass a list or an array with every sample's size.")
+    try:
+        given = np.asarray(sizes)
+    except ValueError:
+        first = np.shape(sizes[0])
+        sample = next(index for index, size in enumerate(sizes) if np.shape(size) != first)
+        raise SampleError(
+            sample, f"its shape is {np.shape(sizes[sample])}, and sizes[0] has {first}. Pass sizes, not the samples."
+        ) from None
+    if given.dtype.kind in "OUS" and given.ndim:
+        for sample, row in enumerate(np.asarray(sizes, dtype=object)):
+            if not all(isinstance(size, Real) for size in np.ravel(row)):
+                raise TypeError(f"sizes[{sample}] is {row!r}. Pass integers or floats.")
+        return given.astype(np.float64)
+    return given
+
+
+def _number(name: str, value: object, remedy: str, least: float) -> float:
+    if isinstance(value, bool) or not isinstance(value, Real):
+        raise TypeError(f"{name} is {value!r}. {remedy}")
+    if not least <= float(value) < math.inf:
+        raise ValueError(f"{name} is {value}. {remedy}")
+    return float(value)
+
+
+def _per_dimension(name: str, value: Any, count: int) -> list[Any]:
+    entries = list(value) if isinstance(value, list | tuple) or np.ndim(value) else [value]
+    if len(entries) not in (1, count):
+        raise ValueError(f"{name} has {len(entries)} entries, and sizes has {count} a sample. Pass one for each.")
+    return entries * (count // len(entries))
+
+
+def _budgets(name: str, budget: Any, count: int) -> list[float | None]:
+    if budget is not None and count > 1 and np.size(budget) != count:
+        raise ValueError(f"{name} is {budget!r}, and sizes has {count} dimensions. Pass one for each, or None.")
+    remedy = "Pass a finite number above zero, or None for no limit."
+    return [
+        None if entry is None else _number(name, entry, remedy, least=1e-200)
+        for entry in _per_dimension(name, budget, count)
+    ]
+
+
+def _costs(cost: Any, table: NDArray[Any]) -> list[Cost]:
+    if cost is None:
+        if table.shape[1] == 1 or not len(table):
+            return [Cost()] * table.shape[1]
+        return [Cost(linear=1 / max(mean, 1e-200)) for mean in table.mean(axis=0, dtype=np.float64).tolist()]
+    costs = _per_dimension("cost", cost, table.shape[1])
+    if not all(isinstance(entry, Cost) for entry in costs):
+        raise TypeError(f"cost is {cost!r}. Pass an evenbatch.Cost, such as Cost(quadratic=1 / 24576).")
+    if not 0 < sum(entry(LARGEST_SIZE) for entry in costs) < 1e200:
+        raise ValueError(f"cost is {cost!r}. Give it a term above zero, and none so large that it overflows.")
+    return costs
+
+
+def _oversize(table: NDArray[Any], dimensions: Sequence[Dimension], policy: str, name: str) -> Flags | None:
+    rooms = np.array([dimension.room for dimension in dimensions])
+    if not (table.max(axis=0, initial=0) > rooms).any():
+        return None
+    over: Flags = np.logical_or.reduce(table > rooms, axis=1)
+    sample, count = int(over.argmax()), int(over.sum())
+    column = int((table[sample] > rooms).argmax())
+    dimension = dimensions[column]
+    if policy == "error":
+        where = f" in dimension {column}" if len(dimensions) > 1 else ""
+        rounding = f", rounded up to a multiple of {dimension.multiple_of}," if dimension.multiple_of > 1 else ""
+        needed = dimension.rounded(table[:, column].max(keepdims=True).astype(np.float64))[0]
+        raise OversizeError(
+            sample,
+            f"the size {_plain(table[sample, column])}{where}{rounding} is over the {name} of "
+            f"{_plain(dimension.budget)} ({count:,} of {len(table):,} samples do not fit; the largest needs "
+            f"{_plain(needed)}).",
+            f"Raise the {name}, or "
+            + ('pass oversize="drop" or "alone".' if name == "budget" else "split the sample."),
+        )
+    if policy == "drop":
+        _log.warning("Dropped %d of %d samples that are over the budget; the first is %d.", count, len(table), sample)
+    return over
+
+
+def _plain(number: Any) -> str:
+    return repr(float(number)).removesuffix(".0")
