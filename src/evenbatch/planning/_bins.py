@@ -4,32 +4,73 @@ Each bin starts with the largest sample left. A bin's pattern is repeated for as
 grows with the number of distinct sizes, not of samples.
 """
 
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Self
+
 import numpy as np
 
-from evenbatch.planning._kernel import Floats, Ints, kernel
+from evenbatch.planning._kernel import Floats, Ints, helper, kernel
 
-_PAIR_TRIES = 256
-
-
-def fewest_bins(sizes: Floats, counts: Ints, limit: float, most: int) -> tuple[int, bool]:
-    """Return the fewest bins that either rule reaches, and the rule, to pass to `bins_of`."""
-    nothing = np.empty(0, np.int64)
-    return min((_pack(sizes, counts, limit, most, pairs, nothing, nothing), pairs) for pairs in (False, True))
+_MANY_KINDS = 1 << 13  # past this, only two gaps are tried
+_ONLY_COUNT = np.empty(0, np.int64)
 
 
-def bins_of(sizes: Floats, counts: Ints, limit: float, most: int, bins: int, pairs: bool) -> tuple[Ints, Ints]:
-    """Return tickets that hold only a kind, and the offsets of the bins."""
-    tickets, offsets = np.empty(counts.sum(), np.int64), np.zeros(bins + 1, np.int64)
-    _pack(sizes, counts, limit, most, pairs, tickets, offsets)
-    return tickets, offsets
+@dataclass(frozen=True, eq=False)
+class Bins:
+    """The recipe for a packing, which can be counted without visiting the samples."""
+
+    sizes: Floats  # from the largest down
+    counts: Ints
+    limit: float
+    most: int  # samples a bin
+    gap: float  # see `_pack`
+
+    @cached_property
+    def count(self) -> int:
+        return _pack(self.sizes, self.counts, self.limit, self.most, self.gap, _ONLY_COUNT, _ONLY_COUNT)
+
+    def expand(self) -> tuple[Ints, Ints]:
+        """Return tickets that hold only a kind, and the offsets of the bins."""
+        tickets, offsets = np.empty(self.counts.sum(), np.int64), np.zeros(self.count + 1, np.int64)
+        _pack(self.sizes, self.counts, self.limit, self.most, self.gap, tickets, offsets)
+        return tickets, offsets
+
+    def loosened(self, count: int) -> Self:
+        """A packing into at most `count` bins that leaves some room in each, if that is possible."""
+        spare = 1 - self.count / count
+        for share in (0.9, 0.5, 0.1):
+            limit = self.limit * (1 - spare * share)
+            looser = replace(self, sizes=np.minimum(self.sizes, limit), limit=limit)
+            if looser.count <= count:
+                return looser
+        return self
+
+
+def fewest_bins(sizes: Floats, counts: Ints, limit: float, most: int, enough: int) -> Bins:
+    """Search for the gap that gives the fewest bins, or few `enough`. Never worse than first-fit decreasing."""
+
+    def improved(best: Bins, gaps: list[float]) -> Bins:
+        for gap in gaps:
+            if best.count > enough and (trial := replace(best, gap=gap)).count < best.count:
+                best = trial
+        return best
+
+    best = Bins(sizes, counts, limit, most, gap=limit)
+    if len(sizes) > _MANY_KINDS:
+        return improved(best, [0.0])
+    best = improved(best, [limit * sixteenths / 16 for sixteenths in range(6)])
+    for stride in (limit / 32, limit / 64):
+        best = improved(best, [abs(best.gap - stride), best.gap + stride])
+    return best
 
 
 @kernel
-def _pack(sizes: Floats, counts: Ints, limit: float, most: int, pairs: bool, tickets: Ints, offsets: Ints) -> int:
+def _pack(sizes: Floats, counts: Ints, limit: float, most: int, gap: float, tickets: Ints, offsets: Ints) -> int:
     """Fill bins of at most `most` samples, and count them. With no `tickets` to write to, only count.
 
-    Without `pairs` this is first-fit decreasing. With it, a bin that the next size would leave a gap in ends with two
-    samples of middling size, if they fit better. That saves small samples, which are what fills gaps later.
+    This is first-fit decreasing, except that where the next size would leave more than `gap` free, the bin ends with
+    two samples of middling size if they fit better. That saves small samples, which are what fills gaps later.
     """
     left = counts.copy()
     skip = np.arange(len(sizes) + 1)  # leads past kinds that have run out
@@ -41,13 +82,13 @@ def _pack(sizes: Floats, counts: Ints, limit: float, most: int, pairs: bool, tic
         if kind == len(sizes):
             return bins
         while kind < len(sizes) and held < most:
-            take = min(left[kind] - uses[kind], most - held)
+            largest, take = kind, min(left[kind] - uses[kind], most - held)
             if sizes[kind]:
                 take = int(min(take, room / sizes[kind]))
-            if pairs and (held or take > 1) and sizes[kind]:
-                if take > 1 and room - take * sizes[kind] < sizes[kind]:
+            if gap < room - take * sizes[kind] < sizes[kind]:
+                if take > 1:
                     take -= 1  # stop short, so that the last place is looked at by itself
-                elif take == 1 and held + 2 <= most and room < 2 * sizes[kind]:
+                elif 0 < held <= most - 2:
                     kind = _better_pair(sizes, left, uses, skip, kind, room)
             if not uses[kind]:
                 pattern[length] = kind
@@ -55,7 +96,7 @@ def _pack(sizes: Floats, counts: Ints, limit: float, most: int, pairs: bool, tic
             uses[kind] += take
             room -= take * sizes[kind]
             held += take
-            kind = _largest_within(sizes, left, uses, skip, room)
+            kind = _largest_within(sizes, left, uses, skip, largest, room)
 
         repeats = left[pattern[0]]
         for kind in pattern[:length]:
@@ -76,7 +117,7 @@ def _pack(sizes: Floats, counts: Ints, limit: float, most: int, pairs: bool, tic
                 skip[kind] = kind + 1
 
 
-@kernel
+@helper
 def _better_pair(sizes: Floats, left: Ints, uses: Ints, skip: Ints, single: int, room: float) -> int:
     """Return the larger kind of the pair that best fills `room`, or `single` if it fills it as well alone.
 
@@ -84,12 +125,12 @@ def _better_pair(sizes: Floats, left: Ints, uses: Ints, skip: Ints, single: int,
     """
     best, gap = single, room - sizes[single]
     kind = _first_within(sizes, room / 2)
-    for _ in range(_PAIR_TRIES):
+    for _ in range(min(256, 4 + (1 << 19) // len(sizes))):
         if not gap or kind < single:
             break
         if kind < len(sizes) and left[kind] > uses[kind]:
             uses[kind] += 1
-            mate = _largest_within(sizes, left, uses, skip, room - sizes[kind])
+            mate = _largest_within(sizes, left, uses, skip, single, room - sizes[kind])
             uses[kind] -= 1
             if mate < len(sizes) and room - sizes[kind] - sizes[mate] < gap:
                 best, gap = kind, room - sizes[kind] - sizes[mate]
@@ -97,16 +138,16 @@ def _better_pair(sizes: Floats, left: Ints, uses: Ints, skip: Ints, single: int,
     return best
 
 
-@kernel
-def _largest_within(sizes: Floats, left: Ints, uses: Ints, skip: Ints, room: float) -> int:
-    """The largest kind that fits `room` and that the pattern has not used up, or `len(sizes)`."""
-    kind = _stocked(skip, _first_within(sizes, room))
+@helper
+def _largest_within(sizes: Floats, left: Ints, uses: Ints, skip: Ints, start: int, room: float) -> int:
+    """The largest kind from `start` on that fits `room` and that the pattern has not used up, or `len(sizes)`."""
+    kind = _stocked(skip, max(start, _first_within(sizes, room)))
     while kind < len(sizes) and left[kind] == uses[kind]:
         kind = _stocked(skip, kind + 1)
     return kind
 
 
-@kernel
+@helper
 def _first_within(sizes: Floats, room: float) -> int:
     low, high = 0, len(sizes)
     while low < high:
@@ -118,7 +159,7 @@ def _first_within(sizes: Floats, room: float) -> int:
     return low
 
 
-@kernel
+@helper
 def _stocked(skip: Ints, kind: int) -> int:
     """The first kind from `kind` on that has samples left. Paths are halved, as in union-find."""
     while skip[kind] != kind:

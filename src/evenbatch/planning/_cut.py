@@ -51,7 +51,7 @@ def cut_evenly(runs: Runs, batches: int) -> Ints:
     runs.cut(low, ends=ends)
     from_back[0] = 0
     runs.cut(high, backward=True, ends=from_back[1:])
-    offsets = np.subtract(samples, from_back[::-1])
+    offsets: Ints = np.subtract(samples, from_back[::-1])
     np.maximum(offsets[1:], ends, out=offsets[1:])
     return np.minimum(offsets, np.arange(samples - batches, samples + 1), out=offsets)
 

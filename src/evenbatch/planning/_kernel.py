@@ -31,15 +31,17 @@ _SAMPLES_PER_THREAD = 1 << 17
 
 def kernel(function: _Function) -> _Function:
     """Compile `function` on first use, and cache it on disk if there is anywhere to write."""
+    options = {"nogil": True, "error_model": "numpy", "no_cfunc_wrapper": True}
     try:
-        return cast(_Function, numba.njit(nogil=True, cache=True, error_model="numpy")(function))
+        return cast(_Function, numba.njit(cache=True, **options)(function))
     except RuntimeError:  # neither the package's folder nor the user's cache folder is writable
-        return cast(_Function, numba.njit(nogil=True, error_model="numpy")(function))
+        return cast(_Function, numba.njit(**options)(function))
 
 
-def inline(function: _Function) -> _Function:
-    """Compile a helper into its callers, which spares an inner loop the reference counts of its arrays."""
-    return cast(_Function, numba.njit(inline="always")(function))
+def helper(function: _Function) -> _Function:
+    """Compile `function` into the kernels that call it, and cache it with them. Python cannot call it."""
+    options = {"forceinline": True, "error_model": "numpy", "no_cfunc_wrapper": True, "no_cpython_wrapper": True}
+    return cast(_Function, numba.njit(**options)(function))
 
 
 def _threads() -> int:

@@ -80,13 +80,15 @@ def _distinct(column: NDArray[Any]) -> tuple[Codes, Floats, Ints]:
         return codes.astype(np.int32), -negated, counts
 
     buckets = np.empty(len(column), np.int32)
-    top = int(np.float64(column.max()).view(np.int64))
+    exact = column.dtype.kind == "u" and column.max() < _BUCKETS - 2
+    wide, shift = (np.int64, 0) if exact else (np.float64, 36)
+    top = int(column.max().astype(wide).view(np.int64))
 
     def tally(span: tuple[int, int]) -> tuple[Ints, Ints]:
         counts, largest = np.zeros(_BUCKETS, np.int64), np.zeros(_BUCKETS, np.int64)
         for start in range(*span, _CHUNK):
             chunk = slice(start, min(start + _CHUNK, span[1]))
-            _tally(column[chunk].astype(np.float64).view(np.int64), top, buckets[chunk], counts, largest)
+            _tally(column[chunk].astype(wide).view(np.int64), top, shift, buckets[chunk], counts, largest)
         used = np.flatnonzero(counts)
         return used, np.stack([counts[used], largest[used]])
 
@@ -100,17 +102,17 @@ def _distinct(column: NDArray[Any]) -> tuple[Codes, Floats, Ints]:
         counts[code_of[found]] += more
         np.maximum.at(largest, code_of[found], larger)
     each(lambda span: _recode(buckets[span[0] : span[1]], code_of), parts)
-    return buckets, largest.view(np.float64), counts
+    return buckets, largest.view(wide).astype(np.float64), counts
 
 
 @kernel
-def _tally(bits: Ints, top: int, buckets: Codes, counts: Ints, largest: Ints) -> None:
-    """Bucket floats by their leading 17 binary digits, and keep the largest of each. Linear.
+def _tally(bits: Ints, top: int, shift: int, buckets: Codes, counts: Ints, largest: Ints) -> None:
+    """Bucket integers by value, or floats by their leading 17 binary digits, and keep the largest of each. Linear.
 
     The bits of floats that are zero or more sort as the floats do. Zero has the last bucket to itself.
     """
     for sample in range(len(bits)):
-        bucket = min((top >> 36) - (bits[sample] >> 36), len(counts) - 2) if bits[sample] else len(counts) - 1
+        bucket = min((top >> shift) - (bits[sample] >> shift), len(counts) - 2) if bits[sample] else len(counts) - 1
         buckets[sample] = bucket
         counts[bucket] += 1
         largest[bucket] = max(largest[bucket], bits[sample])

@@ -90,7 +90,7 @@ def pack(sizes: ArrayLike, capacity: Budget) -> Rows:
     request = checked_request(sizes, capacity, layout="packed", budget_name="capacity")
     if not len(request.sizes):
         return Rows(np.empty(0, np.int64), np.zeros(1, np.int64))
-    tickets, offsets = Packed(kinds_of(request.sizes, request.dimensions, None), slots=1, shuffle=False).proof(None)
+    tickets, offsets = Packed(kinds_of(request.sizes, request.dimensions, None), slots=1, shuffle=False).tightest()
     tickets &= INDEX
     return Rows(tickets, offsets)
 

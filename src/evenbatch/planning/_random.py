@@ -7,7 +7,7 @@ import hashlib
 
 import numpy as np
 
-from evenbatch.planning._kernel import Ints, kernel
+from evenbatch.planning._kernel import Ints, helper, kernel
 
 
 def key_of(*labels: int | str) -> int:
@@ -15,7 +15,7 @@ def key_of(*labels: int | str) -> int:
     return int.from_bytes(hashlib.blake2b(repr(labels).encode(), digest_size=7).digest())
 
 
-@kernel
+@helper
 def draw(key: int, counter: int, bound: int) -> int:
     """A number in `range(bound)`, from the SplitMix64 generator's output at that counter."""
     bits = np.uint64(key) + np.uint64(counter) * np.uint64(0x9E3779B97F4A7C15)

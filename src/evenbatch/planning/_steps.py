@@ -61,7 +61,10 @@ def by_cost_while_fair(paid: Floats, counts: Ints, drift: list[Floats], slots: i
 
     def narrower() -> Iterator[Ints]:
         yield from (by_cost(paid, window * slots) for window in _WINDOWS if window < steps)
-        yield permutation(len(paid), key_of(key, "batches"))
+        # Last, forget the cost: give each step one batch from each band of mean size.
+        bands = np.argsort(drift[0] / np.maximum(counts, 1), kind="stable")
+        shuffle_between(bands, np.arange(0, len(bands) + 1, steps), key_of(key, "bands"))
+        yield bands.reshape(slots, steps).T.ravel()
 
     fastest = fairest = by_cost(paid)
     if slots == 1 or (least := spread(fastest)) <= _FAIR:
