@@ -1,0 +1,120 @@
+"""The sampler's saved state, which docs/resuming.md specifies.
+
+A state names the samples that were served, and not only a step number, so it outlives the plan that it came from.
+Encoding that set takes a pass over the samples, so it is done at only a few marks in an epoch. Each mark also encodes
+the samples up to the next mark, in order. Between marks, a state is those same two strings and a count.
+"""
+
+import base64
+import hashlib
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from evenbatch.planning import Plan
+from evenbatch.planning._kernel import Flags
+
+FORMAT = 1
+_MARKS = 32
+_CHUNK = 1 << 20
+_INDEX = np.dtype("<u4")
+
+
+@dataclass(frozen=True, eq=False)
+class Saved:
+    """What a state says."""
+
+    epoch: int
+    step: int  # finished steps of the plan that was being followed
+    before: Flags | None  # the samples that had been served when that plan was made
+    served: Flags
+
+
+class Ledger:
+    """Writes the state at any step of one plan."""
+
+    def __init__(self, plan: Plan, epoch: int, samples: int, fingerprint: str, before: Flags | None) -> None:
+        self._plan, self._before, self._samples = plan, before, samples
+        self._stride = len(plan) // _MARKS + 1
+        self._mark, self._served = -1, np.zeros(0, bool)
+        self._fields: dict[str, Any] = {
+            "format": FORMAT,
+            "samples": samples,
+            "sizes": fingerprint,
+            "epoch": epoch,
+            "before": None if before is None else _text(np.packbits(before)),
+        }
+
+    def state(self, step: int) -> dict[str, Any]:
+        mark = step // self._stride * self._stride
+        if mark != self._mark:
+            self._move_to(mark)
+        return {**self._fields, "step": step, "taken": self._start_of(step) - self._start_of(mark)}
+
+    def _move_to(self, mark: int) -> None:
+        if not 0 <= self._mark < mark:
+            self._mark = 0
+            self._served = np.zeros(self._samples, bool) if self._before is None else self._before.copy()
+        indices, start = self._plan.indices, self._start_of(mark)
+        self._served[indices[self._start_of(self._mark) : start]] = True
+        self._fields["served"] = _text(np.packbits(self._served))
+        self._fields["next"] = _text(indices[start : self._start_of(mark + self._stride - 1)].astype(_INDEX))
+        self._mark = mark
+
+    def _start_of(self, step: int) -> int:
+        return int(self._plan.offsets[min(step, len(self._plan)) * self._plan.slots])
+
+
+def fingerprint_of(table: NDArray[Any]) -> str:
+    """A hash of the sizes' values, whatever type held them."""
+    digest = hashlib.sha256()
+    for start in range(0, len(table), _CHUNK):
+        digest.update(np.ascontiguousarray(table[start : start + _CHUNK], "<f8").data)
+    return digest.hexdigest()
+
+
+def read_state(state: Mapping[str, Any], samples: int, fingerprint: str) -> Saved:
+    if not isinstance(state, Mapping) or "format" not in state:
+        raise ValueError("state has no format number, so it is not a sampler's. Pass what state_dict() returned.")
+    if state["format"] != FORMAT:
+        raise ValueError(f"state has format {state['format']!r}, and this release reads {FORMAT}. Upgrade evenbatch.")
+    try:
+        saved, made_for = _decoded(state), (state["samples"], state["sizes"])
+    except (KeyError, IndexError, TypeError, ValueError) as error:
+        raise ValueError(f"state is damaged ({error!r}). Pass what state_dict() returned, unchanged.") from None
+    if made_for != (samples, fingerprint):
+        raise ValueError(
+            f"state was saved for other sizes ({made_for[0]:,} samples then, {samples:,} now). Pass the same sizes in "
+            "the same order, or start the epoch again without the state."
+        )
+    return saved
+
+
+def _decoded(state: Mapping[str, Any]) -> Saved:
+    for name in ("samples", "epoch", "step", "taken"):
+        if not isinstance(state[name], int) or state[name] < 0:
+            raise ValueError(f"{name} is {state[name]!r}")
+    served, following = _flags(state["served"], state["samples"]), _array(state["next"], _INDEX)
+    if state["taken"] > len(following):
+        raise ValueError("next is too short")
+    served[following[: state["taken"]]] = True
+    before = None if state["before"] is None else _flags(state["before"], state["samples"])
+    return Saved(state["epoch"], state["step"], before, served)
+
+
+def _text(array: NDArray[Any]) -> str:
+    return base64.b64encode(array.data).decode()
+
+
+def _array(text: str, dtype: np.dtype[Any]) -> NDArray[Any]:
+    return np.frombuffer(base64.b64decode(text, validate=True), dtype)
+
+
+def _flags(text: str, samples: int) -> Flags:
+    packed = _array(text, np.dtype(np.uint8))
+    if len(packed) != (samples + 7) // 8:
+        raise ValueError(f"a set of {samples} samples has {len(packed)} bytes")
+    return np.unpackbits(packed, count=samples).view(bool)

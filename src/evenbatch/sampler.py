@@ -1,0 +1,271 @@
+"""Serve one rank's batches of a plan, and remember which samples the finished steps have served."""
+
+import warnings
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import islice
+from typing import Any, Generic, Literal, Self, TypeVar
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from evenbatch._epoch import Epoch, resumed
+from evenbatch._ranks import find_place
+from evenbatch._state import Ledger, fingerprint_of, read_state
+from evenbatch.planning import Cost, Plan
+from evenbatch.planning._planner import plan_epoch
+from evenbatch.planning._request import Budget, Layout, Oversize, checked_request, one_of, whole
+
+__all__ = ["BatchSampler", "Step"]
+
+_Batch = TypeVar("_Batch")
+
+
+@dataclass(frozen=True)
+class Step(Generic[_Batch]):
+    """This rank's part of one optimiser update. `real[i]` is false where `batches[i]` is a filler, to weigh zero."""
+
+    batches: list[_Batch]
+    real: list[bool]
+
+
+class BatchSampler:
+    """Yield this rank's batches, as lists of indices. Pass it to a `DataLoader` as its `batch_sampler`.
+
+    >>> sampler = BatchSampler([3, 5, 2, 6, 4, 4], budget=8, layout="packed", rank=0, ranks=1)
+    >>> sorted(sorted(batch) for batch in sampler)
+    [[0, 1], [2, 3], [4, 5]]
+
+    It takes the options of `evenbatch.plan`, and these:
+
+    Args:
+        rank: This process's data-parallel rank. It comes with `ranks`. By default both are the process group's.
+        ranks: Data-parallel ranks.
+        group: The data-parallel process group, to take both from, when that is not the whole world.
+        empty: A plan with empty slots is an "error", or they get a "filler": the smallest sample, to weigh zero.
+    """
+
+    def __init__(
+        self,
+        sizes: ArrayLike,
+        budget: Budget = None,
+        *,
+        layout: Layout | Sequence[Layout] = "padded",
+        rank: int | None = None,
+        ranks: int | None = None,
+        group: Any = None,
+        accumulate: int = 1,
+        seed: int = 0,
+        epoch: int = 0,
+        cost: Cost | Sequence[Cost] | None = None,
+        max_samples: int | None = None,
+        shuffle: bool = True,
+        jitter: float = 0.02,
+        multiple_of: int | Sequence[int] = 1,
+        oversize: Oversize = "error",
+        empty: Literal["error", "filler"] = "error",
+    ) -> None:
+        self._fills = one_of("empty", empty, ("error", "filler")) == "filler"
+        self._place = find_place(rank, ranks, group)
+        epoch = whole("epoch", epoch, least=0)
+        self._request = checked_request(
+            sizes,
+            budget,
+            layout=layout,
+            ranks=self._place.ranks,
+            accumulate=accumulate,
+            seed=seed,
+            cost=cost,
+            max_samples=max_samples,
+            shuffle=shuffle,
+            jitter=jitter,
+            multiple_of=multiple_of,
+            oversize=oversize,
+        )
+        self._accumulate = int(accumulate)
+        self._loaded_epoch = 0
+        self._requested_epoch: int | None = None  # by `set_epoch`, since a batch was last drawn
+        self._follow(Epoch(epoch, plan_epoch(self._request, epoch)))
+        self._length = self.remaining
+
+    @property
+    def epoch(self) -> int:
+        return self._epoch.number
+
+    @property
+    def rank(self) -> int:
+        return self._place.rank
+
+    @property
+    def ranks(self) -> int:
+        return self._place.ranks
+
+    @property
+    def plan(self) -> Plan:
+        """The plan that is followed. After a resume under other options, it holds only the rest of the epoch."""
+        return self._epoch.plan
+
+    @property
+    def remaining(self) -> int:
+        """How many batches a pass yields: fewer than `len(self)` only in a resumed epoch."""
+        return (len(self.plan) - self._epoch.start) * self._accumulate
+
+    def __len__(self) -> int:
+        """This rank's batches in a whole epoch. It is the same in every epoch, and after a resume."""
+        return self._length
+
+    def __iter__(self) -> Iterator[list[int]]:
+        self._place.check_still_true()
+        return _Pass(self)
+
+    def set_epoch(self, epoch: int) -> None:
+        """Plan another epoch. For the current one, a loaded position is kept."""
+        epoch = whole("epoch", epoch, least=0)
+        if epoch < self._loaded_epoch:
+            raise ValueError(
+                f"epoch is {epoch}, but the loaded state is from epoch {self._loaded_epoch}, so samples would be "
+                "served again. Loop over range(sampler.epoch, epochs)."
+            )
+        if epoch != self.epoch:
+            self._follow(Epoch(epoch, plan_epoch(self._request, epoch)))
+        self._requested_epoch = epoch
+
+    def steps(self, loader: Iterable[_Batch]) -> Iterator[Step[_Batch]]:
+        """Group the batches of a loader over this sampler into steps. Every rank must call it.
+
+        A step counts as served once it is handed out, so take `state_dict()` after its update.
+        """
+        if not getattr(loader, "in_order", True):
+            raise ValueError("The loader has in_order=False, which mixes up the steps. Build it with in_order=True.")
+        batches = iter(loader)  # comes first, because a StatefulDataLoader loads its state here
+        epoch, ranks, remaining = self._epoch, self.ranks, self.remaining
+        self._place.check_all_hold({"epoch": epoch.number, "plan": epoch.digest, "position": epoch.start})
+        epoch.stepped, epoch.stepping = 0, True
+        try:
+            for step in range(epoch.start, len(epoch.plan)):
+                taken = list(islice(batches, self._accumulate))
+                if len(taken) < self._accumulate:
+                    raise _other_loader("fewer", remaining)
+                bounds = epoch.plan.offsets[step * epoch.plan.slots :][: epoch.plan.slots + 1]
+                epoch.stepped = step + 1 - epoch.start
+                yield Step(taken, (bounds[self.rank + 1 :: ranks] > bounds[self.rank : -1 : ranks]).tolist())
+            for _ in batches:
+                raise _other_loader("more", remaining)
+        finally:
+            epoch.stepping = False
+
+    def state_dict(self, consumed: int | None = None) -> dict[str, Any]:
+        """Which samples the finished steps have served, on all ranks. It is plain JSON, and the same on every rank.
+
+        Args:
+            consumed: The batches that this rank has used since the pass began, rounded down to a whole step. By
+                default, what `steps()` has handed out, or else what was drawn. Loader workers draw ahead of training.
+        """
+        epoch = self._epoch
+        if consumed is None:
+            return self._state(epoch, epoch.drawn if epoch.stepped is None else epoch.stepped * self._accumulate)
+        if whole("consumed", consumed, least=0) > self.remaining:
+            raise ValueError(
+                f"consumed is {consumed}, but this pass has only {self.remaining} batches. Count this rank's batches "
+                "since the pass began, not since the epoch or the run did."
+            )
+        return self._state(epoch, int(consumed))
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Go to the state's epoch and serve the rest of it, under these options, whichever ones it was saved under."""
+        saved = read_state(state, len(self._request.sizes), self._fingerprint)
+        self._follow(resumed(self._request, saved, self._epoch))
+        self._loaded_epoch = saved.epoch
+
+    def _follow(self, epoch: Epoch) -> None:
+        plan = epoch.plan
+        empty = len(plan) * plan.slots - len(plan.indices)
+        if empty > 0 and not self._fills:
+            what = "The plan" if epoch.before is None else f"The rest of epoch {epoch.number}"
+            raise ValueError(
+                f"{what} has {len(plan.indices):,} samples for {len(plan) * plan.slots:,} slots, which leaves "
+                f'{empty:,} empty. Pass empty="filler" and weigh the fillers zero, or use fewer ranks, a smaller '
+                "accumulate or a larger budget."
+            )
+        self._epoch = epoch
+
+    def _state(self, epoch: Epoch, consumed: int) -> dict[str, Any]:
+        if epoch.ledger is None:
+            epoch.ledger = Ledger(epoch.plan, epoch.number, len(self._request.sizes), self._fingerprint, epoch.before)
+        return epoch.ledger.state(epoch.start + consumed // self._accumulate)
+
+    @cached_property
+    def _fingerprint(self) -> str:
+        return fingerprint_of(self._request.sizes)
+
+    @cached_property
+    def _filler(self) -> int:
+        """The smallest sample that fits, with each dimension measured against its mean."""
+        sizes, over = self._request.sizes, self._request.over
+        relative = (sizes / np.maximum(sizes.mean(axis=0, dtype=np.float64), 1e-200)).sum(axis=1)
+        if over is not None and not over.all():
+            relative[over] = np.inf
+        return int(relative.argmin())
+
+
+class _Pass:
+    """One pass over the epoch that was current when it began.
+
+    It has a state of its own for torchdata's `StatefulDataLoader`, which pairs each batch with the state at the moment
+    it was drawn. The sampler's state is not that one inside `steps()`.
+    """
+
+    def __init__(self, sampler: BatchSampler) -> None:
+        self._sampler = sampler
+        self._begin()
+
+    def _begin(self) -> None:
+        self._epoch, self._drawn, self._ended = self._sampler._epoch, 0, False
+        self._epoch.drawn = 0
+        if not self._epoch.stepping:
+            self._epoch.stepped = None
+
+    def __iter__(self) -> Self:
+        return self
+
+    def __next__(self) -> list[int]:
+        sampler, epoch, plan = self._sampler, self._epoch, self._epoch.plan
+        batch = epoch.start * plan.slots + self._drawn * sampler.ranks + sampler.rank
+        if batch >= len(plan.offsets) - 1:
+            self._end()
+            raise StopIteration
+        sampler._requested_epoch = None
+        epoch.drawn = self._drawn = self._drawn + 1
+        indices: list[int] = plan.indices[plan.offsets[batch] : plan.offsets[batch + 1]].tolist()
+        return indices or [sampler._filler]
+
+    def _end(self) -> None:
+        epoch = self._epoch
+        if self._ended:
+            return
+        self._ended = True
+        epoch.whole_passes += 1
+        if epoch.whole_passes > 1 and (self._sampler._request.shuffle or self._drawn != len(self._sampler)):
+            warnings.warn(
+                f"This was another whole pass over epoch {epoch.number}, with the same batches as the last. Call "
+                "sampler.set_epoch(epoch) before each epoch.",
+                stacklevel=3,
+            )
+
+    def state_dict(self) -> dict[str, Any]:
+        return self._sampler._state(self._epoch, self._drawn)
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """The loader holds a state back until it is iterated, so a later epoch may have been asked for meanwhile."""
+        sampler = self._sampler
+        sampler.load_state_dict(state)
+        sampler.set_epoch(max(sampler.epoch, sampler._requested_epoch or 0))
+        self._begin()
+
+
+def _other_loader(how_many: str, remaining: int) -> RuntimeError:
+    return RuntimeError(
+        f"The loader gave {how_many} than the sampler's {remaining:,} batches. Build it with batch_sampler=sampler, "
+        "and do not shard it again, as accelerator.prepare does."
+    )
