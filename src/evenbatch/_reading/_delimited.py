@@ -1,0 +1,71 @@
+"""Read a list of numbers, CSV, TSV or a Kaldi table."""
+
+import csv
+import re
+from array import array
+from collections.abc import Iterator
+from itertools import islice
+from pathlib import Path
+
+from evenbatch._reading._dialect import LONGEST_LINE, Shape, shape_of
+from evenbatch._reading._numbers import Numbers, is_number
+from evenbatch._reading._table import Choice, Fault, Table
+
+_KALDI = re.compile(r"(.*[._-])?(utt2dur|utt2num_frames|reco2dur)(\.txt)?(\.gz)?", re.IGNORECASE)
+_TOTAL = re.compile(r"\W*(grand |sub)?(total|sum)s?\W*", re.IGNORECASE)
+_COMMAS = " If the commas are decimal marks or separate thousands, write the numbers without them."
+_CHUNK = 1 << 14
+
+
+def read_delimited(head: str, lines: Iterator[str], path: Path, choice: Choice) -> Table:
+    """Read `lines`, whose text starts with `head`."""
+    usual_limit = csv.field_size_limit(LONGEST_LINE)
+    try:
+        kaldi = bool(_KALDI.fullmatch(path.name))
+        shape = shape_of(head, choice.column, kaldi)
+        rows = shape.dialect.rows(islice(lines, shape.first_line - 1, None), shape.first_line)
+        if not (kaldi or shape.headed or choice.column or choice.counts or "\n" in head.strip()):
+            line, row = next(((line, row) for line, row in rows if any(row)), (1, []))
+            if next(filter(any, (row for _, row in rows)), None):
+                raise Fault("it is too long for a row of a table. Give each sample a line.", f"line {line}")
+            cells = [cell for cell in row if cell]
+            rows = iter([(line, row)])
+            if len(cells) > 1 and is_number(cells[0]):  # a list, typed on one line
+                return _read(((line, [cell]) for cell in cells), Shape(shape.dialect, ["1"], False, [0], 1, 1), [0])
+        hint = _COMMAS if shape.dialect.separator == "," and not shape.headed else ""
+        return _read(rows, shape, choice.among(shape.names, shape.numeric, 1 if kaldi else None, hint))
+    finally:
+        csv.field_size_limit(usual_limit)
+
+
+def _read(rows: Iterator[tuple[int, list[str]]], shape: Shape, chosen: list[int]) -> Table:
+    width, first, last = len(shape.names), chosen[0], chosen[-1]
+    columns, places = [Numbers("line") for _ in chosen], array("q")
+    final: list[str] = []
+    ended = False
+    while not ended:
+        sizes, counts, lines, ended = [], [], [], True
+        for line, row in islice(rows, _CHUNK):
+            ended = False
+            if len(row) != width or not row[first] or row[first].isspace():
+                if not "".join(row).strip():
+                    continue
+                if "".join(row[width:]).strip():
+                    raise Fault(
+                        f"the row has {len(row)} cells, and the table {width}. Put a cell that holds the separator in "
+                        f"quotation marks, or give each sample a line.{_COMMAS * (shape.dialect.separator == ',')}",
+                        f"line {line}",
+                    )
+                row += [""] * (width - len(row))
+            sizes.append(row[first])
+            counts.append(row[last])
+            lines.append(line)
+            final = row
+        for numbers, cells in zip(columns, (sizes, counts), strict=False):
+            numbers.extend(cells, lines)
+        places.fromlist(lines)
+
+    values = [numbers.finished() for numbers in columns]
+    if final and _TOTAL.fullmatch(final[0]) and values[-1][-1] >= values[-1].max():
+        raise Fault("this row is a total, not a sample. Remove it.", f"line {places[-1]}")
+    return Table(shape.names[first] if shape.headed else None, values, "line", places)

@@ -1,0 +1,128 @@
+"""Work out, from the top of a text table, what separates its cells, and where its header and its samples are.
+
+A general sniffer passes over top rows that do not fit its guess, which would lose samples silently. Here a row is left
+out only if it is the header, stands above the header, or is a comment above the samples.
+"""
+
+import contextlib
+import csv
+import io
+import re
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from itertools import islice
+from typing import Literal
+
+from evenbatch._reading._numbers import bare, is_number
+from evenbatch._reading._table import Fault, numbered, words
+
+LONGEST_LINE = 1 << 27
+_ROWS = 200
+_SIZE_WORD = re.compile(r"size|len|dur|sec|token|frame|count|word|char|patch|point", re.IGNORECASE)
+_MISSING = {"", "na", "n/a", "#n/a", "null", "none", "missing", "-", "?"}
+
+
+@dataclass(frozen=True)
+class Dialect:
+    separator: str | None  # None for runs of white space
+    quoted: bool = False
+
+    def rows(self, lines: Iterable[str], first_line: int = 1) -> Iterator[tuple[int, list[str]]]:
+        """Each row with the line that it starts on."""
+        if self.separator is None:
+            yield from enumerate(map(str.split, lines), first_line)
+            return
+        quoting: Literal[0, 3] = csv.QUOTE_MINIMAL if self.quoted else csv.QUOTE_NONE
+        reader = csv.reader(lines, delimiter=self.separator, quoting=quoting, skipinitialspace=True, strict=True)
+        line = first_line
+        try:
+            for row in reader:
+                yield line, row
+                line = first_line + reader.line_num
+        except csv.Error as error:
+            remedy = 'Close the quotation mark, and write one inside a cell as "".'
+            raise Fault(f"the row's quoting is broken ({error}). {remedy}", f"line {line}") from None
+
+
+# In order of preference. Most tab-separated files have no quoting, and stray quotation marks in their text.
+_DIALECTS = (Dialect("\t"), Dialect("\t", True), Dialect(";", True), Dialect("|"), Dialect(",", True))
+
+
+@dataclass(frozen=True)
+class Shape:
+    dialect: Dialect
+    names: list[str]
+    headed: bool
+    numeric: list[int]  # the columns that hold mostly numbers
+    first_line: int  # of the samples
+    fit: float  # the share of the samples' rows that are as wide as the table
+
+
+def shape_of(head: str, wanted: str | None, kaldi: bool) -> Shape:
+    if kaldi:
+        return Shape(Dialect(None), numbered(2), False, [1], 1, 1.0)
+    shapes = [shape for dialect in _DIALECTS if (shape := _shape(dialect, head, wanted))]
+    if with_numbers := [shape for shape in shapes if shape.numeric]:
+        return max(with_numbers, key=lambda shape: (shape.fit, shape.headed))
+    spaced = _shape(Dialect(None), head, wanted)
+    if spaced and spaced.numeric and not any(len(shape.names) > 1 and shape.fit == 1 for shape in shapes):
+        return spaced
+    return max(shapes, key=lambda shape: len(shape.names), default=Shape(_DIALECTS[-1], ["1"], False, [], 1, 1.0))
+
+
+def _shape(dialect: Dialect, head: str, wanted: str | None) -> Shape | None:
+    rows: list[tuple[int, list[str]]] = []
+    with contextlib.suppress(Fault):  # `head` may end inside a quoted cell. A real fault is met again when reading.
+        filled = ((line, [bare(cell) for cell in row]) for line, row in dialect.rows(io.StringIO(head)))
+        rows.extend(islice(((line, row) for line, row in filled if any(row)), _ROWS))
+    if not rows:
+        return None
+    with_numbers = [row for _, row in rows if any(map(is_number, row))] or [row for _, row in rows]
+    width = Counter(map(len, with_numbers)).most_common(1)[0][0]
+    if width == 1 and dialect.separator != ",":
+        return None
+    full = [row for row in with_numbers if len(row) == width]
+    numeric = [column for column in range(width) if _mostly_numbers([row[column] for row in full])]
+
+    def is_sample(row: list[str]) -> bool:
+        unnamed_series = row == ["", "0"]  # the header that pandas writes for one
+        return len(row) == width and not unnamed_series and any(is_number(row[column]) for column in numeric)
+
+    above = rows[: next((at for at, (_, row) in enumerate(rows) if is_sample(row)), 1)]
+    header = _header(above, width, numeric, wanted, sure=dialect.separator is None)
+    if header:
+        first_line, names = header[0] + 1, [header[1][0].removeprefix("# "), *header[1][1:]]
+        names += numbered(width)[len(names) :]
+    else:
+        first_line, names = 1 + max((line for line, row in above if _is_comment(row)), default=0), numbered(width)
+    widths = [len(row) for line, row in rows if line >= first_line]
+    return Shape(dialect, names, bool(header), numeric, first_line, widths.count(width) / max(len(widths), 1))
+
+
+def _mostly_numbers(cells: list[str]) -> bool:
+    given = [cell for cell in cells if cell.casefold() not in _MISSING]
+    return bool(given) and 2 * sum(map(is_number, given)) >= len(given)
+
+
+def _header(
+    above: list[tuple[int, list[str]]], width: int, numeric: list[int], wanted: str | None, sure: bool
+) -> tuple[int, list[str]] | None:
+    """Of the rows above the first sample, the last that names a size. Unless we must be `sure`, else the first."""
+    possible, naming = [], []
+    for line, row in above:
+        named = [row[column] for column in numeric if column < len(row) and (column or row[0] or width == 1)]
+        fits = max(numeric, default=width - 1) < len(row) and (len(row) > 1 or width == 1)
+        if not fits or (row != ["", "0"] and any(name.casefold() in _MISSING or name[0].isdigit() for name in named)):
+            continue
+        if any(_SIZE_WORD.search(name) or (wanted and words(name) == words(wanted)) for name in named):
+            naming.append((line, row))
+        elif len(row) >= width and not _is_comment(row):
+            possible.append((line, row))
+    if naming and not (_is_comment(naming[-1][1]) and possible):
+        return naming[-1]
+    return possible[0] if possible and not sure else None
+
+
+def _is_comment(row: list[str]) -> bool:
+    return row[0] == "#" or row[0].startswith("# ")

@@ -1,0 +1,106 @@
+"""Open a file, hand it to its format's reader, and check the sizes that come back.
+
+The first bytes decide the format, since names mislead. A text file is read once, from the top, so a pipe works too.
+"""
+
+import gzip
+import io
+import json
+import zlib
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import chain
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from evenbatch._reading._binary import read_npy, read_parquet
+from evenbatch._reading._delimited import read_delimited
+from evenbatch._reading._dialect import LONGEST_LINE
+from evenbatch._reading._json import read_json, read_json_lines
+from evenbatch._reading._table import Choice, Fault, Table
+from evenbatch.planning._errors import SampleError
+from evenbatch.planning._kernel import Ints
+from evenbatch.planning._request import MOST_SAMPLES, checked_sizes
+
+_BLOCK = 1 << 20  # characters
+_EMPTY = "there are no sizes in it. Give each sample a line with its size."
+
+
+@dataclass(frozen=True, eq=False)
+class SizesFile:
+    path: Path
+    sizes: NDArray[Any]
+    table: Table
+    ends: Ints | None  # in a histogram, the number of samples up to and including each row
+
+    def where(self, sample: int) -> str:
+        """The file and line that a sample came from."""
+        row = sample if self.ends is None else int(np.searchsorted(self.ends, sample, side="right"))
+        return f"{self.path}, {self.table.where(row)}"
+
+
+def read_file(path: Path, column: str | None, counts: str | None) -> SizesFile:
+    try:
+        with path.open("rb") as stored:
+            stream = gzip.GzipFile(fileobj=stored) if stored.peek(2).startswith(b"\x1f\x8b") else stored
+            return _checked(path, _table(stream, path, Choice(column, counts)))
+    except (EOFError, gzip.BadGzipFile, zlib.error) as error:
+        raise ValueError(f"{path}: the gzip data is damaged ({error}). Copy or compress the file again.") from None
+    except Fault as fault:
+        raise ValueError(f"{path}{f', {fault.where}' if fault.where else ''}: {fault.problem}") from None
+
+
+def _table(stream: io.BufferedReader | gzip.GzipFile, path: Path, choice: Choice) -> Table:
+    start = stream.peek(8)[:8]
+    if start.startswith(b"\x93NUMPY"):
+        return read_npy(stream, choice)
+    if start.startswith(b"PAR1\x15"):
+        return read_parquet(stream, path, choice)
+
+    # Only numbers and column names matter, so other cells may hold bytes of any encoding.
+    blocks = _blocks(io.TextIOWrapper(stream, json.detect_encoding(start), errors="replace"))
+    head = next(blocks, "")
+    if "\0" in head[:1024]:
+        raise Fault("it is not text, Parquet or .npy. Save the sizes as one of those, such as CSV.")
+    if not head.strip():
+        raise Fault(_EMPTY)
+    if head.lstrip().startswith("["):
+        return read_json(chain([head], blocks), choice)
+    lines = chain.from_iterable(map(io.StringIO, chain([head], blocks)))
+    return read_json_lines(lines, choice) if head.lstrip()[0] == "{" else read_delimited(head, lines, path, choice)
+
+
+def _blocks(text: io.TextIOWrapper) -> Iterator[str]:
+    """The text, in blocks of whole lines."""
+    line = 1
+    while block := text.read(_BLOCK):
+        line += block.count("\n")
+        if len(rest := text.readline(LONGEST_LINE)) == LONGEST_LINE:
+            raise Fault(f"it is over {LONGEST_LINE:,} characters long. Give each sample a line.", f"line {line}")
+        line += 1
+        yield block + rest
+
+
+def _checked(path: Path, table: Table) -> SizesFile:
+    try:
+        sizes = checked_sizes(table.columns[0])[:, 0]
+    except SampleError as error:
+        raise Fault(error.problem, table.where(error.sample)) from None
+    if sizes.dtype.kind == "f" and (sizes == np.floor(sizes)).all():
+        sizes = sizes.astype(np.min_scalar_type(int(sizes.max(initial=0))))
+
+    ends = None
+    if len(table.columns) > 1:
+        counts = table.columns[1].astype(np.float64)
+        if (bad := ~((counts >= 0) & (counts == np.floor(counts)))).any():
+            row = int(bad.argmax())
+            raise Fault(f"the count is {counts[row]:g}. Make it a whole number, zero or more.", table.where(row))
+        if counts.max(initial=0) > MOST_SAMPLES or counts.sum() > MOST_SAMPLES:
+            raise Fault(f"the counts add up to more than the limit of {MOST_SAMPLES:,} samples. Scale them down.")
+        sizes, ends = np.repeat(sizes, counts.astype(np.int64)), np.cumsum(counts.astype(np.int64))
+    if not len(sizes):
+        raise Fault(_EMPTY)
+    return SizesFile(path, sizes, table, ends)
