@@ -1,0 +1,68 @@
+"""`evenbatch plan`."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from evenbatch._reading import read_file
+from evenbatch.cli import _options as options
+from evenbatch.cli._show import progress, show
+from evenbatch.planning import Cost
+from evenbatch.planning._errors import OversizeError
+
+
+def plan(
+    file: Annotated[
+        Path,
+        typer.Argument(
+            metavar="FILE",
+            help="A list of numbers, CSV, TSV, JSON Lines, Parquet, .npy or Kaldi's utt2dur, gzipped or not.",
+        ),
+    ],
+    budget: options.BudgetOption = None,
+    column: Annotated[
+        str | None, typer.Option(metavar="C", help="The sizes' column: its name, or its number from 1.")
+    ] = None,
+    counts: Annotated[
+        str | None, typer.Option(metavar="C", help="For a histogram, the column of how many samples have each size.")
+    ] = None,
+    layout: options.LayoutOption = options.Layout.padded,
+    ranks: options.RanksOption = 1,
+    accumulate: options.AccumulateOption = 1,
+    seed: options.SeedOption = 0,
+    max_samples: Annotated[int | None, typer.Option(metavar="N", help="The most samples in a batch.")] = None,
+    multiple_of: Annotated[
+        int, typer.Option(metavar="N", help="Round a padded length, or a packed row, up to this.")
+    ] = 1,
+    quadratic: Annotated[float, typer.Option(metavar="Q", help="A sample of size s costs s + Q·s².")] = 0,
+    oversize: Annotated[
+        options.Oversize, typer.Option(case_sensitive=False, help="What becomes of a sample over the budget.")
+    ] = options.Oversize.error,
+    html: options.HtmlOption = None,
+    as_json: options.JsonOption = False,
+) -> None:
+    """Plan an epoch from a file of sizes, beside fixed-size batches."""
+    if html is not None and html.exists() and html.samefile(file):
+        raise ValueError(f"--html {html} would overwrite the sizes. Name another file.")
+    with progress("Reading the sizes."):
+        read = read_file(file, column, counts)
+    try:
+        show(
+            file.name + (f", column {read.table.name}" if read.table.name else ""),
+            read.sizes,
+            budget,
+            html,
+            as_json,
+            layout=layout.value,
+            ranks=ranks,
+            accumulate=accumulate,
+            seed=seed,
+            max_samples=max_samples,
+            multiple_of=multiple_of,
+            cost=Cost(quadratic=quadratic),
+            oversize=oversize.value,
+        )
+    except OversizeError as error:
+        remedy = "Raise --budget, or pass --oversize drop or --oversize alone."
+        raise ValueError(f"{read.where(error.sample)}: {error.problem} {remedy}") from None

@@ -1,0 +1,54 @@
+"""Plan, compare and print: the part that `plan` and `demo` share."""
+
+import json
+import math
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from rich import box
+from rich.console import Console
+from rich.status import Status
+from rich.table import Column, Table
+
+from evenbatch._files import write_whole
+from evenbatch.planning._request import checked_request, whole
+from evenbatch.report import _summary
+from evenbatch.report._compare import compare
+from evenbatch.report._page import page
+
+
+def progress(doing: str) -> Status:
+    return Console(stderr=True).status(doing)
+
+
+def show(
+    title: str, sizes: NDArray[Any], budget: float | None, html: Path | None, as_json: bool, **options: Any
+) -> None:
+    if budget is None:
+        multiple = whole("multiple_of", options.get("multiple_of", 1), least=1)
+        budget = math.ceil(max(32 * float(sizes.mean(dtype=np.float64)), float(sizes.max()), 1) / multiple) * multiple
+    elif not 0 < budget < math.inf:
+        raise ValueError(f"--budget is {budget:g}. Pass a finite number above zero.")
+    request, accumulate = checked_request(sizes, budget, **options), options.get("accumulate", 1)
+    with progress("Planning. The first run also compiles, which takes some seconds."):
+        comparison = compare(request)
+    title = "".join(letter if letter.isprintable() else "?" for letter in title)
+    if html is not None:
+        write_whole(html, page(comparison, title, accumulate).encode())
+        Console(stderr=True).out(f"Wrote {html}", highlight=False)
+    if as_json:
+        print(json.dumps(_summary.as_json(comparison)))
+        return
+
+    first, *others = _summary.HEADINGS
+    figures = (Column(heading, justify="right", overflow="fold") for heading in others)
+    table = Table(first, *figures, box=box.SIMPLE_HEAD, padding=(0, 1, 0, 0), pad_edge=False)
+    *usual, planned = _summary.rows(comparison)
+    for row in usual:
+        table.add_row(*row)
+    table.add_row(*planned, style="bold")
+    console = Console(markup=False, emoji=False, highlight=False)
+    console.print(title, style="bold", soft_wrap=True)
+    console.print(*_summary.settings(comparison, accumulate), table, *_summary.notes(comparison), sep="\n")

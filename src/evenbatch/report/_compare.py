@@ -1,0 +1,93 @@
+"""Measure a plan and the batches that a user would otherwise run, on the same sizes and by the same rules."""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from evenbatch.planning import Stats
+from evenbatch.planning._dimension import Dimension
+from evenbatch.planning._kernel import Floats, Ints
+from evenbatch.planning._planner import plan_epoch
+from evenbatch.planning._random import key_of, permutation
+from evenbatch.planning._request import Request
+from evenbatch.planning._stats import usage
+
+_GROUP = 50  # batches that are sorted together, as in the LengthGroupedSampler of transformers
+_STEPS_SHOWN = 12
+_SLOTS_SHOWN = 16
+
+
+@dataclass(frozen=True, eq=False)
+class Method:
+    """One way to batch the epoch."""
+
+    name: str
+    steps: int
+    padding: float
+    step_efficiency: float
+    largest_batch: float
+    time: float  # the sum over the steps of the dearest batch's cost
+    # A few steps, drawn at random, for the timeline:
+    useful: Floats  # (steps, slots)
+    paid: Floats  # (steps, slots)
+    lasts: Floats  # (steps,)
+
+
+@dataclass(frozen=True, eq=False)
+class Comparison:
+    request: Request
+    stats: Stats
+    batch_size: int  # of the fixed-size batches
+    methods: list[Method]  # the shuffle first, and the plan last
+
+    def speed_up(self, method: Method) -> float:
+        """How many times as fast as shuffled batches the costs predict an epoch to be."""
+        return self.methods[0].time / method.time if method.time else 1.0
+
+
+def compare(request: Request) -> Comparison:
+    """Compare on sizes of one dimension. The fixed-size batches hold the plan's mean count, and the same samples."""
+    plan, dimension = plan_epoch(request, 0), request.dimensions[0]
+    stats, slots = plan.stats(), request.slots
+    batch_size = max(1, round(stats.samples / max(stats.steps * slots - stats.empty_slots, 1)))
+    steps = -(-stats.samples // (batch_size * slots))
+    offsets = np.minimum(np.arange(steps * slots + 1) * batch_size, stats.samples)
+    padded = replace(dimension, padded=True)
+
+    order = plan.indices[permutation(stats.samples, key_of(request.seed, "shuffled"))]
+    methods = [
+        _measured("shuffled", request, padded, order, offsets),
+        _measured("length-grouped", request, padded, _grouped(request, order, batch_size), offsets),
+    ]
+    if not dimension.padded:  # shows how much of the gain is packing's, and how much the plan's
+        methods.append(_measured("shuffled, packed", request, dimension, order, offsets))
+    methods.append(_measured("evenbatch", request, dimension, plan.indices, plan.offsets))
+    return Comparison(request, stats, batch_size, methods)
+
+
+def _grouped(request: Request, order: Ints, batch_size: int) -> Ints:
+    """Sort each group of a shuffle from the longest down."""
+    group = batch_size * max(1, min(len(order) // (4 * batch_size), _GROUP))
+    sizes, grouped = request.sizes[order, 0], np.empty_like(order)
+    whole = len(order) // group * group
+    for part, width in ((slice(whole), group), (slice(whole, None), max(len(order) - whole, 1))):
+        ranks = np.argsort(sizes[part].reshape(-1, width), axis=1, kind="stable")[:, ::-1]
+        grouped[part] = np.take_along_axis(order[part].reshape(-1, width), ranks, axis=1).ravel()
+    return grouped
+
+
+def _measured(name: str, request: Request, dimension: Dimension, indices: Ints, offsets: Ints) -> Method:
+    used, slots = usage(request.sizes, [dimension], indices, offsets), request.slots
+    lasts = used.step_costs(slots)
+    shown = np.sort(permutation(len(lasts), key_of(request.seed, "shown"))[:_STEPS_SHOWN])
+    return Method(
+        name,
+        steps=len(lasts),
+        padding=used.padding()[0],
+        step_efficiency=used.step_efficiency(slots),
+        largest_batch=float(used.occupied.max(initial=0)),
+        time=float(lasts.sum()),
+        useful=used.useful.reshape(-1, slots)[shown, :_SLOTS_SHOWN],
+        paid=used.paid.reshape(-1, slots)[shown, :_SLOTS_SHOWN],
+        lasts=lasts[shown],
+    )

@@ -1,0 +1,70 @@
+"""A comparison as one HTML page, with inline SVG and no script. Lengths in the drawings are percentages."""
+
+import math
+from typing import Any, NamedTuple
+
+import jinja2
+import numpy as np
+from numpy.typing import NDArray
+
+from evenbatch.report import _summary
+from evenbatch.report._compare import Comparison, Method
+
+_BARS = 64
+
+
+class _Bar(NamedTuple):
+    slot: int
+    start: float
+    useful: float
+    padding: float
+    waiting: float
+
+
+def page(comparison: Comparison, title: str, accumulate: int) -> str:
+    environment = jinja2.Environment(
+        loader=jinja2.PackageLoader("evenbatch.report", "."),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    longest = max(float(method.lasts.sum()) for method in comparison.methods) or 1.0
+    return environment.get_template("_page.html").render(
+        title=title,
+        settings=_summary.settings(comparison, accumulate),
+        headings=_summary.HEADINGS,
+        rows=_summary.rows(comparison),
+        notes=_summary.notes(comparison),
+        histogram=_histogram(comparison.request.sizes[:, 0]),
+        timelines=[(method, _timeline(method, 100 / longest)) for method in comparison.methods],
+        lane="rank" if accumulate == 1 else "slot",
+        lanes=comparison.methods[-1].paid.shape[1],
+        slots=comparison.request.slots,
+    )
+
+
+def _timeline(method: Method, scale: float) -> list[_Bar]:
+    starts = np.cumsum(method.lasts) - method.lasts
+    return [
+        _Bar(slot, *(max(part * scale, 0.0) for part in (start, useful, paid - useful, lasts - paid)))
+        for start, lasts, all_useful, all_paid in zip(starts, method.lasts, method.useful, method.paid, strict=True)
+        for slot, (useful, paid) in enumerate(zip(all_useful, all_paid, strict=True))
+    ]
+
+
+def _histogram(sizes: NDArray[Any]) -> dict[str, Any]:
+    """Bars of whole sizes are a whole number wide, as otherwise some would span more sizes than others."""
+    largest = float(sizes.max())
+    width = math.ceil((largest + 1) / _BARS) if sizes.dtype.kind == "u" else max(largest, 1e-200) / _BARS
+    bars = math.ceil((largest + 1) / width) if sizes.dtype.kind == "u" else _BARS
+    counts = np.histogram(sizes, np.arange(bars + 1, dtype=np.float64) * width)[0]
+    return {
+        "bars": [
+            # The square root keeps the few long samples, which cause the padding, in sight.
+            (100 * math.sqrt(count / counts.max()), f"From {_summary.figure(bar * width)}: {count:,}")
+            for bar, count in enumerate(counts.tolist())
+        ],
+        "ticks": [_summary.figure(bars * width * quarter / 4) for quarter in range(5)],
+        "tallest": f"{counts.max():,}",
+    }

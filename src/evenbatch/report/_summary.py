@@ -1,0 +1,76 @@
+"""A comparison in words and figures, the same for the terminal, the page and JSON."""
+
+from dataclasses import asdict
+from typing import Any
+
+import numpy as np
+
+from evenbatch.report._compare import Comparison
+
+HEADINGS = ("batches", "steps", "padding", "step efficiency", "largest batch", "speed-up")
+
+
+def figure(number: float) -> str:
+    """A size, to four digits or the nearest whole number."""
+    return f"{number:,.0f}" if number >= 1000 else f"{number:.4g}"
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def settings(comparison: Comparison, accumulate: int) -> list[str]:
+    request, dimension = comparison.request, comparison.request.dimensions[0]
+    sizes = request.sizes
+    ranks = counted(request.slots // accumulate, "rank") + (f" × {accumulate} batches" if accumulate > 1 else "")
+    return [
+        f"{counted(len(sizes), 'sample')}, of size {figure(float(sizes.min()))} to {figure(float(sizes.max()))} "
+        f"(mean {figure(float(sizes.mean(dtype=np.float64)))}).",
+        f"{'Padded' if dimension.padded else 'Packed'} batches for {ranks}, "
+        f"within a budget of {figure(dimension.budget or 0)}.",
+    ]
+
+
+def rows(comparison: Comparison) -> list[tuple[str, ...]]:
+    return [
+        (
+            method.name,
+            f"{method.steps:,}",
+            f"{method.padding:.1%}",
+            f"{method.step_efficiency:.1%}",
+            figure(method.largest_batch),
+            f"{comparison.speed_up(method):.2f} ×",
+        )
+        for method in comparison.methods
+    ]
+
+
+def notes(comparison: Comparison) -> list[str]:
+    stats = comparison.stats
+    said = [
+        f"Shuffled and length-grouped batches are padded, and hold {counted(comparison.batch_size, 'sample')}: the "
+        "plan's mean. The speed-up is predicted from the sizes, not timed."
+    ]
+    if stats.dropped:
+        said.append(f"Left out of every row, as over the budget: {counted(stats.dropped, 'sample')}.")
+    if stats.empty_slots:
+        said.append(f"The plan has {counted(stats.empty_slots, 'empty slot')}: there are too few samples to fill them.")
+    return said
+
+
+def as_json(comparison: Comparison) -> dict[str, Any]:
+    return {
+        **asdict(comparison.stats),
+        "budget": comparison.request.dimensions[0].budget,
+        "fixed_batch_size": comparison.batch_size,
+        "comparison": {
+            method.name: {
+                "steps": method.steps,
+                "padding": method.padding,
+                "step_efficiency": method.step_efficiency,
+                "largest_batch": method.largest_batch,
+                "speed_up": comparison.speed_up(method),
+            }
+            for method in comparison.methods
+        },
+    }
