@@ -42,5 +42,5 @@ class Dimension:
         if self.budget is None:
             return sizes, math.inf
         grid = math.ldexp(1, math.frexp(self.budget)[1] - self.bits)
-        limit = (self.budget if self.padded else self.room) // grid * grid
+        limit = (self.budget if self.padded else self.room) // grid * grid or grid  # with no room, all sizes are zero
         return np.minimum(np.ceil(sizes / grid) * grid, limit), limit

@@ -21,6 +21,9 @@ class Rows:
         self.indices.setflags(write=False)
         self.offsets.setflags(write=False)
 
+    def __reduce__(self) -> tuple[object, ...]:
+        return Rows, (self.indices, self.offsets)  # so that a copy is read-only too
+
     def __len__(self) -> int:
         return len(self.offsets) - 1
 
@@ -43,6 +46,9 @@ class Plan:
     def __post_init__(self) -> None:
         self.indices.setflags(write=False)
         self.offsets.setflags(write=False)
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return Plan, (self.indices, self.offsets, self.slots, self._request)
 
     def __len__(self) -> int:
         return (len(self.offsets) - 1) // self.slots

@@ -74,6 +74,9 @@ def mend(table: Table, block: Block, effort: int, key: int, hand: Ints) -> int:
             if last_round and excess(table, block.loads, batch, nothing, nothing):
                 evicted += _evict(table, block, batch, hand[: len(hand) - evicted])
         if last_round:
+            for batch in range(width):  # a trade may have passed some excess to a batch whose turn was over
+                if excess(table, block.loads, batch, nothing, nothing):
+                    evicted += _evict(table, block, batch, hand[: len(hand) - evicted])
             return evicted  # type: ignore[return-value]
         if not gained:
             last_round, effort = True, max(effort, 0) + 8 * len(hand)
