@@ -1,0 +1,35 @@
+"""Real lists of sizes, from the `sizes` folder under `EVENBATCH_TEST_DATA`. docs/benchmarks.md credits them."""
+
+import os
+from functools import cache
+from pathlib import Path
+
+import numpy as np
+
+DURATIONS = ("librispeech_100", "commonvoice_en", "aishell1", "ami_turns")
+PADDED = (*DURATIONS, "squad_bert384")
+# The list, the budget, the ranks and the quadratic cost.
+PACKED = (
+    ("openchat", 32768, 8, 1 / 24576),
+    ("openchat", 8192, 8, 1 / 24576),
+    ("openchat", 8192, 64, 1 / 24576),
+    ("squad_bert384", 4096, 8, 1 / 4608),
+    ("wikipedia_1m", 8192, 8, 1 / 4608),
+)
+
+
+def folder():
+    """The folder of lists, or None if there is none."""
+    named = os.environ.get("EVENBATCH_TEST_DATA")
+    return Path(named, "sizes") if named and Path(named, "sizes").is_dir() else None
+
+
+@cache
+def load(name):
+    """A list's sizes. A histogram is expanded and shuffled."""
+    if name == "wikipedia_1m":
+        return load("wikipedia_bert512")[:1_000_000]
+    if (listed := folder() / f"{name}.txt.gz").exists():
+        return np.loadtxt(listed, dtype=float if name in DURATIONS else int)
+    sizes, counts = np.loadtxt(folder() / f"{name}.histogram.csv", dtype=int, delimiter=",", skiprows=1).T
+    return np.random.default_rng(0).permutation(np.repeat(sizes, counts))
