@@ -1,0 +1,49 @@
+"""Compiled kernels in the processes that training really starts."""
+
+import multiprocessing
+import os
+import shutil
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import numpy as np
+from launch import python
+
+import evenbatch as eb
+
+SCRIPT = """
+import evenbatch as eb
+from evenbatch.planning._cut import _cut
+print(eb.plan(range(40), 100, ranks=2).indices.tolist(), eb.__file__, len(_cut.stats.cache_hits), sep="|")
+"""
+EXPECTED = str(eb.plan(range(40), 100, ranks=2).indices.tolist())
+
+
+def large_plan():
+    return eb.plan(np.arange(600_000) % 500, 4096, layout="packed", ranks=8).indices[:100].tolist()
+
+
+def test_a_forked_child_plans_after_its_parent_used_threads():
+    expected = large_plan()
+    with multiprocessing.get_context("fork").Pool(1) as pool:
+        assert pool.apply_async(large_plan).get(timeout=120) == expected
+
+
+def test_eight_ranks_compile_at_once_and_leave_a_cache_that_works(tmp_path):
+    def start(_):
+        return python("-c", SCRIPT, env=os.environ | {"NUMBA_CACHE_DIR": str(tmp_path)}).stdout.strip().split("|")
+
+    with ThreadPoolExecutor(8) as pool:
+        assert [plan for plan, _, _ in pool.map(start, range(8))] == [EXPECTED] * 8
+    assert start(8) == [EXPECTED, eb.__file__, "1"]
+
+
+def test_planning_needs_nowhere_to_write(tmp_path):
+    copy = tmp_path / "evenbatch"
+    shutil.copytree(Path(eb.__file__).parent, copy, ignore=shutil.ignore_patterns("__pycache__"))
+    # A file in a folder's place stops root too, which permissions do not.
+    blocked = copy / "planning" / "__pycache__"
+    blocked.touch()
+    places = dict.fromkeys(["HOME", "XDG_CACHE_HOME", "NUMBA_CACHE_DIR"], str(blocked / "below"))
+    printed = python("-c", SCRIPT, cwd=tmp_path, env=os.environ | places).stdout.strip().split("|")
+    assert printed == [EXPECTED, str(copy / "__init__.py"), "0"]
