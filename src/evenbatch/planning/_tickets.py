@@ -11,6 +11,7 @@ from evenbatch.planning._random import draw, key_of, shuffle_between
 
 INDEX = (1 << 32) - 1
 _PILE = 1 << 15  # tickets that fit a core's cache
+_MOST_PILES = 1 << 10  # throwing onto more than this misses the cache too
 
 
 def grouped(kinds: Kinds, groups: Ints, key: int | None) -> Ints:
@@ -20,7 +21,8 @@ def grouped(kinds: Kinds, groups: Ints, key: int | None) -> Ints:
     shuffle, in linear time, without the cache miss for each sample that one long shuffle takes.
     """
     samples = len(kinds.codes)
-    piles = np.bincount(groups, kinds.counts).astype(np.int64) // (samples + 1 if key is None else _PILE) + 1
+    height = samples + 1 if key is None else max(_PILE, samples // _MOST_PILES)
+    piles = np.bincount(groups, kinds.counts).astype(np.int64) // height + 1
     first_pile = np.cumsum(piles) - piles
     pile_ranges = np.column_stack([first_pile[groups], piles[groups]])
     parts = list(enumerate(spans(samples, samples)))
