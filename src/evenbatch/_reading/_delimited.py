@@ -23,7 +23,10 @@ def read_delimited(head: str, lines: Iterator[str], path: Path, choice: Choice) 
     try:
         kaldi = bool(_KALDI.fullmatch(path.name))
         shape = shape_of(head, choice.column, kaldi)
-        rows = shape.dialect.rows(islice(lines, shape.first_line - 1, None), shape.first_line)
+        lines = islice(lines, shape.first_line - 1, None)
+        if len(shape.names) == 1:  # so that only a line of "", as pandas writes a missing value, has one empty cell
+            lines = map(str.lstrip, lines)
+        rows = shape.dialect.rows(lines, shape.first_line)
         if not (kaldi or shape.headed or choice.column or choice.counts or "\n" in head.strip()):
             line, row = next(((line, row) for line, row in rows if any(row)), (1, []))
             if next(filter(any, (row for _, row in rows)), None):
@@ -48,7 +51,7 @@ def _read(rows: Iterator[tuple[int, list[str]]], shape: Shape, chosen: list[int]
         for line, row in islice(rows, _CHUNK):
             ended = False
             if len(row) != width or not row[first] or row[first].isspace():
-                if not "".join(row).strip():
+                if not "".join(row).strip() and not (width == 1 and row == [""]):
                     continue
                 if "".join(row[width:]).strip():
                     raise Fault(

@@ -6,6 +6,7 @@ The first bytes decide the format, since names mislead. A text file is read once
 import gzip
 import io
 import json
+import re
 import zlib
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -26,6 +27,7 @@ from evenbatch.planning._kernel import Ints
 from evenbatch.planning._request import MOST_SAMPLES, checked_sizes
 
 _BLOCK = 1 << 20  # characters
+_JSON_LINES = re.compile(r'\s*(\{|.*\n\{"[^"])')  # perhaps under a title, which is then refused as not JSON
 _EMPTY = "there are no sizes in it. Give each sample a line with its size."
 
 
@@ -70,7 +72,7 @@ def _table(stream: io.BufferedReader | gzip.GzipFile, path: Path, choice: Choice
     if head.lstrip().startswith("["):
         return read_json(chain([head], blocks), choice)
     lines = chain.from_iterable(map(io.StringIO, chain([head], blocks)))
-    return read_json_lines(lines, choice) if head.lstrip()[0] == "{" else read_delimited(head, lines, path, choice)
+    return read_json_lines(lines, choice) if _JSON_LINES.match(head) else read_delimited(head, lines, path, choice)
 
 
 def _blocks(text: io.TextIOWrapper) -> Iterator[str]:

@@ -44,7 +44,7 @@ def _parsed(text: str, line: int) -> Any:
 def _read(records: Iterator[tuple[int, Any]], unit: str, choice: Choice) -> Table:
     head = list(islice(records, _HEAD))
     keys = _keys([record for _, record in head if isinstance(record, dict)], choice)
-    columns, places = [Numbers(unit) for _ in keys], array("q")
+    columns, places = [Numbers(unit, typed=True) for _ in keys], array("q")
     rows = ((place, [_cell(record, key, unit, place) for key in keys]) for place, record in chain(head, records))
     while chunk := list(islice(rows, _CHUNK)):
         numbers = [place for place, _ in chunk]

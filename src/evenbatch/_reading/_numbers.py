@@ -11,6 +11,7 @@ from evenbatch.planning._kernel import Floats
 
 _DECIMAL_COMMA = re.compile(r"[-+]?\d+,\d+([eE][-+]?\d+)?")
 _COULD_BE_THOUSANDS = re.compile(r"[-+]?[1-9]\d{0,2},\d{3}")
+_NO_THOUSANDS_POINT = re.compile(r"\.(?!\d{3}\b)|\b0\.|\d{4}")
 _GROUPED = re.compile(r"\d{1,3}([,.' \u00a0\u202f]\d{3})+([,.]\d+)?")
 
 
@@ -34,30 +35,42 @@ def not_a_size(value: object, where: str) -> Fault:
 
 
 class Numbers:
-    """Collects a column. A comma is a decimal mark only where the column shows that it cannot separate thousands."""
+    """Collects a column. A comma is a decimal mark only where the column shows that it cannot separate thousands.
 
-    def __init__(self, unit: str) -> None:
-        self._unit = unit
+    A point is one, unless the column is like 1.844, 957, 2.975. `typed` says that the format has settled that.
+    """
+
+    def __init__(self, unit: str, typed: bool = False) -> None:
+        self._unit, self._point_is_decimal = unit, typed
+        self._point: tuple[str, int] | None = None
         self._values = array("d")
         self._comma: tuple[str, int] | None = None  # the first cell with a comma, and its place
-        self._surely_decimal = self._points = False
+        self._comma_is_decimal = False
 
     def extend(self, cells: Sequence[str], places: Sequence[int]) -> None:
-        self._points = self._points or "." in "".join(cells)
+        text = " ".join(cells)
+        if not self._point and "." in text:
+            self._point = next((cell, place) for cell, place in zip(cells, places, strict=True) if "." in cell)
+        self._point_is_decimal = self._point_is_decimal or bool(_NO_THOUSANDS_POINT.search(text))
         try:
             self._values.fromlist(list(map(float, cells)))
         except ValueError:
             self._values.fromlist(list(map(self._one, map(bare, cells), places)))
 
     def finished(self) -> Floats:
-        if self._comma and (self._points or not self._surely_decimal):
+        if self._comma and (self._point or not self._comma_is_decimal):
             raise self._ambiguous(*self._comma)
-        return np.frombuffer(self._values, np.float64)
+        values = np.frombuffer(self._values, np.float64)
+        if self._point and not self._point_is_decimal:
+            whole = values == np.floor(values)
+            if values[whole].max(initial=0) > 2 * values[~whole].max(initial=0) > 0:
+                raise self._ambiguous(*self._point)
+        return values
 
     def _one(self, cell: str, place: int) -> float:
         if _DECIMAL_COMMA.fullmatch(cell):
             self._comma = self._comma or (cell, place)
-            self._surely_decimal |= not _COULD_BE_THOUSANDS.fullmatch(cell)
+            self._comma_is_decimal |= not _COULD_BE_THOUSANDS.fullmatch(cell)
             return float(cell.replace(",", "."))
         try:
             return float(cell)
@@ -68,7 +81,7 @@ class Numbers:
 
     def _ambiguous(self, cell: str, place: int) -> Fault:
         return Fault(
-            f"{shown(cell)} can be read in more than one way. Write the sizes with a decimal point and no thousands "
-            "separator.",
+            f"{shown(cell)} can be read in more than one way. Write the sizes with no thousands separator, and "
+            "fractions with a decimal point and not exactly three decimals.",
             f"{self._unit} {place}",
         )

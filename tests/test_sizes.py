@@ -1,0 +1,158 @@
+import gzip
+import io
+import json
+
+import duckdb
+import numpy as np
+import pytest
+
+from evenbatch.sizes import read_sizes
+
+SIZES = [1.5, 20.0, 3.25]
+TEXTS = {
+    "list": "1.5\n20\n3.25\n",
+    "list with a header": "duration\n1.5\n20\n3.25",
+    "list with comments and gaps": "# made in May 2024\n\n 1.5 \n  \n2e1\n3.25\n\n",
+    "list with decimal commas": 'duration\n"1,5"\n20\n"3,25"\n',
+    "one line": "1.5, 20, 3.25\n",
+    "one spaced line": "1.5 20 3.25",
+    "json list": "[1.5,\n 20, 3.25]",
+    "csv": 'id,text,seconds\n1,"a, b",1.5\n2,"two\nlines",20\n3,c,3.25\n',
+    "csv from pandas": ",0\n0,1.5\n1,20.0\n2,3.25\n",
+    "csv with a title and empty rows": "Durations of 2024,\n,\nfile,Duration\na,1.5\n,\nb,20\nc,3.25\n",
+    "semicolons": "file;Dauer\na;1,5\nb;20\nc;3,25\n",
+    "tsv with a stray quote": 'path\tsentence\tduration\na\t"Oh\t1.5\nb\tno\t20\nc\tyes\t3.25\n',
+    "pipes": "a|text|1.5\nb|more text|20\nc|x|3.25\n",
+    "spaces": "a 1.5\nb   20\nc 3.25\n",
+    "json lines": '{"id": 7, "size": 1.5}\n\n{"id": 8, "Size": "20"}\n{"id": 9, "size": 3.25}\n',
+    "nemo": "".join(json.dumps({"audio_filepath": "a.wav", "snr": 9, "duration": size}) + "\n" for size in SIZES),
+}
+SAVED = {
+    "plain": lambda text: text.encode(),
+    "gzip": lambda text: gzip.compress(text.encode()),
+    "windows": lambda text: text.replace("\n", "\r\n").encode("utf-8-sig"),
+    "utf-16": lambda text: text.encode("utf-16"),
+}
+
+
+@pytest.fixture
+def read(tmp_path):
+    def read(content, column=None, name="sizes", **options):
+        (tmp_path / name).write_bytes(content.encode() if isinstance(content, str) else content)
+        return read_sizes(tmp_path / name, column, **options).tolist()
+
+    return read
+
+
+def npy(array):
+    np.save(stored := io.BytesIO(), array)
+    return stored.getvalue()
+
+
+def parquet(folder, query):
+    duckdb.sql(query).write_parquet(str(folder / "made.parquet"))
+    return (folder / "made.parquet").read_bytes()
+
+
+@pytest.mark.parametrize("saved", SAVED)
+@pytest.mark.parametrize("text", TEXTS)
+def test_text_gives_the_same_sizes_however_it_was_saved(read, text, saved):
+    assert read(SAVED[saved](TEXTS[text])) == SIZES
+
+
+@pytest.mark.parametrize("sizes", [[1.844, 2.975], [1.844, 3], [1.844, 957, 0.125], [1.844, 957, 2.5], [1.844, 1957]])
+def test_three_decimals_are_decimals_where_the_column_shows_it(read, sizes):
+    assert read("\n".join(map(str, sizes))) == sizes
+
+
+def test_kaldi_ids_may_be_numbers(read):
+    assert read("101 1.5\n102\t20\n103 3.25\n", name="utt2dur") == SIZES
+
+
+@pytest.mark.parametrize("wrap", [bytes, gzip.compress])
+def test_npy_and_parquet(read, tmp_path, wrap):
+    assert read(wrap(npy(np.array(SIZES, ">f4")))) == SIZES
+    assert read(wrap(npy(np.column_stack([[7, 8, 9], SIZES]))), "2") == SIZES
+    stored = parquet(tmp_path, f"""SELECT 1 AS id, 'a' AS text, unnest({SIZES}) AS "a""; DROP" """)
+    assert read(wrap(stored), name="part[1]*.parquet") == SIZES
+
+
+def test_a_list_of_tokens_gives_its_length(read, tmp_path):
+    assert read('{"input_ids": [5, 6]}\n{"input_ids": []}\n') == [2, 0]
+    assert read(parquet(tmp_path, "SELECT unnest([[5, 6], []]) AS input_ids")) == [2, 0]
+
+
+@pytest.mark.parametrize("column", ["num_tokens", "Num Tokens", "2"])
+def test_a_column_is_chosen_by_name_or_number(read, column):
+    assert read("seconds,num_tokens\n1.5,7\n2.5,9\n", column) == [7, 9]
+
+
+def test_a_histogram_is_expanded(read):
+    assert read("size,count\n5,2\n6,0\n7,1\n", counts="count") == [5, 5, 7]
+
+
+def test_whole_sizes_are_int64(tmp_path):
+    (tmp_path / "sizes").write_text("200\n100.0\n")
+    assert read_sizes(str(tmp_path / "sizes")).dtype == np.int64
+
+
+def test_a_long_file_loses_no_row_and_names_a_late_line(read):
+    text = "id,size\n" + "".join(f"sample{row},{row % 97}\n" for row in range(150_000))
+    assert read(text) == [row % 97 for row in range(150_000)]
+    with pytest.raises(ValueError, match="line 150002: 'x' is not a number"):
+        read(text + "last,x\n")
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        ("", "no sizes in it"),
+        (" \n\n", "no sizes in it"),
+        ("duration\n", "no sizes in it"),
+        ("[]", "no sizes in it"),
+        ("1\n\nNaN\n", "line 3: the size is nan.*Correct it"),
+        ("nan\n1\n2\n", "line 1: the size is nan"),
+        ("size\n1\n-2\n", "line 3: the size is -2"),
+        ("1\n2\ninf\n", "line 3: the size is inf"),
+        ("1\nabc\n3\n", "line 2: 'abc' is not a number. Replace it"),
+        ("12x\n1\n2\n3\n", "line 1: '12x' is not a number"),
+        ("size\noops\n1\n2\n", "line 2: 'oops' is not a number"),
+        ('text,size\n"a\nb",1\nc,\n', "line 4: the size is missing"),
+        ("text,size\na,1\nb,c,2\nd,3\n", "line 3: the row has 3 cells"),
+        ('text,size\na,1\n"b,2\nc,3\n', "line 3: the row's quoting is broken"),
+        ("file;size\na;1,200\nb;800\n", "line 2: '1,200' can be read in more than one way"),
+        ("file;size\na;800\nb;1.200\n", "line 3: '1.200' can be read in more than one way"),
+        ('size\n1\n""\n2\n', "line 3: the size is missing"),
+        ('# A manifest\n{"duration": 1, "text": "a"}\n', "line 1: this is not valid JSON"),
+        ("duration\n1,5\n3,25\n", "If the commas are decimal marks"),
+        ("1,5\n3,25\n", "If the commas are decimal marks"),
+        ("file,size\na,1\nb,2\nTotal,3\n", "line 4: this row is a total"),
+        ("seconds,tokens\n1,2\n", "could be in column 'seconds' or 'tokens'. Choose one with --column"),
+        ("size,count\n1,2\n", "--counts 'count'"),
+        ("name,text\na,b\n", "no column looks like sizes"),
+        ('{"duration": 1}\n{"duration": 2\n', "line 2: this is not valid JSON"),
+        ('{"duration": 1}\n{"text": "a"}\n', "line 2: the size is missing"),
+        ('{"duration": 1}\n{"duration": true}\n', "line 2: 'true' is not a number"),
+        pytest.param("[" * 100_000, "nested too deeply", id="deep"),
+        (b"PK\x03\x04\0\0", "not text, Parquet or .npy"),
+        (b"PAR1\x15 cut short", "Parquet data is damaged"),
+        pytest.param(gzip.compress(b"1\n2\n" * 999)[:-12], "gzip data is damaged", id="cut gzip"),
+        pytest.param(npy([1, np.nan]), "row 2: the size is nan", id="npy nan"),
+        pytest.param(npy(np.arange(99))[:-9], "NumPy cannot read it", id="cut npy"),
+        pytest.param(npy(np.array([{}, 1], object)), "NumPy cannot read it", id="pickle"),
+    ],
+)
+def test_bad_input_is_refused_with_its_place(read, content, message):
+    with pytest.raises(ValueError, match=f"sizes[:,].*{message}"):
+        read(content)
+
+
+def test_a_null_in_parquet_is_named(read, tmp_path):
+    with pytest.raises(ValueError, match="row 2: the size is missing"):
+        read(parquet(tmp_path, "SELECT unnest([1, NULL, 3]) AS size"))
+
+
+@pytest.mark.parametrize(("count", "message"), [("1.5", "line 2: the count is 1.5"), ("1e12", "more than the limit")])
+def test_bad_counts_are_refused(read, count, message):
+    with pytest.raises(ValueError, match=message):
+        read(f"size,count\n5,{count}\n", counts="count")
