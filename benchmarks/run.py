@@ -1,0 +1,31 @@
+"""Print the tables of docs/benchmarks.md: `run.py [TABLE...]`."""
+
+import os
+import platform
+import sys
+from importlib.metadata import version
+
+import corpora
+import quality
+import speed
+
+TABLES = {
+    table.__name__: table for table in (quality.padded, quality.packed, quality.rows, speed.planning, speed.scaling)
+}
+
+
+def main(names):
+    if corpora.folder() is None:
+        sys.exit("Set EVENBATCH_TEST_DATA to a folder that holds sizes/. docs/benchmarks.md lists its files.")
+    if unknown := set(names) - set(TABLES):
+        sys.exit(f"There is no table {', '.join(unknown)}. Choose from {', '.join(TABLES)}.")
+    packages = ", ".join(f"{name} {version(name)}" for name in ("numpy", "numba", "lhotse", "lightbinpack"))
+    print(f"{os.cpu_count()} cores, {platform.machine()}, Python {platform.python_version()}, {packages}")
+    for name in names or TABLES:
+        print(f"\n## {name}\n")
+        for number, row in enumerate(TABLES[name]()):
+            print("|", " | ".join(map(str, row)), "|" + ("" if number else "\n|" + " --- |" * len(row)), flush=True)
+
+
+if __name__ == "__main__":
+    main(sys.argv[1:])
