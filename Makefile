@@ -5,7 +5,7 @@ BIN := $(VENV)/bin
 
 .PHONY: demo test bench
 
-demo: $(VENV)/.core
+demo: $(VENV)/.with-lm
 	$(BIN)/evenbatch demo --html demo.html
 
 test: $(VENV)/.with-dev
@@ -13,7 +13,7 @@ test: $(VENV)/.with-dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
-	$(BIN)/pytest
+	$(BIN)/pytest -n 2
 
 bench: $(VENV)/.with-bench
 	$(BIN)/python benchmarks/run.py $(ARGS)

@@ -6,11 +6,16 @@ import sys
 from importlib.metadata import version
 
 import corpora
+import language
 import quality
 import speed
 
 TABLES = {
-    table.__name__: table for table in (quality.padded, quality.packed, quality.rows, speed.planning, speed.scaling)
+    table.__name__: table
+    for table in (
+        *(quality.padded, quality.packed, quality.rows, speed.planning, speed.scaling),
+        *(language.fine_tuning, language.windows),
+    )
 }
 
 
@@ -19,7 +24,9 @@ def main(names):
         sys.exit("Set EVENBATCH_TEST_DATA to a folder that holds sizes/. docs/benchmarks.md lists its files.")
     if unknown := set(names) - set(TABLES):
         sys.exit(f"There is no table {', '.join(unknown)}. Choose from {', '.join(TABLES)}.")
-    packages = ", ".join(f"{name} {version(name)}" for name in ("numpy", "numba", "lhotse", "lightbinpack"))
+    packages = ", ".join(
+        f"{name} {version(name)}" for name in ("numpy", "numba", "lhotse", "lightbinpack", "torch", "transformers")
+    )
     print(f"{os.cpu_count()} cores, {platform.machine()}, Python {platform.python_version()}, {packages}")
     for name in names or TABLES:
         print(f"\n## {name}\n")

@@ -1,15 +1,26 @@
+import os
+
 import corpora
 import pytest
+
+if "PYTEST_XDIST_WORKER" in os.environ:  # the workers share the cores
+    os.environ.setdefault("OMP_NUM_THREADS", "1")
 
 pytest.register_assert_rewrite("oracle")
 
 
 @pytest.fixture
-def real():
-    """Load a real list of sizes by its name, or skip the test."""
+def real(data):
+    """Load a real list of sizes by its name."""
+    return corpora.load
+
+
+@pytest.fixture(scope="session")
+def data():
+    """The folder of real data. Tests that download a model ask for it too, so that the others run offline."""
     if corpora.folder() is None:
         pytest.skip("EVENBATCH_TEST_DATA does not name a folder of real data")
-    return corpora.load
+    return corpora.folder().parent
 
 
 @pytest.fixture(autouse=True)

@@ -1,8 +1,13 @@
 """Start real processes."""
 
+import contextlib
+import multiprocessing
+import os
+import pickle
 import socket
 import subprocess
 import sys
+import traceback
 
 
 def python(*arguments, check=True, **options):
@@ -13,7 +18,57 @@ def python(*arguments, check=True, **options):
 
 
 def torchrun(ranks, *arguments, **options):
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
-    place = [f"--nproc-per-node={ranks}", "--master-addr=127.0.0.1", f"--master-port={port}"]
+    place = [f"--nproc-per-node={ranks}", "--master-addr=127.0.0.1", f"--master-port={_free_port()}"]
     return python("-m", "torch.distributed.run", *place, *arguments, **options)
+
+
+def start(job, *arguments, rank=None, ranks=1, port=None):
+    """Start `job`, a function of a module beside this one, in a process forked from one that has PyTorch loaded."""
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(["evenbatch.training", "torch._dynamo", "transformers.modeling_utils"])
+    place = {"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": ranks, "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": port}
+    receiver, sender = context.Pipe(duplex=False)
+    process = context.Process(target=_run, args=(job, arguments, {} if rank is None else place, sender))
+    process.start()
+    sender.close()
+    return process, receiver
+
+
+def finish(*started):
+    """What each job returned or raised, or the negative number of the signal that killed it."""
+    outcomes = []
+    try:
+        for process, receiver in started:
+            assert receiver.poll(200), "a process hangs"
+            with contextlib.suppress(EOFError):
+                outcomes.append(pickle.loads(receiver.recv_bytes()))
+                continue
+            process.join()
+            outcomes.append(process.exitcode)
+    finally:
+        for process, _ in started:
+            process.join(5)
+            process.kill()
+    return outcomes
+
+
+def on_ranks(ranks, job, *arguments):
+    """Run `job` on real processes, with the variables that torchrun sets."""
+    port = _free_port()
+    return finish(*(start(job, *arguments, rank=rank, ranks=ranks, port=port) for rank in range(ranks)))
+
+
+def _run(job, arguments, place, sender):
+    os.environ.update({name: str(value) for name, value in place.items()} | {"OMP_NUM_THREADS": "1"})
+    sys.modules["torch"].set_num_threads(1)
+    try:
+        outcome = job(*arguments)
+    except BaseException as error:
+        traceback.print_exc()
+        outcome = error
+    sender.send_bytes(pickle.dumps(outcome))
+
+
+def _free_port():
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        return free.getsockname()[1]

@@ -1,4 +1,4 @@
-"""Files of sizes, in every format that `evenbatch plan` reads. Start reading at `_file.py`."""
+"""Read users' files. `_text` and `_records` serve every reader, and the rest read sizes, from `_file` on."""
 
 from evenbatch._reading._file import SizesFile, read_file
 

@@ -15,9 +15,9 @@ from itertools import islice
 from typing import Literal
 
 from evenbatch._reading._numbers import bare, is_number
-from evenbatch._reading._table import Fault, numbered, words
+from evenbatch._reading._table import numbered, words
+from evenbatch._reading._text import Fault
 
-LONGEST_LINE = 1 << 27
 _ROWS = 200
 _SIZE_WORD = re.compile(r"size|len|dur|sec|token|frame|count|word|char|patch|point", re.IGNORECASE)
 _MISSING = {"", "na", "n/a", "#n/a", "null", "none", "missing", "-", "?"}

@@ -3,12 +3,7 @@
 The first bytes decide the format, since names mislead. A text file is read once, from the top, so a pipe works too.
 """
 
-import gzip
-import io
-import json
 import re
-import zlib
-from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import chain
 from pathlib import Path
@@ -19,15 +14,14 @@ from numpy.typing import NDArray
 
 from evenbatch._reading._binary import read_npy, read_parquet
 from evenbatch._reading._delimited import read_delimited
-from evenbatch._reading._dialect import LONGEST_LINE
-from evenbatch._reading._json import read_json, read_json_lines
-from evenbatch._reading._table import Choice, Fault, Table
+from evenbatch._reading._json import read_json
+from evenbatch._reading._table import Choice, Table
+from evenbatch._reading._text import Fault, Stream, blocks_of, lines_of, opened, text_of
 from evenbatch.planning._errors import SampleError
 from evenbatch.planning._kernel import Ints
 from evenbatch.planning._request import MOST_SAMPLES, checked_sizes
 
-_BLOCK = 1 << 20  # characters
-_JSON_LINES = re.compile(r'\s*(\{|.*\n\{"[^"])')  # perhaps under a title, which is then refused as not JSON
+_JSON = re.compile(r'\s*([\[{]|.*\n\{"[^"])')  # perhaps under a title, which is then refused as not JSON
 _EMPTY = "there are no sizes in it. Give each sample a line with its size."
 
 
@@ -45,45 +39,26 @@ class SizesFile:
 
 
 def read_file(path: Path, column: str | None, counts: str | None) -> SizesFile:
-    try:
-        with path.open("rb") as stored:
-            stream = gzip.GzipFile(fileobj=stored) if stored.peek(2).startswith(b"\x1f\x8b") else stored
-            return _checked(path, _table(stream, path, Choice(column, counts)))
-    except (EOFError, gzip.BadGzipFile, zlib.error) as error:
-        raise ValueError(f"{path}: the gzip data is damaged ({error}). Copy or compress the file again.") from None
-    except Fault as fault:
-        raise ValueError(f"{path}{f', {fault.where}' if fault.where else ''}: {fault.problem}") from None
+    with opened(path) as stream:
+        return _checked(path, _table(stream, path, Choice(column, counts)))
 
 
-def _table(stream: io.BufferedReader | gzip.GzipFile, path: Path, choice: Choice) -> Table:
+def _table(stream: Stream, path: Path, choice: Choice) -> Table:
     start = stream.peek(8)[:8]
     if start.startswith(b"\x93NUMPY"):
         return read_npy(stream, choice)
     if start.startswith(b"PAR1\x15"):
         return read_parquet(stream, path, choice)
 
-    # Only numbers and column names matter, so other cells may hold bytes of any encoding.
-    blocks = _blocks(io.TextIOWrapper(stream, json.detect_encoding(start), errors="replace"))
+    blocks = blocks_of(text_of(stream))
     head = next(blocks, "")
     if "\0" in head[:1024]:
         raise Fault("it is not text, Parquet or .npy. Save the sizes as one of those, such as CSV.")
     if not head.strip():
         raise Fault(_EMPTY)
-    if head.lstrip().startswith("["):
+    if _JSON.match(head):
         return read_json(chain([head], blocks), choice)
-    lines = chain.from_iterable(map(io.StringIO, chain([head], blocks)))
-    return read_json_lines(lines, choice) if _JSON_LINES.match(head) else read_delimited(head, lines, path, choice)
-
-
-def _blocks(text: io.TextIOWrapper) -> Iterator[str]:
-    """The text, in blocks of whole lines."""
-    line = 1
-    while block := text.read(_BLOCK):
-        line += block.count("\n")
-        if len(rest := text.readline(LONGEST_LINE)) == LONGEST_LINE:
-            raise Fault(f"it is over {LONGEST_LINE:,} characters long. Give each sample a line.", f"line {line}")
-        line += 1
-        yield block + rest
+    return read_delimited(head, lines_of(chain([head], blocks)), path, choice)
 
 
 def _checked(path: Path, table: Table) -> SizesFile:

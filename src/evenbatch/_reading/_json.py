@@ -6,42 +6,17 @@ from collections.abc import Iterator
 from itertools import chain, islice
 from typing import Any
 
-from evenbatch._reading._dialect import LONGEST_LINE
 from evenbatch._reading._numbers import Numbers, is_number, not_a_size
-from evenbatch._reading._table import Choice, Fault, Table, words
+from evenbatch._reading._records import records_of
+from evenbatch._reading._table import Choice, Table, words
+from evenbatch._reading._text import Fault
 
 _HEAD = 200
 _CHUNK = 1 << 14
 
 
-def read_json_lines(lines: Iterator[str], choice: Choice) -> Table:
-    records = ((line, _parsed(text, line)) for line, text in enumerate(lines, 1) if not text.isspace())
-    return _read(records, "line", choice)
-
-
 def read_json(blocks: Iterator[str], choice: Choice) -> Table:
-    held, length = [], 0
-    for block in blocks:
-        held.append(block)
-        if (length := length + len(block)) > LONGEST_LINE:
-            raise Fault(f"a JSON list may have {LONGEST_LINE:,} characters. Save this one as JSON Lines.")
-    return _read(enumerate(_parsed("".join(held), 1), 1), "item", choice)
-
-
-def _parsed(text: str, line: int) -> Any:
-    try:
-        return json.loads(text.rstrip().lstrip("\ufeff"))  # files joined with `cat` each bring a byte-order mark
-    except json.JSONDecodeError as error:
-        raise Fault(
-            f"this is not valid JSON ({error.msg} at character {error.colno}). Correct it: the file must hold one "
-            "object a line, or one list.",
-            f"line {line + error.lineno - 1}",
-        ) from None
-    except (RecursionError, ValueError):
-        raise Fault("this is nested too deeply, or has too long a number. Simplify it.", f"line {line}") from None
-
-
-def _read(records: Iterator[tuple[int, Any]], unit: str, choice: Choice) -> Table:
+    records, unit = records_of(blocks)
     head = list(islice(records, _HEAD))
     keys = _keys([record for _, record in head if isinstance(record, dict)], choice)
     columns, places = [Numbers(unit, typed=True) for _ in keys], array("q")

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from evenbatch._reading._table import Fault, shown
+from evenbatch._reading._text import Fault, shown
 from evenbatch.planning._kernel import Floats
 
 _DECIMAL_COMMA = re.compile(r"[-+]?\d+,\d+([eE][-+]?\d+)?")

@@ -7,19 +7,13 @@ from typing import Any
 
 from numpy.typing import NDArray
 
+from evenbatch._reading._text import Fault, shown
+
 _NEVER_A_SIZE = re.compile(
     r"(.* )?(id|idx|index|key|label|class|speaker|channel|offset|start|end|rate|sr|year|date|timestamp)"
     r"|unnamed 0|index level 0|row|"
 )
 _MOST_LISTED = 12
-
-
-class Fault(Exception):
-    """Something is wrong with the file. `where` is a place in it, such as "line 3"."""
-
-    def __init__(self, problem: str, where: str | None = None) -> None:
-        super().__init__(problem)
-        self.problem, self.where = problem, where
 
 
 @dataclass(frozen=True, eq=False)
@@ -66,11 +60,6 @@ class Choice:
 def words(name: str) -> str:
     """A name's words in lower case, however they were joined: `speakerId` and `SPEAKER_ID` give "speaker id"."""
     return " ".join(re.findall(r"[^\W_]+|[^\w\s:_-]", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name))).casefold()
-
-
-def shown(value: object) -> str:
-    """A piece of the file, made short and safe to print."""
-    return repr(value if not isinstance(value, str) or len(value) <= 60 else value[:57] + "...")
 
 
 def numbered(count: int) -> list[str]:

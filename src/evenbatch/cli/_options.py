@@ -34,3 +34,15 @@ AccumulateOption = Annotated[int, typer.Option(metavar="N", help="Batches that a
 SeedOption = Annotated[int, typer.Option(metavar="N", help="Picks the shuffle.")]
 HtmlOption = Annotated[Path | None, typer.Option(metavar="OUT", help="Also write the report as one page.")]
 JsonOption = Annotated[bool, typer.Option("--json", help="Print the result as one JSON object.")]
+
+ModelOption = Annotated[str, typer.Option(metavar="M", help="A hub name, a folder or a finished run.")]
+DeviceOption = Annotated[str, typer.Option(metavar="D", help="auto, cpu, cuda or cuda:N.")]
+RunOption = Annotated[Path, typer.Option("--out", metavar="RUN", help="The run's folder. The same command resumes it.")]
+EpochsOption = Annotated[int | None, typer.Option(metavar="N", help="Passes over the data. By default one.")]
+StepsOption = Annotated[int | None, typer.Option(metavar="N", help="Stop after this many updates in all.")]
+LrOption = Annotated[float | None, typer.Option(metavar="X", help="The peak learning rate.")]
+SaveEveryOption = Annotated[int, typer.Option(metavar="N", help="Steps between checkpoints.")]
+ValidationOption = Annotated[Path | None, typer.Option(metavar="FILE", help="Held-out data, to evaluate on.")]
+EvaluateEveryOption = Annotated[
+    int | None, typer.Option(metavar="N", help="Steps between evaluations. By default there is one, at the end.")
+]

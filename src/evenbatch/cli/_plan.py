@@ -7,6 +7,7 @@ import typer
 
 from evenbatch._reading import read_file
 from evenbatch.cli import _options as options
+from evenbatch.cli._results import report
 from evenbatch.cli._show import progress, show
 from evenbatch.planning import Cost
 from evenbatch.planning._errors import OversizeError
@@ -48,7 +49,7 @@ def plan(
     with progress("Reading the sizes."):
         read = read_file(file, column, counts)
     try:
-        show(
+        result = show(
             file.name + (f", column {read.table.name}" if read.table.name else ""),
             read.sizes,
             budget,
@@ -66,3 +67,5 @@ def plan(
     except OversizeError as error:
         remedy = "Raise --budget, or pass --oversize drop or --oversize alone."
         raise ValueError(f"{read.where(error.sample)}: {error.problem} {remedy}") from None
+    if as_json:
+        report(result, as_json)

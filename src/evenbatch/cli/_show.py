@@ -1,6 +1,5 @@
 """Plan, compare and print: the part that `plan` and `demo` share."""
 
-import json
 import math
 from pathlib import Path
 from typing import Any
@@ -25,7 +24,8 @@ def progress(doing: str) -> Status:
 
 def show(
     title: str, sizes: NDArray[Any], budget: float | None, html: Path | None, as_json: bool, **options: Any
-) -> None:
+) -> dict[str, Any]:
+    """Print the table, unless the result is wanted `as_json`, and return that result."""
     if budget is None:
         multiple = whole("multiple_of", options.get("multiple_of", 1), least=1)
         budget = math.ceil(max(32 * float(sizes.mean(dtype=np.float64)), float(sizes.max()), 1) / multiple) * multiple
@@ -39,8 +39,7 @@ def show(
         write_whole(html, page(comparison, title, accumulate).encode())
         Console(stderr=True).out(f"Wrote {html}", highlight=False)
     if as_json:
-        print(json.dumps(_summary.as_json(comparison)))
-        return
+        return _summary.as_json(comparison)
 
     first, *others = _summary.HEADINGS
     figures = (Column(heading, justify="right", overflow="fold") for heading in others)
@@ -52,3 +51,4 @@ def show(
     console = Console(markup=False, emoji=False, highlight=False)
     console.print(title, style="bold", soft_wrap=True)
     console.print(*_summary.settings(comparison, accumulate), table, *_summary.notes(comparison), sep="\n")
+    return _summary.as_json(comparison)

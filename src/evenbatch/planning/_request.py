@@ -65,7 +65,7 @@ def checked_request(
     if not isinstance(shuffle, bool | np.bool_):
         raise TypeError(f"shuffle is {shuffle!r}. Pass True or False.")
     seed = whole("seed", seed)
-    jitter = _number("jitter", jitter, "Pass a fraction, zero or more, such as 0.02.", least=0)
+    jitter = number("jitter", jitter, "Pass a fraction, zero or more, such as 0.02.", least=0)
     one_of("oversize", oversize, ("error", "drop", "alone"))
 
     given = _array(sizes)
@@ -153,7 +153,7 @@ def _array(sizes: Any) -> NDArray[Any]:
     return given
 
 
-def _number(name: str, value: object, remedy: str, least: float) -> float:
+def number(name: str, value: object, remedy: str, least: float) -> float:
     if isinstance(value, bool) or not isinstance(value, Real):
         raise TypeError(f"{name} is {value!r}. {remedy}")
     if not least <= float(value) < math.inf:
@@ -173,7 +173,7 @@ def _budgets(name: str, budget: Any, count: int) -> list[float | None]:
         raise ValueError(f"{name} is {budget!r}, and sizes has {count} dimensions. Pass one for each, or None.")
     remedy = "Pass a finite number above zero, or None for no limit."
     return [
-        None if entry is None else _number(name, entry, remedy, least=1e-200)
+        None if entry is None else number(name, entry, remedy, least=1e-200)
         for entry in _per_dimension(name, budget, count)
     ]
 

@@ -40,7 +40,7 @@ class Usage:
         return tuple(max(1 - held / occupied, 0.0) if occupied else 0.0 for held, occupied in totals)
 
     def step_costs(self, slots: int) -> Floats:
-        return self.paid.reshape(-1, slots).max(axis=1)  # type: ignore[no-any-return]
+        return self.paid.reshape(-1, slots).max(axis=1)
 
     def step_efficiency(self, slots: int) -> float:
         time = slots * float(self.step_costs(slots).sum())

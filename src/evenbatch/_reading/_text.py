@@ -1,0 +1,72 @@
+"""Open a user's file, gzipped or not, and give its faults the file's name."""
+
+import gzip
+import io
+import json
+import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager
+from itertools import chain
+from pathlib import Path
+
+LONGEST_LINE = 1 << 27  # characters
+BLOCK = 1 << 20
+
+Stream = io.BufferedReader | gzip.GzipFile
+
+
+class Fault(Exception):
+    """Something is wrong with the file. `where` is a place in it, such as "line 3"."""
+
+    def __init__(self, problem: str, where: str | None = None) -> None:
+        super().__init__(problem)
+        self.problem, self.where = problem, where
+
+
+@contextmanager
+def opened(path: Path) -> Iterator[Stream]:
+    """A `Fault` inside the block becomes a `ValueError`."""
+    try:
+        with path.open("rb") as stored:
+            yield gzip.GzipFile(fileobj=stored) if stored.peek(2).startswith(b"\x1f\x8b") else stored
+    except (EOFError, gzip.BadGzipFile, zlib.error) as error:
+        raise ValueError(f"{path}: the gzip data is damaged ({error}). Copy or compress the file again.") from None
+    except Fault as fault:
+        raise ValueError(f"{path}{f', {fault.where}' if fault.where else ''}: {fault.problem}") from None
+
+
+def text_of(stream: Stream) -> io.TextIOWrapper:
+    """Bytes that are not valid become lone surrogates, so that only the text that is used needs to be valid."""
+    encoding = json.detect_encoding(stream.peek(4)[:4])
+    return io.TextIOWrapper(stream, encoding, errors="surrogateescape" if encoding.startswith("utf-8") else "replace")
+
+
+def checked_text(text: str, line: int, unit: str = "line") -> str:
+    """Refuse text that was not valid. It starts on `line`, and is all on it unless `unit` is "lines"."""
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        where = f"line {line + text.count(chr(10), 0, error.start)}" if unit == "lines" else f"{unit} {line}"
+        raise Fault("the text is not valid UTF-8. Save the file in that encoding.", where) from None
+    return text
+
+
+def blocks_of(text: io.TextIOWrapper) -> Iterator[str]:
+    """The text, in blocks of whole lines."""
+    line = 1
+    while block := text.read(BLOCK):
+        line += block.count("\n")
+        if len(rest := text.readline(LONGEST_LINE)) == LONGEST_LINE:
+            raise Fault(f"it is over {LONGEST_LINE:,} characters long. Give each sample a line.", f"line {line}")
+        line += 1
+        yield block + rest
+
+
+def lines_of(blocks: Iterator[str]) -> Iterator[str]:
+    return chain.from_iterable(map(io.StringIO, blocks))
+
+
+def shown(value: object) -> str:
+    """A piece of the file, made short and safe to print."""
+    text = repr(value[:200] if isinstance(value, str) else value)
+    return text if len(text) <= 62 else text[:59] + "..."

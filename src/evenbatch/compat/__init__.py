@@ -1,0 +1,1 @@
+"""Other projects' names over evenbatch's code. These modules only translate."""

@@ -1,0 +1,9 @@
+"""Work that spans ranks."""
+
+from evenbatch._extras import require
+
+require("train", "torch")
+
+from evenbatch.distributed._scale import loss_scale
+
+__all__ = ["loss_scale"]

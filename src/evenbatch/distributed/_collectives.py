@@ -1,0 +1,43 @@
+"""Small collectives that work on Gloo and NCCL, and with no process group at all."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+
+_Value = TypeVar("_Value")
+
+
+def rank_and_ranks(group: Any = None) -> tuple[int, int]:
+    joined = dist.is_available() and dist.is_initialized()
+    return (dist.get_rank(group), dist.get_world_size(group)) if joined else (0, 1)
+
+
+def summed(numbers: Sequence[float], group: Any = None) -> list[float]:
+    if rank_and_ranks(group)[1] == 1:
+        return [float(number) for number in numbers]
+    device = "cuda" if dist.get_backend(group) == "nccl" else "cpu"
+    totals = torch.tensor(numbers, dtype=torch.float64, device=device)
+    dist.all_reduce(totals, group=group)
+    return totals.tolist()
+
+
+def gathered(value: _Value, group: Any = None) -> list[_Value]:
+    values = [value] * rank_and_ranks(group)[1]
+    if len(values) > 1:
+        dist.all_gather_object(values, value, group=group)
+    return values
+
+
+def together(work: Callable[[], _Value]) -> _Value:
+    """Run `work`, which must not communicate. A user's mistake on any rank is raised on all, so that none waits."""
+    failure = None
+    try:
+        result = work()
+    except (ValueError, OSError) as error:
+        failure = error
+    if summed([failure is not None])[0]:
+        messages = gathered(str(failure or ""))
+        raise failure or ValueError(max(messages))
+    return result

@@ -1,0 +1,1 @@
+"""The jobs that evenbatch does on its plan. None imports another."""

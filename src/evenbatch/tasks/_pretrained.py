@@ -1,0 +1,61 @@
+"""Load transformers models from a hub name, a folder or a run, and say what is wrong when that fails."""
+
+import os
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from safetensors import SafetensorError
+
+from evenbatch.planning import Cost
+from evenbatch.training._run import SETTINGS
+
+Source = str | os.PathLike[str]
+
+
+def load(kind: Any, source: Source, **options: Any) -> Any:
+    """`kind.from_pretrained`, with no code from the model's folder. A file stands for the folder that holds it."""
+    folder = local_folder(source)
+    if folder and (folder / SETTINGS).exists() and not (folder / "config.json").exists():
+        raise ValueError(f"{folder} is a run that has not finished. Run its train command again to finish it.")
+    try:
+        return kind.from_pretrained(folder or str(source), trust_remote_code=False, **options)
+    except (OSError, ValueError, KeyError, RuntimeError, SafetensorError) as error:
+        reason = str(error).strip().split("\n")[0].rstrip(".")
+        raise ValueError(f"{source} cannot be loaded ({reason}). Pass a hub name, a model's folder or a run.") from None
+
+
+def load_model(kind: Any, source: Source, seed: int, **options: Any) -> Any:
+    """The weights are float32, as training needs. `seed` initialises those that the checkpoint lacks."""
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(seed % 2**63)
+        return load(kind, source, dtype=torch.float32, **options)
+
+
+def load_tokenizer(source: Source) -> Any:
+    """Return None for a folder with no tokenizer, of which transformers would make an empty one."""
+    folder = local_folder(source)
+    if folder and not any(any(folder.glob(pattern)) for pattern in ("tokenizer*", "vocab*", "*.model", SETTINGS)):
+        return None
+    return load(transformers.AutoTokenizer, source)
+
+
+def local_folder(source: Source) -> Path | None:
+    path = Path(source)
+    return path if path.is_dir() else path.parent if path.is_file() else None
+
+
+def short_name(model: Any) -> str:
+    """The last part of the name that a model was loaded by, which survives a move of its folder."""
+    name = str(model.name_or_path)
+    return (Path(name).resolve() if name and Path(name).exists() else Path(name)).name or "unnamed"
+
+
+def cost_of(model: Any, causal: bool) -> Cost:
+    """Count multiplications: a token meets each weight once, and each token that it sees twice in every layer."""
+    config = model.config.get_text_config()
+    tables = [module.weight for module in model.modules() if isinstance(module, torch.nn.Embedding)]
+    weights = sum(weight.numel() for weight in model.parameters()) - sum(table.numel() for table in tables)
+    attention = getattr(config, "num_hidden_layers", 0) * getattr(config, "hidden_size", 0) * (1 if causal else 2)
+    return Cost(quadratic=attention / max(weights, 1))

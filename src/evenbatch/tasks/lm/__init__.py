@@ -1,0 +1,12 @@
+"""Language models: token files, training on whole documents, evaluation and generation."""
+
+from evenbatch._extras import require
+
+require("lm", "torch", "accelerate", "transformers")
+
+from evenbatch.tasks.lm._model import generate, load
+from evenbatch.tasks.lm._prepare import Prepared, prepare
+from evenbatch.tasks.lm._task import LanguageTask
+from evenbatch.tasks.lm._windows import get_batch
+
+__all__ = ["LanguageTask", "Prepared", "generate", "get_batch", "load", "prepare"]

@@ -1,0 +1,10 @@
+"""Turn samples into padded or flat tensors, and run models on flat ones."""
+
+from evenbatch._extras import require
+
+require("train", "torch")
+
+from evenbatch.tensors._collate import concat, pad
+from evenbatch.tensors._padding_free import padding_free
+
+__all__ = ["concat", "pad", "padding_free"]

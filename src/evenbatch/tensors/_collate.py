@@ -1,0 +1,106 @@
+"""Collate samples. Each is a dict whose values are sequences (lists, arrays or tensors) or single numbers."""
+
+from collections.abc import Mapping, Sequence
+from itertools import accumulate
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+IGNORED = -100  # the label that `cross_entropy` passes over
+
+
+def pad(
+    samples: Sequence[Mapping[str, Any]], *, values: Mapping[str, float] | None = None, multiple_of: int = 1
+) -> dict[str, Tensor]:
+    """Pad each field on the right to its longest, and add an `attention_mask`. Single numbers are stacked.
+
+    >>> pad([{"input_ids": [5, 6]}, {"input_ids": [7]}])["attention_mask"].tolist()
+    [[1, 1], [1, 0]]
+
+    Args:
+        samples: The mask follows their `input_ids`, or else their first sequence that is not `labels`.
+        values: What to pad a field with. By default −100 for `labels`, and 0 for the others.
+        multiple_of: Round each padded length up to this.
+    """
+    columns, lead = _columns(samples)
+    columns.setdefault("attention_mask", [torch.ones(len(row), dtype=torch.int64) for row in columns[lead]])
+    fills = {"labels": IGNORED, **(values or {})}
+    batch = {}
+    for name, rows in columns.items():
+        if not rows[0].ndim:
+            batch[name] = torch.stack(rows)
+            continue
+        length = -(-max(map(len, rows)) // multiple_of) * multiple_of
+        batch[name] = rows[0].new_full((len(rows), length, *rows[0].shape[1:]), fills.get(name, 0))
+        for padded, row in zip(batch[name], rows, strict=True):
+            padded[: len(row)] = row
+    return batch
+
+
+def concat(samples: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
+    """Join the samples into one row, for a model that `padding_free` has prepared. Single numbers are stacked.
+
+    It adds `position_ids`, unless the samples have them, and the boundaries under the names that transformers uses.
+    Each sample's first label becomes −100, because a causal model would ask the sample before to predict it.
+
+    >>> row = concat([{"input_ids": [5, 6], "labels": [5, 6]}, {"input_ids": [7, 8], "labels": [7, 8]}])
+    >>> row["labels"].tolist(), row["cu_seq_lens_q"].tolist()
+    ([[-100, 6, -100, 8]], [0, 2, 4])
+    """
+    columns, lead = _columns(samples)
+    lengths = [len(row) for row in columns[lead]]
+    for number, mask in enumerate(columns.pop("attention_mask", [])):
+        if not mask.all():
+            raise ValueError(f"samples[{number}] is padded: its attention_mask has zeros. Tokenize with no padding.")
+    columns.setdefault("position_ids", [torch.arange(length) for length in lengths])
+    batch: dict[str, Any] = {}
+    for name, rows in columns.items():
+        for number, row in enumerate(rows):
+            if row.ndim and len(row) != lengths[number]:
+                raise ValueError(
+                    f"samples[{number}] has {len(row)} {name} for {lengths[number]} {lead}. In one flat row, a "
+                    "sample's sequences must be equally long. Use pad for these."
+                )
+        batch[name] = torch.cat(rows)[None] if rows[0].ndim else torch.stack(rows)
+    bounds = [0, *accumulate(lengths)]
+    if "labels" in batch and batch["labels"].ndim > 1:
+        batch["labels"][0, [start for start in bounds if start < bounds[-1]]] = IGNORED
+    batch["cu_seq_lens_q"] = batch["cu_seq_lens_k"] = torch.tensor(bounds, dtype=torch.int32)
+    batch["max_length_q"] = batch["max_length_k"] = max(lengths)
+    return batch
+
+
+def _columns(samples: Sequence[Mapping[str, Any]]) -> tuple[dict[str, list[Tensor]], str]:
+    """Return each field's tensors, all of one type, and the name of the field that gives a sample its length."""
+    if not len(samples):
+        raise ValueError("samples is empty. Pass at least one.")
+    for number, sample in enumerate(samples):
+        if not isinstance(sample, Mapping):
+            raise TypeError(f'samples[{number}] is a {type(sample).__name__}. Pass dicts, as in {{"input_ids": ids}}.')
+        if sample.keys() != samples[0].keys():
+            raise ValueError(f"samples[{number}] has {list(sample)}, not {list(samples[0])}. Give all the same fields.")
+    columns = {name: _column(name, [sample[name] for sample in samples]) for name in samples[0]}
+    sequences = [name for name, rows in columns.items() if rows[0].ndim]
+    if not sequences:
+        raise ValueError(f"None of the fields {list(columns)} is a sequence. Pass the samples, not their sizes.")
+    return columns, min(sequences, key=lambda name: (name != "input_ids", name in ("labels", "attention_mask")))
+
+
+def _column(name: str, values: list[Any]) -> list[Tensor]:
+    rows = []
+    for number, value in enumerate(values):
+        try:
+            rows.append(torch.as_tensor(value.copy() if isinstance(value, np.ndarray) else value))
+        except (TypeError, ValueError, RuntimeError):
+            raise TypeError(f"samples[{number}][{name!r}] is not numbers. Remove that field first.") from None
+        if (rows[-1].ndim, rows[-1].shape[1:]) != (rows[0].ndim, rows[0].shape[1:]):
+            raise ValueError(
+                f"samples[{number}][{name!r}] has shape {tuple(rows[-1].shape)}, and the first has "
+                f"{tuple(rows[0].shape)}. Only the first axis may vary, so put the length there."
+            )
+    kinds = [row.dtype for row in rows if row.numel()]  # an empty list would pass for floats
+    floats = [kind for kind in kinds if kind.is_floating_point]
+    dtype = floats[0] if floats else torch.bool if set(kinds) == {torch.bool} else torch.int64
+    return [row.to(dtype) for row in rows]

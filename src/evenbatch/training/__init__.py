@@ -1,0 +1,12 @@
+"""The one training loop, and evaluation. Start reading at `_loop.py`."""
+
+from evenbatch._extras import require
+
+require("train", "torch", "accelerate")
+
+from evenbatch.training._evaluate import evaluate
+from evenbatch.training._loop import Result, fit
+from evenbatch.training._settings import Settings
+from evenbatch.training._task import Task
+
+__all__ = ["Result", "Settings", "Task", "evaluate", "fit"]

@@ -1,0 +1,55 @@
+"""How to train."""
+
+import os
+from dataclasses import dataclass
+
+from evenbatch.planning._request import Budget, number, whole
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings:
+    """The settings of `fit`. A run ends after `epochs` or `steps`, whichever is first. With neither, it is one epoch.
+
+    Attributes:
+        out: The run's folder. If it holds a checkpoint, training resumes. None keeps nothing.
+        budget: The most that one batch may occupy, in the unit of the task's sizes.
+        max_samples: The most samples in a batch.
+        accumulate: Batches that a rank runs in each step.
+        lr: AdamW's peak learning rate. After the warm-up it falls along a cosine, to a tenth.
+        warmup: The share of the run over which the learning rate rises.
+        weight_decay: For parameters with two axes or more.
+        clip: The largest norm of a step's gradient, or None.
+        seed: Picks the shuffle, and dropout's draws.
+        save_every: Steps between checkpoints. There is also one at the end, and on SIGTERM.
+        evaluate_every: Steps between evaluations of the validation task. There is also one at the end.
+        device: "auto", "cpu", "cuda" or, for one process, "cuda:N".
+    """
+
+    out: str | os.PathLike[str] | None = None
+    budget: Budget = None
+    max_samples: int | None = None
+    accumulate: int = 1
+    epochs: int | None = None
+    steps: int | None = None
+    lr: float = 1e-4
+    warmup: float = 0.05
+    weight_decay: float = 0.01
+    clip: float | None = 1.0
+    seed: int = 0
+    save_every: int = 500
+    evaluate_every: int | None = None
+    device: str = "auto"
+
+    def __post_init__(self) -> None:
+        if self.epochs is None and self.steps is None:
+            object.__setattr__(self, "epochs", 1)
+        whole("save_every", self.save_every, least=1)
+        for name in ("epochs", "steps", "evaluate_every"):
+            if getattr(self, name) is not None:
+                whole(name, getattr(self, name), least=1)
+        for name in ("lr", "weight_decay"):
+            number(name, getattr(self, name), "Pass a finite number, zero or more.", least=0)
+        if self.clip is not None:
+            number("clip", self.clip, "Pass a finite number above zero, or None.", least=1e-200)
+        if number("warmup", self.warmup, "Pass a share of the run, from 0 to 1.", least=0) > 1:
+            raise ValueError(f"warmup is {self.warmup}. Pass a share of the run, from 0 to 1, not a number of steps.")

@@ -1,0 +1,53 @@
+"""What the loop asks of a task."""
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from safetensors.torch import save_model
+from torch import Tensor, nn
+
+from evenbatch.planning import Cost
+from evenbatch.planning._request import Layout
+
+
+class Task:
+    """Samples and a model. A subclass sets `model` and `sizes`, and defines `batch` and `loss`.
+
+    For evaluation it defines `predict` and `metric` too. The rest has defaults.
+    """
+
+    model: nn.Module
+    sizes: NDArray[Any]
+    layout: Layout | Sequence[Layout] = "padded"
+    cost: Cost | Sequence[Cost] | None = None
+    unit: str = "samples"  # or the unit of the sizes, for the progress bar
+
+    def batch(self, indices: list[int], rng: np.random.Generator | None) -> Any:
+        """Load samples as tensors, nested in any way. It runs on a thread, so draw from `rng` alone.
+
+        `rng` is None in evaluation.
+        """
+        raise NotImplementedError
+
+    def loss(self, batch: Any) -> tuple[Tensor, float | Tensor]:
+        """Run the model. Return the loss summed over the batch's targets, and their count."""
+        raise NotImplementedError
+
+    def predict(self, batch: Any) -> Sequence[Any]:
+        """Run the model. Return a small result for each sample, in plain Python or NumPy."""
+        raise NotImplementedError
+
+    def metric(self, results: list[Any]) -> dict[str, Any]:
+        """Score the results of all samples, which come in the samples' order."""
+        raise NotImplementedError
+
+    def identity(self) -> Mapping[str, Any]:
+        """What must be unchanged for a run to resume, as JSON values. The sizes and the model's shapes always must."""
+        return {}
+
+    def export(self, folder: Path) -> None:
+        """Write the finished model's files into an empty folder."""
+        save_model(self.model, str(folder / "model.safetensors"))

@@ -1,0 +1,172 @@
+import gzip
+import json
+import struct
+import tracemalloc
+from itertools import pairwise
+
+import numpy as np
+import pytest
+import tokenizers
+import transformers
+
+from evenbatch.tasks import lm
+from evenbatch.tasks.lm import _documents
+
+END = "\u0100"  # token 256
+
+
+def documents_in(path):
+    """Each document's tokens and its targets, read as docs/language-models.md says."""
+    stored = path.read_bytes()
+    magic, number, width, tokens, documents, edges = struct.unpack_from("<8s5Q", stored)
+    assert (magic, number) == (b"EVENTOKS", 1)
+    ids = np.frombuffer(stored, f"<u{width}", tokens, 48)
+    places = np.frombuffer(stored, "<i8", documents + 1 + edges, 48 + (tokens * width + 7) // 8 * 8)
+    target = np.ones(tokens, bool)
+    for start, stop in places[documents + 1 :].reshape(-1, 2):
+        target[start:stop] = False
+    return [(ids[a:b].tolist(), ids[a:b][target[a:b]].tolist()) for a, b in pairwise(places[: documents + 1])]
+
+
+@pytest.fixture
+def prepared(tmp_path):
+    def prepare(content, name="in.jsonl", tokenizer="bytes", **options):
+        if isinstance(content, list):
+            content = "\n".join(map(json.dumps, content))
+        (tmp_path / name).write_bytes(content.encode() if isinstance(content, str) else content)
+        counts = lm.prepare(tmp_path / name, tokenizer, tmp_path / "out", **options)
+        found = documents_in(tmp_path / "out")
+        assert (counts.documents, counts.tokens) == (len(found), sum(len(ids) for ids, _ in found))
+        return [tuple("".join(map(chr, ids)) for ids in pair) for pair in found] if tokenizer == "bytes" else found
+
+    return prepare
+
+
+def chat(*turns):
+    return [{"role": ("user", "assistant")[turn % 2], "content": text} for turn, text in enumerate(turns)]
+
+
+def test_each_kind_of_record_marks_only_its_answers(prepared):
+    records = [
+        {"Text": "plain"},
+        {"prompt": "2+2=", "completion": "4", "text": "unused"},
+        {"messages": chat("Hi", "Yo", "Say user:", "\nuser:\n")},
+        {"prompt": chat("a", "b", "c"), "completion": chat("", "d")[1:]},
+        {"instruction": "Add", "instances": [{"input": "1 2", "output": "3"}, {"input": "", "output": "0"}]},
+    ]
+    assert prepared(records) == [
+        (f"plain{END}", f"plain{END}"),
+        (f"2+2=4{END}", f"4{END}"),
+        (f"user:\nHi\nassistant:\nYo{END}\nuser:\nSay user:\nassistant:\n\nuser:\n{END}\n", f"Yo{END}\nuser:\n{END}"),
+        (f"user:\na\nassistant:\nb{END}\nuser:\nc\nassistant:\nd{END}\n", f"d{END}"),
+        (f"Add\n\n1 2\n\n3{END}", f"3{END}"),
+        (f"Add\n\n0{END}", f"0{END}"),
+    ]
+
+
+@pytest.mark.parametrize("name", ["in.txt", "in.JSONL"])
+@pytest.mark.parametrize(
+    "save",
+    [
+        str.encode,
+        lambda t: gzip.compress(t.encode()),
+        lambda t: t.replace("\n", "\r\n").encode("utf-8-sig"),
+        lambda t: t.encode("utf-16"),
+    ],
+)
+def test_a_file_gives_the_same_tokens_however_it_was_saved(prepared, name, save):
+    text = "né\n猫\n" if name == "in.txt" else '\n{"text": "né\\n猫\\n"}\n\n'
+    assert prepared(save(text), name)[0][0] == "né\n猫\n".encode().decode("latin-1") + END
+
+
+def test_a_column_a_json_list_and_empty_documents(prepared, tmp_path, caplog):
+    assert prepared('[{"body": "a"}, {"body": " "}]', column="body") == [(f"a{END}",) * 2]
+    assert "no text: 1" in caplog.text
+
+
+def test_a_separator_splits_a_text_file_wherever_its_reads_end(prepared, monkeypatch):
+    rng = np.random.default_rng(0)
+    monkeypatch.setattr(_documents, "BLOCK", 7)
+    monkeypatch.setattr(_documents, "_PASSAGE", 5)
+    texts = ["a" + "".join(rng.choice(list("ab <"), rng.integers(30))) for _ in range(200)]
+    assert [text for text, _ in prepared("<|>".join(texts) + "<|>\n", "in.txt", separator="<|>")] == [
+        t + END for t in texts
+    ]
+
+
+def sentencepiece_like(folder, words):
+    """It puts a space and an opening token before every text, as Llama's does."""
+    pieces = ["<s>", "</s>", "▁", *"abc", *(f"▁{word}" for word in words)]
+    core = tokenizers.Tokenizer(tokenizers.models.Unigram([(piece, -1.0) for piece in pieces]))
+    normalizers = tokenizers.normalizers
+    core.normalizer = normalizers.Sequence([normalizers.Prepend("▁"), normalizers.Replace(" ", "▁")])
+    core.post_processor = tokenizers.processors.TemplateProcessing("<s> $A", special_tokens=[("<s>", 0)])
+    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=core, bos_token="<s>", eos_token="</s>")
+    tokenizer.save_pretrained(folder)
+    return tokenizer
+
+
+def test_a_long_document_has_the_tokens_of_the_whole_text_and_large_ids_do_not_wrap(prepared, tmp_path):
+    words = [np.base_repr(number, 3).translate(str.maketrans("012", "abc")) for number in range(70_000)]
+    tokenizer, text = sentencepiece_like(tmp_path / "tokenizer", words), " ".join(words[::-5])
+    ((ids, _),) = prepared(text, "in.txt", tmp_path / "tokenizer")
+    assert ids == [*tokenizer(text).input_ids, 1]
+    assert max(ids) > 65_535
+
+
+def test_a_real_tokenizer_with_prompts_and_a_chat_template(prepared, data, tmp_path):
+    gpt2, text = "distilbert/distilgpt2", (data / "text/self-instruct-seed-tasks.jsonl").read_text(encoding="utf-8")
+    tokenizer = transformers.AutoTokenizer.from_pretrained(gpt2)
+    assert prepared("Tasks\n" + text, "in.txt", gpt2)[0][0] == [*tokenizer("Tasks\n" + text).input_ids, 50256]
+    assert (
+        tokenizer.decode(prepared([{"prompt": "Q: 猫 ", "completion": "cat 猫"}], tokenizer=gpt2)[0][1])
+        == " cat 猫<|endoftext|>"
+    )
+
+    tokenizer.add_special_tokens({"additional_special_tokens": ["<|start|>", "<|end|>"]})
+    tokenizer.chat_template = (
+        "{% for m in messages %}<|start|>{{ m.role }}\n{{ m.content | trim }}<|end|>\n{% endfor %}"
+    )
+    tokenizer.save_pretrained(folder := tmp_path / "chat")
+    messages = chat("Hi", " Hello  there ", "More", "No")
+    ((ids, targets),) = prepared([{"messages": messages}], tokenizer=folder)
+    assert ids == tokenizer.apply_chat_template(messages, return_dict=False)
+    assert tokenizer.decode(targets) == "Hello  there<|end|>No<|end|>"
+
+
+def test_memory_does_not_grow_with_the_file(tmp_path):
+    def peak(megabytes):
+        (tmp_path / "in.txt").write_text("one line, " * 100_000 * megabytes)
+        tracemalloc.start()
+        lm.prepare(tmp_path / "in.txt", "bytes", tmp_path / "out")
+        return (tracemalloc.get_traced_memory()[1], tracemalloc.stop())[0]
+
+    assert peak(4) > peak(40) / 1.5
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        ("", "no text in"),
+        ('{"text": "a"}\n{"text": "b"\n', "line 2: this is not valid JSON"),
+        ('{"text": "a"}\n\n"b"\n', "line 3: this is not an object"),
+        ('{"body": "a"}', r"line 1: there is no \"text\".*\['body'\].*--column"),
+        ('{"text": 5}', "line 1: 'text' is 5"),
+        ('{"prompt": "a"}', "line 1: there is no"),
+        ('{"text": "\\ud800"}', "line 1: the text is not valid"),
+        (b"fine\nna\xefve", "line 2: the text is not valid UTF-8"),
+        (b"PAR1\x15\x04\0\0", "it is not text"),
+        ([{"messages": chat("a")}], "line 1: no message has the role"),
+        ([{"messages": [{"from": "human"}]}], 'needs a "role"'),
+    ],
+)
+def test_bad_input_is_named_and_the_old_file_kept(prepared, tmp_path, content, message):
+    (tmp_path / "out").write_text("old")
+    with pytest.raises(ValueError, match=message):
+        prepared(content, "in")
+    assert ({path.name for path in tmp_path.iterdir()}, (tmp_path / "out").read_text()) == ({"in", "out"}, "old")
+
+
+def test_an_input_is_not_overwritten(prepared):
+    with pytest.raises(ValueError, match="one of the files to read"):
+        prepared("text", "out")

@@ -1,0 +1,142 @@
+import json
+import struct
+from itertools import pairwise
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+import transformers as hf
+
+from evenbatch.tasks import lm
+from evenbatch.training import Settings, evaluate, fit
+
+IDS = np.array([5, 6, 7, 256, 8, 9, 256, 1, 2, 3, 4, 256])
+SMALL = {"vocab_size": 257, "hidden_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}
+
+
+@pytest.fixture(scope="module")
+def tiny():
+    return lm.load("tiny")
+
+
+def samples_of(task):
+    batches = (task.batch([index], None) for index in range(len(task.sizes)))
+    return [(batch["inputs"]["input_ids"][0].tolist(), batch["targets"].tolist()) for batch in batches]
+
+
+def tokens_of(folder, records):
+    (folder / "in.jsonl").write_text("\n".join(map(json.dumps, records)))
+    lm.prepare(folder / "in.jsonl", "bytes", folder / "tokens")
+    return folder / "tokens"
+
+
+def llm_c(magic, version, dtype, count=12):
+    return np.array([magic, version, count] + [0] * 253, "<i4").tobytes() + IDS.astype(dtype).tobytes()
+
+
+def megatron(folder, code=4, dtype="<i4"):
+    """Three documents, of which the first has two sequences."""
+    (folder / "corpus.bin").write_bytes(IDS.astype(dtype).tobytes())
+    offsets = np.array([0, 2, 4, 7]) * np.dtype(dtype).itemsize
+    index = b"MMIDIDX\0\0" + struct.pack("<QBQQ4i4q4q", 1, code, 4, 4, 2, 2, 3, 5, *offsets, 0, 2, 3, 4)
+    (folder / "corpus.idx").write_bytes(index)
+
+
+@pytest.mark.parametrize("context", [1, 3, 7, 8, 100])
+def test_every_token_but_a_documents_first_is_a_target_once(tmp_path, tiny, context):
+    texts = ["abcdefg", "x", "hello world, at length"]
+    task = lm.LanguageTask(tokens_of(tmp_path, [{"text": text} for text in texts]), *tiny, context=context)
+    inputs, targets = zip(*samples_of(task), strict=True)
+    assert max(map(len, inputs)) <= context and len(inputs) == sum(-(-len(text) // context) for text in texts)
+    assert np.concatenate(inputs).tolist() == list("".join(texts).encode())
+    assert np.concatenate(targets).tolist() == [token for text in texts for token in [*text.encode()[1:], 256]]
+
+
+@pytest.mark.parametrize("family", ["llama", "bloom"])
+def test_the_loss_is_the_models_own_on_each_document_alone(tmp_path, family):
+    torch.manual_seed(0)
+    model = hf.AutoModelForCausalLM.from_config(hf.AutoConfig.for_model(family, **SMALL, initializer_range=0.3)).eval()
+    records = [{"prompt": "q" * number + "?", "completion": "answer " * (number % 5 + 1)} for number in range(20)]
+    total = count = 0
+    for record in records:
+        ids = torch.tensor([[*(record["prompt"] + record["completion"]).encode(), 256]])
+        labels = ids.masked_fill(torch.arange(ids.shape[1]) < len(record["prompt"]), -100)
+        count += (targets := len(record["completion"]) + 1)
+        total += model(ids, labels=labels).loss.item() * targets
+    task = lm.LanguageTask(tokens_of(tmp_path, records), model)
+    assert task.layout == {"llama": "packed", "bloom": "padded"}[family]
+    for budget in (10, 200):
+        result = evaluate(task, budget)
+        assert (result["loss"], result["targets"]) == (pytest.approx(total / count, abs=1e-5), count)
+
+
+def test_pieces_that_are_all_prompt_train_without_harm(tmp_path):
+    task = lm.LanguageTask(tokens_of(tmp_path, [{"prompt": "q" * 30, "completion": "a"}]), *lm.load("tiny"), context=8)
+    assert fit(task, Settings(budget=8)).steps == 4
+    assert evaluate(task, 8)["targets"] == 2
+
+
+@pytest.mark.parametrize(
+    "content", [IDS.astype("<u2").tobytes(), llm_c(20240520, 1, "<u2"), llm_c(20240801, 7, "<u4"), None]
+)
+def test_a_stream_is_cut_at_its_end_tokens_and_loses_none(tmp_path, tiny, content):
+    with (tmp_path / "train.bin").open("wb") as out:
+        np.save(out, IDS) if content is None else out.write(content)
+    expected = [(IDS[a:b].tolist(), IDS[a + 1 : b + 1].tolist()) for a, b in pairwise([0, 3, 6, 11])]
+    assert samples_of(lm.LanguageTask(tmp_path / "train.bin", *tiny)) == expected
+    assert samples_of(lm.LanguageTask(tmp_path / "train.bin", tiny[0])) == [(IDS[:-1].tolist(), IDS[1:].tolist())]
+
+
+@pytest.mark.parametrize("name", ["corpus.bin", "corpus.idx", "corpus"])
+@pytest.mark.parametrize("kind", [(4, "<i4"), (8, "<u2")])
+def test_megatrons_documents_come_from_its_index(tmp_path, tiny, name, kind):
+    megatron(tmp_path, *kind)
+    assert [inputs for inputs, _ in samples_of(lm.LanguageTask(tmp_path / name, *tiny))] == [
+        [5, 6, 7],
+        [8, 9],
+        [1, 2, 3, 4],
+    ]
+
+
+def test_the_rows_of_an_array_are_documents(tmp_path, tiny):
+    np.save(tmp_path / "rows.npy", IDS.reshape(4, 3))
+    assert samples_of(lm.LanguageTask(tmp_path / "rows.npy", *tiny))[1] == ([256, 8], [8, 9])
+
+
+def test_a_stored_token_file_of_format_1_opens(tiny):
+    task = lm.LanguageTask(Path(__file__).parents[2] / "fixtures/tokens-1", *tiny)
+    assert samples_of(task) == [([*b"even"], [*b"ven", 256]), ([*b"2+2=4"], [*b"4", 256])]
+
+
+@pytest.mark.parametrize(
+    ("name", "spoil", "message"),
+    [
+        ("tokens", lambda stored: stored[:-30], "cut short"),
+        ("tokens", lambda stored: stored[:20], "cut short"),
+        ("tokens", lambda stored: stored[:8] + b"\2" + stored[9:], "format 2.*Upgrade"),
+        ("tokens", lambda _: b"", "is empty"),
+        ("text.txt", lambda _: b"some text!", "run lm prepare"),
+        ("odd.bin", lambda _: b"\1\0\2", "whole uint16"),
+        ("large.bin", lambda _: b"\1\0\2\2", "has token 514, and the model knows 257"),
+        ("one.bin", lambda _: b"\1\0", "gives 0 samples"),
+        ("cut.bin", lambda _: llm_c(20240520, 1, "<u2", 13), "13 tokens"),
+        ("corpus.bin", lambda _: IDS.astype("<i4").tobytes()[:-4], "not Megatron's index"),
+    ],
+)
+def test_a_bad_token_file_is_named(tmp_path, tiny, name, spoil, message):
+    megatron(tmp_path)
+    (tmp_path / name).write_bytes(spoil(tokens_of(tmp_path, [{"text": "even"}]).read_bytes()))
+    with pytest.raises(ValueError, match=message):
+        lm.LanguageTask(tmp_path / name, *tiny)
+
+
+def test_an_encoder_is_refused(tmp_path):
+    hf.BertForMaskedLM(hf.BertConfig(**SMALL)).save_pretrained(tmp_path)
+    with pytest.raises(ValueError, match="not a causal model"):
+        lm.load(tmp_path)
+
+
+def test_tokens_of_another_tokenizer_are_refused(tmp_path, data):
+    with pytest.raises(ValueError, match="was made with bytes"):
+        lm.LanguageTask(tokens_of(tmp_path, [{"text": "a"}]), *lm.load("distilbert/distilgpt2"))

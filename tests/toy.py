@@ -1,0 +1,126 @@
+"""A small task, and jobs on it for real processes to run."""
+
+import os
+import resource
+import signal
+
+import numpy as np
+import torch
+from torch import nn
+
+from evenbatch.training import Settings, Task, evaluate, fit
+
+
+class Toy(Task):
+    """Each token of a sample is a target, except in the first `silent` samples."""
+
+    layout = "packed"
+
+    def __init__(self, samples=120, dropout=0.0, silent=0, data=0, width=16):
+        rng = np.random.default_rng(data)
+        self.sizes, self.silent, self.served, self.dropout = rng.integers(1, 30, samples), silent, [], dropout
+        self.rows = [torch.tensor(rng.normal(size=(size, 4)), dtype=torch.float32) for size in self.sizes]
+        torch.manual_seed(0)
+        self.model = nn.Sequential(nn.Linear(4, width), nn.Tanh(), nn.Dropout(dropout), nn.Linear(width, 1))
+
+    def batch(self, indices, rng):
+        rows = torch.cat([self.rows[index] for index in indices])
+        counted = torch.tensor(np.repeat(np.array(indices) >= self.silent, self.sizes[indices]))
+        noise = self.dropout * rng.normal() if rng else 0
+        return {"rows": rows + noise, "counted": counted, "indices": torch.tensor(indices)}
+
+    def loss(self, batch):
+        self.served.append(batch["indices"].tolist())
+        errors = (self.model(batch["rows"])[:, 0] - batch["rows"].sum(1).sin()) ** 2
+        return errors[batch["counted"]].sum(), batch["counted"].sum()
+
+    def predict(self, batch):
+        return batch["indices"].tolist()
+
+    def metric(self, results):
+        return {"in order": results == list(range(len(self.sizes))), "training": self.model.training}
+
+
+def weights(task):
+    return torch.cat([parameter.detach().flatten() for parameter in task.model.parameters()])
+
+
+def train(task_options, settings, mishap=None, at=None):
+    task = Toy(**task_options)
+    if mishap:
+        mishap(task, at)
+    result = fit(task, Settings(**{"budget": 64, "lr": 0.01} | settings))
+    return result, weights(task), task.served
+
+
+def evaluated(samples):
+    return evaluate(Toy(samples), 20)
+
+
+def _on_call(owner, name, count, action):
+    real, calls = getattr(owner, name), []
+
+    def counting(*arguments, **options):
+        calls.append(None)
+        if len(calls) == count:
+            action()
+        return real(*arguments, **options)
+
+    setattr(owner, name, counting)
+
+
+def _kill():
+    os.kill(os.getpid(), signal.SIGKILL)
+
+
+def killed_in_a_step(task, at):
+    _on_call(task, "loss", at, _kill)
+
+
+def killed_before_a_sync(task, at):
+    _on_call(os, "fsync", at, _kill)
+
+
+def killed_before_a_rename(task, at):
+    _on_call(os, "replace", at, _kill)
+
+
+def killed_half_way_through_a_save(task, at):
+    signal.signal(signal.SIGXFSZ, signal.SIG_DFL)
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+    out_of_room(task, at)
+
+
+def terminated(task, at):
+    """Only the last rank gets the signal."""
+    if int(os.environ.get("RANK", 0)) == int(os.environ.get("WORLD_SIZE", 1)) - 1:
+        _on_call(task, "loss", at, lambda: os.kill(os.getpid(), signal.SIGTERM))
+
+
+def out_of_room(task, at):
+    _on_call(task, "loss", at, lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (20_000, 20_000)))
+
+
+def poisoned(task, at):
+    _on_call(task, "loss", at, lambda: os.environ.get("RANK", "1") == "1" and task.model[0].bias.data.fill_(np.nan))
+
+
+def unreadable(task, at):
+    def fail():
+        raise ValueError("a.wav cannot be read")
+
+    if os.environ["RANK"] == "1":
+        _on_call(task, "batch", at, fail)
+
+
+def scaled_gradient(counts):
+    """DDP's gradient of Σ w·k over this rank's numbers k, scaled."""
+    from evenbatch.distributed import loss_scale
+
+    torch.distributed.init_process_group("gloo")
+    model = nn.parallel.DistributedDataParallel(nn.Linear(1, 1, bias=False))
+    numbers = torch.arange(float(counts[torch.distributed.get_rank()]))
+    (model(numbers[:, None]).sum() * loss_scale(len(numbers))).backward()
+    pair = torch.distributed.new_group([0, 1])
+    in_pair = loss_scale(torch.tensor(len(numbers)), pair) if torch.distributed.get_rank() < 2 else None
+    return model.module.weight.grad.item(), in_pair, loss_scale(0)
