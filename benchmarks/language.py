@@ -46,7 +46,7 @@ def fine_tuning():
         yield "evenbatch", result.steps, f"{ours:.0f}", "", held_out_loss(task.model)
         for name, batches in _usual_batches(samples).items():
             model = transformers.AutoModelForCausalLM.from_pretrained(MODEL)
-            speed = task.sizes.sum() / _plain_epoch(model, batches)
+            speed = task.sizes.sum() / plain_epoch(model, batches, LR, use_cache=False)
             yield name, len(batches), f"{speed:.0f}", f"{ours / speed:.2f} ×", held_out_loss(model)
 
 
@@ -77,15 +77,15 @@ def _usual_batches(samples):
     }
 
 
-def _plain_epoch(model, batches):
+def plain_epoch(model, batches, lr, **options):
     """The seconds of a plain loop, with the optimiser, clipping and schedule that `fit` has."""
-    optimizer = torch.optim.AdamW(model.train().parameters(), LR, fused=True)
+    optimizer = torch.optim.AdamW(model.train().parameters(), lr, fused=True)
     schedule = transformers.optimization.get_cosine_with_min_lr_schedule_with_warmup(
         optimizer, len(batches) // 20, len(batches), min_lr_rate=0.1
     )
     start = time.perf_counter()
     for batch in batches:
-        model(**batch, use_cache=False).loss.backward()
+        model(**batch, **options).loss.backward()
         torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
         optimizer.step()
         schedule.step()

@@ -9,12 +9,13 @@ import corpora
 import language
 import quality
 import speed
+import spoken
 
 TABLES = {
     table.__name__: table
     for table in (
         *(quality.padded, quality.packed, quality.rows, speed.planning, speed.scaling),
-        *(language.fine_tuning, language.windows),
+        *(language.fine_tuning, language.windows, spoken.transcription, spoken.speech_training),
     )
 }
 

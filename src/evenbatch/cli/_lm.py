@@ -64,7 +64,7 @@ def train(
     accumulate: options.AccumulateOption = 1,
     epochs: options.EpochsOption = None,
     steps: options.StepsOption = None,
-    lr: options.LrOption = None,
+    lr: Annotated[float | None, typer.Option(metavar="X", help="The peak learning rate.")] = None,
     save_every: options.SaveEveryOption = 500,
     validation: options.ValidationOption = None,
     evaluate_every: options.EvaluateEveryOption = None,

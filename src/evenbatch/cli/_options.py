@@ -40,7 +40,7 @@ DeviceOption = Annotated[str, typer.Option(metavar="D", help="auto, cpu, cuda or
 RunOption = Annotated[Path, typer.Option("--out", metavar="RUN", help="The run's folder. The same command resumes it.")]
 EpochsOption = Annotated[int | None, typer.Option(metavar="N", help="Passes over the data. By default one.")]
 StepsOption = Annotated[int | None, typer.Option(metavar="N", help="Stop after this many updates in all.")]
-LrOption = Annotated[float | None, typer.Option(metavar="X", help="The peak learning rate.")]
+LrOption = Annotated[float, typer.Option(metavar="X", help="The peak learning rate.")]
 SaveEveryOption = Annotated[int, typer.Option(metavar="N", help="Steps between checkpoints.")]
 ValidationOption = Annotated[Path | None, typer.Option(metavar="FILE", help="Held-out data, to evaluate on.")]
 EvaluateEveryOption = Annotated[

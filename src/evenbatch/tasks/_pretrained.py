@@ -1,6 +1,8 @@
 """Load transformers models from a hub name, a folder or a run, and say what is wrong when that fails."""
 
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -28,9 +30,16 @@ def load(kind: Any, source: Source, **options: Any) -> Any:
 
 def load_model(kind: Any, source: Source, seed: int, **options: Any) -> Any:
     """The weights are float32, as training needs. `seed` initialises those that the checkpoint lacks."""
+    with seeded(seed):
+        return load(kind, source, dtype=torch.float32, **options)
+
+
+@contextmanager
+def seeded(seed: int) -> Iterator[None]:
+    """Draw new weights from `seed`, and leave the caller's generator as it was."""
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(seed % 2**63)
-        return load(kind, source, dtype=torch.float32, **options)
+        yield
 
 
 def load_tokenizer(source: Source) -> Any:
@@ -52,10 +61,10 @@ def short_name(model: Any) -> str:
     return (Path(name).resolve() if name and Path(name).exists() else Path(name)).name or "unnamed"
 
 
-def cost_of(model: Any, causal: bool) -> Cost:
+def cost_of(model: Any, causal: bool, tokens_a_unit: float = 1) -> Cost:
     """Count multiplications: a token meets each weight once, and each token that it sees twice in every layer."""
     config = model.config.get_text_config()
     tables = [module.weight for module in model.modules() if isinstance(module, torch.nn.Embedding)]
     weights = sum(weight.numel() for weight in model.parameters()) - sum(table.numel() for table in tables)
     attention = getattr(config, "num_hidden_layers", 0) * getattr(config, "hidden_size", 0) * (1 if causal else 2)
-    return Cost(quadratic=attention / max(weights, 1))
+    return Cost(quadratic=tokens_a_unit * attention / max(weights, 1))

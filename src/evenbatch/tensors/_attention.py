@@ -22,10 +22,14 @@ NAME = "evenbatch"
 _flat: ContextVar[tuple[bool, ...]] = ContextVar("flat", default=())
 
 
-def install(model: nn.Module) -> list[torch.utils.hooks.RemovableHandle]:
-    """Hook every transformers model inside `model`, as callers enter at any of them."""
+def register() -> None:
     AttentionInterface.register(NAME, _attend)
     AttentionMaskInterface.register(NAME, _mask)
+
+
+def install(model: nn.Module) -> list[torch.utils.hooks.RemovableHandle]:
+    """Hook every transformers model inside `model`, as callers enter at any of them."""
+    register()
     hooks = []
     for module in model.modules():
         if isinstance(module, PreTrainedModel) and _enter not in module._forward_pre_hooks.values():

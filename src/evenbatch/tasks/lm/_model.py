@@ -7,7 +7,7 @@ import torch
 import transformers
 
 from evenbatch.planning._request import number, whole
-from evenbatch.tasks._pretrained import Source, load_model, load_tokenizer
+from evenbatch.tasks._pretrained import Source, load_model, load_tokenizer, seeded
 from evenbatch.tasks.lm._formats import open_tokens
 from evenbatch.tasks.lm._tokenizer import BYTES, chat_text, end_of, opening_of, tokenizer_named
 from evenbatch.training._devices import accelerator_on
@@ -60,8 +60,7 @@ def _tiny(tokenizer: Any, largest_id: int, seed: int) -> Any:
         bos_token_id=None,
         eos_token_id=None if tokenizer is None else end_of(tokenizer),
     )
-    with torch.random.fork_rng(devices=[]):
-        torch.default_generator.manual_seed(seed % 2**63)
+    with seeded(seed):
         return library.LlamaForCausalLM(config)
 
 

@@ -1,0 +1,202 @@
+"""NeMo's semi-sorted sampler, character dataset and manifests. docs/speech.md lists what differs."""
+
+import logging
+import string
+import unicodedata
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from types import SimpleNamespace
+from typing import Any
+
+import evenbatch.tasks.speech  # noqa: F401  # isort: skip - first, so that a missing package names its extra
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
+from torch.utils.data import Dataset, DistributedSampler
+
+from evenbatch._ranks import find_place
+from evenbatch.compat._refuse import refuse
+from evenbatch.planning._random import key_of
+from evenbatch.planning._request import checked_sizes, number, one_of, whole
+from evenbatch.sampler import BatchSampler
+from evenbatch.tasks._pretrained import Source
+from evenbatch.tasks.speech._manifest import read_utterances, records_in, within, without, write_records
+
+__all__ = ["AudioToCharDataset", "SemiSortBatchSampler", "_speech_collate_fn", "read_manifest", "write_manifest"]
+
+_log = logging.getLogger("evenbatch")
+
+
+def read_manifest(manifest: Source) -> list[dict[str, Any]]:
+    return [record for _, record in records_in(Path(manifest))]
+
+
+def write_manifest(output_path: Source, target_manifest: list[dict[str, Any]], ensure_ascii: bool = True) -> None:
+    write_records(Path(output_path), target_manifest, ensure_ascii)
+
+
+class SemiSortBatchSampler(DistributedSampler[list[int]]):
+    """Batches of like duration, after noise of ± `randomization_factor` × the durations' range ÷ 2."""
+
+    def __init__(
+        self,
+        global_rank: int,
+        world_size: int,
+        durations: Sequence[float],
+        batch_size: int,
+        batch_shuffle: bool = True,
+        drop_last: bool = False,
+        randomization_factor: float | None = None,
+        seed: int = 42,
+    ) -> None:
+        place = find_place(whole("global_rank", global_rank, least=0), whole("world_size", world_size, least=1), None)
+        self.rank, self.num_replicas, self.epoch, self.seed = place.rank, place.ranks, 0, whole("seed", seed)
+        self.durations = checked_sizes(np.asarray(durations, float))[:, 0]
+        self.micro_batch_size = whole("batch_size", batch_size, least=1)
+        self.shuffle, self.drop_last = bool(batch_shuffle), bool(drop_last)
+        factor = 0.1 if randomization_factor is None else randomization_factor
+        self.randomization_factor = number("randomization_factor", factor, "Pass zero or more.", least=0)
+        self._dropped = len(self.durations) % self.micro_batch_size if drop_last else 0
+
+    def __len__(self) -> int:
+        return -(-(len(self.durations) - self._dropped) // (self.micro_batch_size * self.num_replicas))
+
+    def __iter__(self) -> Iterator[list[int]]:
+        rng, samples = np.random.default_rng(key_of(self.seed, int(self.epoch))), len(self.durations)
+        if self._dropped:
+            _log.warning("drop_last leaves %d of %d samples out of epoch %d.", self._dropped, samples, self.epoch)
+        if not len(self):
+            return iter([])
+        kept = np.delete(np.arange(samples), rng.choice(samples, self._dropped, replace=False))
+        # Noise from zero up gives the same order as noise around zero, and no size below zero.
+        noisy = self.durations[kept] + rng.uniform(0, np.ptp(self.durations) * self.randomization_factor, len(kept))
+        sampler = BatchSampler(
+            noisy,
+            max_samples=self.micro_batch_size,
+            rank=self.rank,
+            ranks=self.num_replicas,
+            seed=self.seed,
+            epoch=self.epoch,
+            shuffle=self.shuffle,
+            jitter=0,
+            empty="filler",
+        )
+        batches = [kept[batch].tolist() for batch in sampler]
+        return iter(batches if self.shuffle else batches[::-1])  # unshuffled, NeMo starts with the shortest
+
+
+@dataclass(frozen=True, slots=True)
+class _Sample:
+    id: int
+    audio_file: str
+    duration: float
+    text_tokens: list[int]
+    offset: float
+    text_raw: str
+
+
+class _Collection(list[_Sample]):
+    @property
+    def data(self) -> list[_Sample]:
+        return self
+
+
+class AudioToCharDataset(Dataset[Any]):
+    """An item is the audio, its length, the tokens, their count and, if asked for, the item's index."""
+
+    def __init__(
+        self,
+        manifest_filepath: Source | Sequence[Source],
+        labels: Sequence[str],
+        sample_rate: int,
+        int_values: bool = False,
+        augmentor: object = None,
+        max_duration: float | None = None,
+        min_duration: float | None = None,
+        max_utts: int = 0,
+        blank_index: int = -1,
+        unk_index: int = -1,
+        normalize: bool = True,
+        trim: bool = False,
+        bos_id: int | None = None,
+        eos_id: int | None = None,
+        pad_id: int = 0,
+        parser: str | Callable[[str], list[int]] = "en",
+        return_sample_id: bool = False,
+        channel_selector: object = None,
+        manifest_parse_func: object = None,
+    ) -> None:
+        unsupported = {"int_values": int_values, "augmentor": augmentor, "trim": trim}
+        channels = {} if channel_selector == "average" else {"channel_selector": channel_selector}
+        refuse("AudioToCharDataset", unsupported | channels | {"manifest_parse_func": manifest_parse_func})
+        manifests = manifest_filepath.split(",") if isinstance(manifest_filepath, str) else manifest_filepath
+        kept = within(read_utterances(manifests), min_duration, max_duration)
+        self._utterances = without(kept, [0 < (max_utts or 0) <= at for at in range(len(kept))], "past max_utts")
+        texts = [utterance.text for utterance in self._utterances]
+        if callable(parser):
+            tokens = list(map(parser, texts))
+        else:
+            english = one_of("parser", parser, ("en", "base")) == "en"
+            texts = [_cleaned(text, labels, english) for text in texts] if normalize else texts
+            tokens = _tokenized(texts, labels, unk_index, blank_index)
+        collection = _Collection(
+            _Sample(at, str(one.path), one.duration, ids, one.offset, one.text)
+            for at, (one, ids) in enumerate(zip(self._utterances, tokens, strict=True))
+        )
+        self.manifest_processor = SimpleNamespace(collection=collection, bos_id=bos_id, eos_id=eos_id, pad_id=pad_id)
+        self.labels, self.return_sample_id = labels, return_sample_id
+        self._rate = whole("sample_rate", sample_rate, least=1)
+
+    def __len__(self) -> int:
+        return len(self._utterances)
+
+    def __getitem__(self, index: Any) -> Any:
+        if np.ndim(index):
+            return [self[int(one)] for one in index]
+        processor, audio = self.manifest_processor, torch.from_numpy(self._utterances[index]._samples(self._rate))
+        ids = [processor.bos_id, *processor.collection[index].text_tokens, processor.eos_id]
+        tokens = torch.tensor([token for token in ids if token is not None], dtype=torch.int64)
+        item = audio, torch.tensor(len(audio)), tokens, torch.tensor(len(tokens))
+        return (*item, index) if self.return_sample_id else item
+
+    def get_manifest_sample(self, sample_id: int) -> _Sample:
+        return self.manifest_processor.collection[sample_id]
+
+    def collate_fn(self, batch: Iterable[tuple[Any, ...]]) -> tuple[Tensor | None, ...]:
+        return _speech_collate_fn(batch, self.manifest_processor.pad_id)
+
+    _collate_fn = collate_fn
+
+
+def _speech_collate_fn(batch: Iterable[tuple[Any, ...]], pad_id: int) -> tuple[Tensor | None, ...]:
+    columns = list(zip(*batch, strict=True))
+    if len(columns) not in (4, 5):
+        raise ValueError(f"An item of batch has {len(columns)} parts. Pass a list of the dataset's items.")
+    audio, lengths, tokens, counts, *ids = map(list, columns)
+    heard = (None, None) if lengths[0] is None else (pad_sequence(audio, batch_first=True), torch.stack(lengths))
+    said = pad_sequence(tokens, batch_first=True, padding_value=pad_id), torch.stack(counts)
+    return *heard, *said, *(torch.tensor(column, dtype=torch.int32) for column in ids)
+
+
+def _cleaned(text: str, labels: Sequence[str], english: bool) -> str:
+    if not english:
+        return text.strip().lower()
+    table = {mark: " " for mark in string.punctuation + "\u2013\u2014\u201c\u201d" if mark not in labels}
+    table |= {"+": " plus ", "&": " and ", "%": " percent "}
+    bare = "".join(letter for letter in unicodedata.normalize("NFKD", text) if not unicodedata.combining(letter))
+    return " ".join(bare.casefold().replace("\u2019", "'").translate(str.maketrans(table)).split())
+
+
+def _tokenized(texts: list[str], labels: Sequence[str], unknown: int, blank: int) -> list[list[int]]:
+    """A label of several characters stands for a whole word."""
+    ids = {label: at for at, label in enumerate(labels)}
+    pieces = [
+        [part for word in text.split(" ") for part in [" ", *([word] if word in ids else word)]][1:] for text in texts
+    ]
+    if lacking := Counter(part for parts in pieces for part in parts if part not in ids):
+        _log.warning("Characters with no label, and their counts: %s", dict(lacking.most_common(30)))
+    return [[token for part in parts if (token := ids.get(part, unknown)) != blank] for parts in pieces]

@@ -1,0 +1,94 @@
+"""Fine-tune a CTC model."""
+
+import hashlib
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn.functional import ctc_loss
+
+from evenbatch.tasks._pretrained import cost_of, short_name
+from evenbatch.tasks.speech._alphabet import Alphabet
+from evenbatch.tasks.speech._manifest import Utterance, within, without
+from evenbatch.tasks.speech._model import Acoustics
+from evenbatch.training import Task
+
+_Batch = tuple[list[Tensor], list[Tensor]]
+
+
+class SpeechTask(Task):
+    """Utterances to train on. Sizes are seconds, and the loss is CTC's, a label. What is left out is logged.
+
+    Args:
+        utterances: As from `read_utterances`.
+        model: A transformers CTC model. It, `extractor` and `tokenizer` are as from `load`.
+        min_duration: Leave out utterances shorter than this, in seconds.
+        max_duration: Leave out those that are longer.
+        train_convolutions: Also train the convolutions that read the waveform, which are otherwise frozen.
+    """
+
+    model: Any
+    layout = "packed"
+    unit = "audio seconds"
+
+    def __init__(
+        self,
+        utterances: Sequence[Utterance],
+        model: Any,
+        extractor: Any,
+        tokenizer: Any,
+        *,
+        min_duration: float | None = None,
+        max_duration: float | None = None,
+        train_convolutions: bool = False,
+    ) -> None:
+        self.model, self._acoustics, self._tokenizer = model, Acoustics(model, extractor), tokenizer
+        if not train_convolutions and hasattr(model, "freeze_feature_encoder"):
+            model.freeze_feature_encoder()
+        timely = within(utterances, min_duration, max_duration)
+        labels = [np.array(ids, np.int32) for ids in Alphabet(tokenizer).labels([one.text for one in timely])]
+        # CTC needs a frame for each label, and a blank between two that are the same. With fewer, its loss is infinite.
+        needed = [len(ids) + np.count_nonzero(ids[1:] == ids[:-1]) for ids in labels]
+        crowded = (self._acoustics.frames(np.array([one.duration for one in timely], float)) < needed).tolist()
+        self.utterances = without(timely, crowded, "whose transcript is too long for the audio")
+        self._labels = [ids for ids, left_out in zip(labels, crowded, strict=True) if not left_out]
+        if not any(map(len, self._labels)):
+            raise ValueError("No utterance with a transcript is left. Check the durations and the model's characters.")
+        self.sizes = np.array([one.duration for one in self.utterances])
+        self.cost = cost_of(model, causal=False, tokens_a_unit=self._acoustics.frame_rate)
+
+    def batch(self, indices: list[int], rng: np.random.Generator | None) -> _Batch:
+        inputs = [self._acoustics.inputs(self.utterances[index]._samples(self._acoustics.rate)) for index in indices]
+        return inputs, [torch.from_numpy(self._labels[index]).long() for index in indices]
+
+    def loss(self, batch: _Batch) -> tuple[Tensor, int]:
+        return self._losses(batch).sum(), sum(max(len(labels), 1) for labels in batch[1])  # silence is one target
+
+    def predict(self, batch: _Batch) -> list[tuple[float, int]]:
+        """Each utterance's loss, and its count of targets."""
+        return list(zip(self._losses(batch).tolist(), (max(len(labels), 1) for labels in batch[1]), strict=True))
+
+    def metric(self, results: list[tuple[float, int]]) -> dict[str, Any]:
+        loss, targets = np.sum(results, axis=0).tolist()
+        return {"loss": loss / targets, "targets": int(targets)}
+
+    def identity(self) -> dict[str, Any]:
+        digest = hashlib.sha256()
+        for one in self.utterances:
+            digest.update(ascii((one.path.name, one.offset, one.text)).encode())
+        return {"data": digest.hexdigest()[:16], "model": short_name(self.model)}
+
+    def export(self, folder: Path) -> None:
+        for part in (self.model, self._acoustics.extractor, self._tokenizer):
+            part.save_pretrained(folder)
+
+    def _losses(self, batch: _Batch) -> Tensor:
+        logits, labels = self._acoustics.logits(batch[0]), batch[1]
+        scores = torch.nn.utils.rnn.pad_sequence(logits).float().log_softmax(-1)
+        frames, counts = (torch.tensor([len(row) for row in rows]) for rows in (logits, labels))
+        blank = self._tokenizer.pad_token_id
+        # Resampling may leave one frame fewer than was counted on, and so an infinite loss.
+        return ctc_loss(scores, torch.cat(labels), frames, counts, blank, reduction="none", zero_infinity=True)

@@ -1,0 +1,138 @@
+import copy
+import json
+import tracemalloc
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import soundfile
+import torch
+import transformers
+import voices
+from launch import on_ranks
+from voices import headless, manifest_of, tones
+
+from evenbatch.tasks import speech
+from evenbatch.tasks.speech import _transcribe
+from evenbatch.training import Settings, evaluate, fit
+
+TEXTS = ["a", "abc cab", "b a c b a c", "ca", "abcabcabc ba cb ac abc"]
+REAL = "facebook/wav2vec2-base-960h"
+
+
+@pytest.mark.parametrize(
+    ("family", "changes"),
+    [
+        ("wav2vec2", {}),
+        ("wav2vec2", {"do_stable_layer_norm": True, "feat_extract_norm": "layer"}),
+        ("hubert", {}),
+        ("wavlm", {}),
+        ("wav2vec2-bert", {"feature_projection_input_dim": 160, "conformer_conv_dropout": 0.0}),
+    ],
+)
+def test_a_batch_has_the_losses_and_gradient_of_each_utterance_alone(tmp_path, family, changes):
+    folder = headless(tmp_path / "model", family, apply_spec_augment=False, **changes)
+    if family == "wav2vec2-bert":
+        transformers.SeamlessM4TFeatureExtractor().save_pretrained(folder)
+    model, extractor, tokenizer = speech.load(folder, texts=TEXTS)
+    plain, utterances = copy.deepcopy(model).train(), speech.read_utterances(manifest_of(tmp_path, TEXTS))
+    expected = []
+    for one in utterances:
+        inputs = extractor(soundfile.read(one.path)[0], sampling_rate=16_000, return_tensors="pt")
+        expected.append(
+            plain(inputs[model.main_input_name], labels=tokenizer(one.text, return_tensors="pt").input_ids).loss
+        )
+    sum(expected).backward()
+
+    task = speech.SpeechTask(utterances, model.train(), extractor, tokenizer, train_convolutions=True)
+    batch = task.batch(list(range(5)), None)
+    loss, targets = task.loss(batch)
+    loss.backward()
+    assert targets == len("".join(TEXTS))
+    assert [loss for loss, _ in task.predict(batch)] == pytest.approx([loss.item() for loss in expected], rel=1e-4)
+    found, wanted = (
+        torch.cat([p.grad.flatten() for p in m.parameters() if p.grad is not None]) for m in (model, plain)
+    )
+    assert (found - wanted).norm() < 1e-4 * wanted.norm()
+
+
+@pytest.mark.parametrize("family", ["wav2vec2", "wavlm"])
+def test_what_cannot_be_trained_on_is_counted_and_the_rest_trains(tmp_path, caplog, family):
+    a, short, *rest = speech.read_utterances(manifest_of(tmp_path, ["a", "a", "abc", "abc abc abc"]))
+    utterances = [replace(a, text="aab"), replace(short, text="aabb"), replace(rest[0], text="A-b, ü"), rest[1]]
+    loaded = speech.load(headless(tmp_path / "model", family), texts=["abc"])
+    task = speech.SpeechTask([*utterances, replace(a, text="")], *loaded, max_duration=1)
+    assert [one.text for one in task.utterances] == ["aab", "A-b, ü", ""]  # 0.1 s has 4 frames
+    assert task.batch([1], None)[1][0].tolist() == loaded[2]("a b").input_ids
+    for words in (
+        "1 of 5 utterances (0.000306 hours) longer than 1 s",
+        "1 of 4 utterances",
+        "line 2: 1.wav",
+        "'ü' (1)",
+    ):
+        assert words in caplog.text
+    assert np.isfinite(fit(task, Settings(budget=1)).loss)
+
+
+def test_windows_join_into_the_transcript_of_the_whole(tmp_path, monkeypatch):
+    """A model with no layers sees only a few frames around each, so the windows must agree with it exactly."""
+    folder = headless(tmp_path / "model", num_hidden_layers=0, feat_extract_norm="layer")
+    transformers.Wav2Vec2FeatureExtractor(do_normalize=False).save_pretrained(folder)
+    loaded = speech.load(folder, texts=["abcdefgh"])
+    soundfile.write(tmp_path / "long.flac", np.random.default_rng(0).uniform(-1, 1, 16_000 * 97 + 123), 16_000)
+    soundfile.write(tmp_path / "empty.wav", np.zeros(0), 16_000)
+    windowed, _ = speech.transcribe([tmp_path / "long.flac", tmp_path / "empty.wav"], *loaded)
+    monkeypatch.setattr(_transcribe, "_WHOLE", 100)
+    assert [windowed] == speech.transcribe([tmp_path / "long.flac"], *loaded)
+    assert len(windowed) > 1000
+
+
+def test_an_hour_is_never_held_in_memory(tmp_path):
+    loaded = speech.load(headless(tmp_path / "model", num_hidden_layers=0), texts=["abc"])
+    with soundfile.SoundFile(tmp_path / "hour.wav", "w", 8000, 1, "PCM_U8") as audio:
+        for _ in range(60):
+            audio.write(tones("abc" * 200, 8000))
+    tracemalloc.start()
+    speech.transcribe([tmp_path / "hour.wav"], *loaded)
+    assert (tracemalloc.get_traced_memory()[1], tracemalloc.stop())[0] < 3600 * 16_000 * 4 / 3
+
+
+def test_error_rates_are_the_same_on_any_ranks(tmp_path):
+    arguments = manifest_of(tmp_path, TEXTS), headless(tmp_path / "model")
+    alone = voices.scored(*arguments)
+    assert on_ranks(3, voices.scored, *arguments) == [alone] * 3
+    assert alone["utterances"] == 5
+
+
+def test_error_rates_count_edits_over_all_utterances(tmp_path):
+    loaded = speech.load(headless(tmp_path / "model"), texts=["abc"])
+    one, other = speech.read_utterances(manifest_of(tmp_path, ["a", "b"]))
+    task = speech.TranscriptionTask([replace(one, text="Ab, c!"), replace(other, text="a bé")], *loaded)
+    frames = [
+        loaded[2].convert_tokens_to_ids(tokens) for tokens in (["a", "a", "b", "|", "<pad>", "c"], ["a", "|", "b"])
+    ]
+    result = task.metric([np.array(ids) for ids in frames])
+    assert (result["wer"], result["cer"]) == (100 / 4, 100 / 8)
+
+
+def test_a_small_model_fits_a_few_real_utterances(tmp_path, data):
+    few = sorted(speech.read_utterances(data / "speech/manifest.json"), key=lambda one: one.duration)[:3]
+    loaded = speech.load(headless(tmp_path, apply_spec_augment=False), texts=[one.text for one in few])
+    held = speech.TranscriptionTask(few, *loaded)
+    assert evaluate(held, 10)["cer"] > 80
+    assert (
+        fit(speech.SpeechTask(few, *loaded), Settings(budget=10, steps=250, lr=5e-3), validation=held).validation["cer"]
+        < 2
+    )
+
+
+def test_the_real_model_gives_its_own_transcripts_in_a_batch_and_trains(data):
+    """The six shortest. benchmarks/ compares all forty."""
+    few = sorted(speech.read_utterances(data / "speech/manifest.json"), key=lambda one: one.duration)[:6]
+    expected, loaded = json.loads((data / "speech/wav2vec2-base-960h.json").read_text()), speech.load(REAL)
+    assert speech.transcribe([one.path for one in few], *loaded) == [expected[f"audio/{one.path.name}"] for one in few]
+    embedding = loaded[0].base_model.masked_spec_embed
+    assert embedding.min() >= 0 and 0.4 < embedding.mean() < 0.6
+    task = speech.SpeechTask(few[:1], *loaded)
+    assert loaded[2].decode(task.batch([0], None)[1][0], group_tokens=False) == few[0].text.upper()
+    assert np.isfinite(fit(task, Settings(budget=5)).loss)
