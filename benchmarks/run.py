@@ -5,6 +5,7 @@ import platform
 import sys
 from importlib.metadata import version
 
+import answering
 import corpora
 import language
 import quality
@@ -16,6 +17,7 @@ TABLES = {
     for table in (
         *(quality.padded, quality.packed, quality.rows, speed.planning, speed.scaling),
         *(language.fine_tuning, language.windows, spoken.transcription, spoken.speech_training),
+        *(answering.reading, answering.features, answering.accuracy),
     )
 }
 

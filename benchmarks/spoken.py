@@ -52,14 +52,23 @@ def transcription():
         "one file at a time": lambda: theirs(1),
         "shuffled, padded": lambda: theirs(BATCH_SIZE),
     }
-    speeds = []
-    for name, method in methods.items():
-        start = time.perf_counter()
-        texts = method()
-        speeds.append(sum(one.duration for one in utterances) / (time.perf_counter() - start))
+    times, found = {name: [] for name in methods}, {}
+    for name in [*methods, *list(methods)[:2]]:  # the two that are close get a second turn
+        start, found[name] = time.perf_counter(), methods[name]()
+        times[name].append(time.perf_counter() - start)
+    for name, texts in found.items():
+        speed, ratio = (
+            sum(one.duration for one in utterances) / min(times[name]),
+            min(times[name]) / min(times["evenbatch"]),
+        )
         differ = sum(text != alone[f"audio/{one.path.name}"] for one, text in zip(utterances, texts, strict=True))
-        wer = jiwer.wer([one.text for one in utterances], texts)
-        yield name, f"{speeds[-1]:.1f}", f"{speeds[0] / speeds[-1]:.2f} ×", f"{wer:.2%}", differ
+        yield (
+            name,
+            f"{speed:.1f}",
+            f"{ratio:.2f} ×",
+            f"{jiwer.wer([one.text for one in utterances], texts):.2%}",
+            differ,
+        )
 
 
 def speech_training():

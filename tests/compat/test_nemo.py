@@ -92,6 +92,12 @@ def test_text_is_cleaned_as_the_parser_says(tmp_path, options, expected):
     assert ("".join(LABELS[token] for token in dataset[0][2]), dataset[0][1]) == (expected, 800)
 
 
+def test_a_duration_past_the_files_end_is_kept_and_the_audio_read_to_the_end(tmp_path):
+    nemo.write_manifest(path := manifest_of(tmp_path, ["a"]), [{"audio_filepath": "0.wav", "duration": 9, "text": "a"}])
+    dataset = nemo.AudioToCharDataset(path, LABELS, 16_000)
+    assert (dataset.get_manifest_sample(0).duration, dataset[0][1]) == (9, 1600)
+
+
 def test_filters_and_several_manifests(tmp_path):
     path = manifest_of(tmp_path, ["a", "abc", "abcabc"])
     dataset = nemo.AudioToCharDataset(f"{path},{path}", LABELS, 16_000, min_duration=0.3, max_duration=0.6, max_utts=3)

@@ -8,8 +8,8 @@ from typing import Annotated
 import typer
 
 import evenbatch
-from evenbatch.cli import _demo, _lm, _plan, _speech
-from evenbatch.cli._results import is_first_rank
+from evenbatch.cli import _demo, _lm, _plan, _qa, _speech
+from evenbatch.cli._common import is_first_rank
 
 __all__ = ["main"]
 
@@ -17,6 +17,7 @@ _app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions
 _app.command()(_plan.plan)
 _app.command()(_demo.demo)
 _app.add_typer(_lm.app, name="lm")
+_app.add_typer(_qa.app, name="qa")
 _app.add_typer(_speech.app, name="speech")
 
 

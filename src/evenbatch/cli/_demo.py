@@ -11,7 +11,7 @@ import numpy as np
 import typer
 
 from evenbatch.cli import _options as options
-from evenbatch.cli._results import quieten, report
+from evenbatch.cli._common import quieten, report
 from evenbatch.cli._show import progress, show
 
 _NOT_THE_LIBRARY = {"site-packages", "dist-packages", "test", "tests", "idle_test", "__pycache__"}

@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 from evenbatch.cli import _options as options
-from evenbatch.cli._results import quieten, report
+from evenbatch.cli._common import quieten, report, settings_of
 from evenbatch.cli._show import progress
 
 app = typer.Typer(help="Language models.", no_args_is_help=True)
@@ -56,6 +56,7 @@ def prepare(
 
 @app.command()
 def train(
+    command: typer.Context,
     tokens: _Tokens,
     model: _Model,
     out: options.RunOption,
@@ -81,17 +82,10 @@ def train(
     quieten()
     if budget and context and context > budget:
         raise ValueError(f"--context {context} does not fit --budget {budget}. Lower the one, or raise the other.")
-    settings = training.Settings(
-        out=out,
+    settings = settings_of(
+        command.params,
         budget=budget or max(_BUDGET, context or 0),
-        accumulate=accumulate,
-        epochs=epochs,
-        steps=steps,
         lr=(2e-3 if model == "tiny" else 5e-5) if lr is None else lr,
-        save_every=save_every,
-        evaluate_every=evaluate_every,
-        seed=seed,
-        device=device,
     )
     loaded = lm.load(model, tokenizer=tokenizer, tokens=tokens, seed=seed)
     context = min(usual_context(loaded[0]), budget or _BUDGET) if context is None else context

@@ -7,12 +7,11 @@ from typing import Annotated
 import typer
 
 from evenbatch.cli import _options as options
-from evenbatch.cli._results import quieten, report
+from evenbatch.cli._common import quieten, report, settings_of
 from evenbatch.cli._show import progress
 
 app = typer.Typer(help="Speech recognition with CTC models.", no_args_is_help=True)
 
-_BUDGET = 60.0
 _Manifests = Annotated[list[Path], typer.Argument(metavar="MANIFEST...", help="NeMo manifests, gzipped or not.")]
 _Budget = Annotated[float, typer.Option(metavar="B", help="Seconds of audio in a batch.")]
 
@@ -34,10 +33,11 @@ def manifest(
 
 @app.command()
 def train(
+    command: typer.Context,
     manifests: _Manifests,
     model: options.ModelOption,
     out: options.RunOption,
-    budget: _Budget = _BUDGET,
+    budget: _Budget = 60,
     accumulate: options.AccumulateOption = 1,
     epochs: options.EpochsOption = None,
     steps: options.StepsOption = None,
@@ -59,18 +59,7 @@ def train(
     from evenbatch import training
 
     quieten()
-    settings = training.Settings(
-        out=out,
-        budget=budget,
-        accumulate=accumulate,
-        epochs=epochs,
-        steps=steps,
-        lr=lr,
-        save_every=save_every,
-        evaluate_every=evaluate_every,
-        seed=seed,
-        device=device,
-    )
+    settings = settings_of(command.params)
     utterances, held = speech.read_utterances(manifests), validation and speech.read_utterances(validation)
     loaded = speech.load(model, texts=[one.text for one in utterances], seed=seed)
     longest = min(max_duration or budget, budget) if budget > 0 else None
@@ -87,7 +76,7 @@ def train(
 def evaluate(
     manifests: _Manifests,
     model: options.ModelOption,
-    budget: _Budget = _BUDGET,
+    budget: _Budget = 30,
     device: options.DeviceOption = "auto",
     as_json: options.JsonOption = False,
 ) -> None:
@@ -104,7 +93,7 @@ def evaluate(
 def transcribe(
     audio: Annotated[list[str], typer.Argument(metavar="AUDIO...", help="WAV, FLAC, OGG or MP3, of any length.")],
     model: options.ModelOption,
-    budget: _Budget = _BUDGET,
+    budget: _Budget = 30,
     device: options.DeviceOption = "auto",
     as_json: options.JsonOption = False,
 ) -> None:

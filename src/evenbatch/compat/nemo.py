@@ -24,7 +24,7 @@ from evenbatch.planning._random import key_of
 from evenbatch.planning._request import checked_sizes, number, one_of, whole
 from evenbatch.sampler import BatchSampler
 from evenbatch.tasks._pretrained import Source
-from evenbatch.tasks.speech._manifest import read_utterances, records_in, within, without, write_records
+from evenbatch.tasks.speech._manifest import records_in, utterances_in, within, without, write_records
 
 __all__ = ["AudioToCharDataset", "SemiSortBatchSampler", "_speech_collate_fn", "read_manifest", "write_manifest"]
 
@@ -134,7 +134,7 @@ class AudioToCharDataset(Dataset[Any]):
         channels = {} if channel_selector == "average" else {"channel_selector": channel_selector}
         refuse("AudioToCharDataset", unsupported | channels | {"manifest_parse_func": manifest_parse_func})
         manifests = manifest_filepath.split(",") if isinstance(manifest_filepath, str) else manifest_filepath
-        kept = within(read_utterances(manifests), min_duration, max_duration)
+        kept = within(utterances_in(manifests, trusting=True), min_duration, max_duration)
         self._utterances = without(kept, [0 < (max_utts or 0) <= at for at in range(len(kept))], "past max_utts")
         texts = [utterance.text for utterance in self._utterances]
         if callable(parser):

@@ -1,5 +1,6 @@
 """Load transformers models from a hub name, a folder or a run, and say what is wrong when that fails."""
 
+import logging
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -11,7 +12,11 @@ import transformers
 from safetensors import SafetensorError
 
 from evenbatch.planning import Cost
+from evenbatch.planning._request import Layout
+from evenbatch.tensors import padding_free
 from evenbatch.training._run import SETTINGS
+
+_log = logging.getLogger("evenbatch")
 
 Source = str | os.PathLike[str]
 
@@ -28,10 +33,14 @@ def load(kind: Any, source: Source, **options: Any) -> Any:
         raise ValueError(f"{source} cannot be loaded ({reason}). Pass a hub name, a model's folder or a run.") from None
 
 
-def load_model(kind: Any, source: Source, seed: int, **options: Any) -> Any:
-    """The weights are float32, as training needs. `seed` initialises those that the checkpoint lacks."""
+def load_model(kind: Any, source: Source, seed: int, **options: Any) -> tuple[Any, list[str]]:
+    """Return the model in float32, as training needs, and the weights that its checkpoint lacks, drawn from `seed`."""
     with seeded(seed):
-        return load(kind, source, dtype=torch.float32, **options)
+        model, info = load(kind, source, dtype=torch.float32, output_loading_info=True, **options)
+    missing = sorted(name.removeprefix(f"{model.base_model_prefix}.") for name in info["missing_keys"])
+    if used := [name for name in missing if not name.startswith(("masked_spec_embed", "pooler."))]:
+        _log.warning("%s lacks %d weights, such as %s. They are random until trained.", source, len(used), used[0])
+    return model, missing
 
 
 @contextmanager
@@ -59,6 +68,16 @@ def short_name(model: Any) -> str:
     """The last part of the name that a model was loaded by, which survives a move of its folder."""
     name = str(model.name_or_path)
     return (Path(name).resolve() if name and Path(name).exists() else Path(name)).name or "unnamed"
+
+
+def layout_for(model: Any) -> Layout:
+    """Make the model padding-free and pack its batches, or else pad them."""
+    try:
+        padding_free(model)
+    except ValueError as refusal:
+        _log.warning("Batches will be padded. %s", str(refusal).partition(" Use tensors")[0])
+        return "padded"
+    return "packed"
 
 
 def cost_of(model: Any, causal: bool, tokens_a_unit: float = 1) -> Cost:

@@ -100,6 +100,21 @@ def test_a_folder_of_all_three_layouts(tmp_path, caplog):
     assert json.loads((tmp_path / "m.json").read_text())["audio_filepath"] == "cv/clips/bad.mp3"
 
 
+@pytest.mark.parametrize(
+    "table",
+    [
+        "Clips\n\npath;sentence\n;\na.wav;Oh, no\n",
+        'path,sentence\na.wav,"Oh, no"',
+        '"path"\t"sentence"\n"a.wav"\t"Oh, no"',
+    ],
+)
+def test_a_table_that_a_spreadsheet_saved(tmp_path, table):
+    write(tmp_path / "a.wav")
+    (tmp_path / "train.tsv").write_text(table)
+    speech.make_manifest(tmp_path, tmp_path / "m.json")
+    assert [one.text for one in speech.read_utterances(tmp_path / "m.json")] == ["Oh, no"]
+
+
 def test_a_folder_with_no_transcripts_writes_nothing(tmp_path):
     write(tmp_path / "a.wav")
     with pytest.raises(ValueError, match="1 audio files, and none with a transcript"):

@@ -24,8 +24,8 @@ REAL = "facebook/wav2vec2-base-960h"
     ("family", "changes"),
     [
         ("wav2vec2", {}),
-        ("wav2vec2", {"do_stable_layer_norm": True, "feat_extract_norm": "layer"}),
-        ("hubert", {}),
+        ("wav2vec2", {"do_stable_layer_norm": True, "feat_extract_norm": "layer", "conv_bias": True}),
+        ("hubert", {"conv_bias": True}),
         ("wavlm", {}),
         ("wav2vec2-bert", {"feature_projection_input_dim": 160, "conformer_conv_dropout": 0.0}),
     ],
@@ -49,7 +49,9 @@ def test_a_batch_has_the_losses_and_gradient_of_each_utterance_alone(tmp_path, f
     loss, targets = task.loss(batch)
     loss.backward()
     assert targets == len("".join(TEXTS))
-    assert [loss for loss, _ in task.predict(batch)] == pytest.approx([loss.item() for loss in expected], rel=1e-4)
+    with torch.no_grad():
+        each = task.predict(batch)
+    assert [loss for loss, _ in each] == pytest.approx([loss.item() for loss in expected], rel=1e-4)
     found, wanted = (
         torch.cat([p.grad.flatten() for p in m.parameters() if p.grad is not None]) for m in (model, plain)
     )

@@ -27,7 +27,7 @@ def load(
         tokens: The token file that the model is for.
         seed: Initialises new weights.
     """
-    built = None if model == TINY else load_model(transformers.AutoModelForCausalLM, model, seed)
+    built = None if model == TINY else load_model(transformers.AutoModelForCausalLM, model, seed)[0]
     found = tokenizer_named(tokenizer) if tokenizer else None if built is None else load_tokenizer(model)
     described = {"tokenizer": BYTES} if tokens is None and built is None else {}
     if tokens is not None and (found is None or built is None):

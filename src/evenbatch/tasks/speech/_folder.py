@@ -4,14 +4,18 @@ import logging
 import os
 from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import islice
 from pathlib import Path
 
+from evenbatch._reading._dialect import Dialect
+from evenbatch._reading._numbers import bare
 from evenbatch._reading._text import Fault, blocks_of, checked_text, lines_of, opened, text_of
 from evenbatch.tasks._pretrained import Source
 from evenbatch.tasks.speech._audio import SUFFIXES, seconds_in
 from evenbatch.tasks.speech._manifest import Utterance, transcript_in, without, write_records
 
 _UNCHECKED = ("invalidated.tsv", "other.tsv")  # Common Voice's clips that listeners rejected, or have not heard
+_ABOVE_HEADER = 20  # lines
 _log = logging.getLogger("evenbatch")
 
 
@@ -95,18 +99,23 @@ def _listed_in(path: Path, tsv: str | None) -> Iterator[tuple[Path, str]]:
     if not (table or name.endswith(".trans.txt")):
         return
     with opened(path) as stream:
-        header: list[str] = []
-        for number, line in enumerate(lines_of(blocks_of(text_of(stream))), 1):
-            if line.isspace():
-                continue
-            cells = checked_text(line, number).rstrip("\n").split("\t")  # Common Voice does not quote
-            if not table:
-                key, *words = line.split()
-                yield _key(path.parent / key), " ".join(words)
-            elif not header:
-                names = [cell.strip().casefold() for cell in cells]
-                header = names if {"path", "sentence"} <= set(names) else []
-            elif len(cells) <= max(header.index("path"), header.index("sentence")):
-                raise Fault("the row lacks its path or its sentence. Separate the cells with tabs.", f"line {number}")
-            else:
-                yield _key(path.parent / cells[header.index("path")].strip()), cells[header.index("sentence")].strip()
+        lines = enumerate(lines_of(blocks_of(text_of(stream))), 1)
+        texts = (checked_text(line, number) for number, line in lines)
+        rows = _rows_of_table(texts) if table else (line.split(maxsplit=1) for line in texts if not line.isspace())
+        for key, *text in rows:
+            yield _key(path.parent / key), "".join(text).strip()
+
+
+def _rows_of_table(lines: Iterator[str]) -> Iterator[list[str]]:
+    """Each row's path and sentence. Common Voice uses tabs and no quoting, but a spreadsheet may have saved it since."""
+    for number, line in enumerate(islice(lines, _ABOVE_HEADER), 1):
+        for dialect in (Dialect("\t", quoted='"' in line), Dialect(";", True), Dialect(",", True)):
+            names = [bare(name).casefold() for name in line.split(dialect.separator)]
+            if {"path", "sentence"} <= set(names):
+                columns = names.index("path"), names.index("sentence")
+                for at, row in dialect.rows(lines, number + 1):
+                    if "".join(row).strip():
+                        if len(row) <= max(columns):
+                            raise Fault("the row lacks its path or its sentence. Fill it in.", f"line {at}")
+                        yield [row[column].strip() for column in columns]
+                return

@@ -46,13 +46,18 @@ class Utterance:
 
 def read_utterances(manifests: Source | Sequence[Source]) -> list[Utterance]:
     """Read one manifest or several, gzipped or not. An audio file that cannot be read is named with its line."""
+    return utterances_in(manifests, trusting=False)
+
+
+def utterances_in(manifests: Source | Sequence[Source], trusting: bool) -> list[Utterance]:
+    """If `trusting`, as NeMo is, a duration that runs past its file's end is kept, and the audio is read to the end."""
     utterances: list[Utterance] = []
     length_of = cache(seconds_in)
     for path in map(Path, [manifests] if isinstance(manifests, str | os.PathLike) else manifests):
         before = len(utterances)
         for where, record in records_in(path):
             try:
-                utterances.append(_utterance(record, path.parent, f"{path}, {where}: ", length_of))
+                utterances.append(_utterance(record, path.parent, f"{path}, {where}: ", length_of, trusting))
             except (Fault, ValueError, OSError) as error:
                 raise ValueError(f"{path}, {where}: {getattr(error, 'problem', error)}") from None
         if len(utterances) == before:
@@ -97,7 +102,9 @@ def within(utterances: Sequence[Utterance], shortest: float | None, longest: flo
     return without(kept, [utterance.duration > high for utterance in kept], f"longer than {high:g} s")
 
 
-def _utterance(record: dict[str, Any], folder: Path, where: str, length_of: Callable[[Path], float]) -> Utterance:
+def _utterance(
+    record: dict[str, Any], folder: Path, where: str, length_of: Callable[[Path], float], trusting: bool
+) -> Utterance:
     fields = {name.casefold(): value for name, value in record.items() if value is not None}
     path = _located(fields.get("audio_filepath", fields.get("audio_filename")), "audio_filepath", folder)
     if "text" not in fields and "text_filepath" in fields:
@@ -106,9 +113,9 @@ def _utterance(record: dict[str, Any], folder: Path, where: str, length_of: Call
         raise Fault(f'"text" is {shown(text)}. Give the transcript as a string, which may be empty.')
     offset, length = _seconds(fields, "offset"), length_of(path)
     left, duration = length - offset, _seconds(fields, "duration")
-    if left < 0 or (offset and not left) or duration > left + _OVERRUN:
+    if left < 0 or (offset and not left) or (duration > left + _OVERRUN and not trusting):
         raise Fault(f"it ends at {offset + duration:g} s, but {path} lasts {length:g} s. Give the times in seconds.")
-    duration = duration if 0 < duration < left + _ROUNDING else left
+    duration = duration if duration and (trusting or duration < left + _ROUNDING) else left
     return Utterance(path, offset, duration, checked_text(text, 0), duration > left - _ROUNDING, where)
 
 

@@ -21,6 +21,7 @@ from torch.nn.utils import parametrize
 from evenbatch.tasks import _pretrained
 from evenbatch.tasks._pretrained import Source
 from evenbatch.tasks.speech._alphabet import tokenizer_for
+from evenbatch.tasks.speech._convolutions import features_of
 from evenbatch.tensors import _attention
 
 _FLAT = ("wav2vec2", "hubert")  # the families whose encoders `_flat` follows
@@ -37,9 +38,7 @@ def load(model: Source, *, texts: Iterable[str] | None = None, seed: int = 0) ->
     """
     config = _pretrained.load(transformers.AutoConfig, model)
     config.vocab_size = getattr(config, "vocab_size", None) or 1  # a checkpoint with no head may not say
-    options = {"config": config, "output_loading_info": True}
-    network, info = _pretrained.load_model(transformers.AutoModelForCTC, model, seed, **options)
-    missing = {name.removeprefix(f"{network.base_model_prefix}.") for name in info["missing_keys"]}
+    network, missing = _pretrained.load_model(transformers.AutoModelForCTC, model, seed, config=config)
     folder = _pretrained.local_folder(model)
     if folder and not any(folder.glob("*processor_config.json")) and network.main_input_name == "input_values":
         extractor = transformers.Wav2Vec2FeatureExtractor()
@@ -120,8 +119,8 @@ class Acoustics:
     def _flat(self, waveforms: list[Tensor]) -> list[Tensor]:
         base, config, rows = self.model.base_model, self.model.config, []
         encoder = base.encoder
-        for waveform in waveforms:
-            projected = base.feature_projection(base.feature_extractor(waveform).transpose(1, 2))
+        for features in features_of(base.feature_extractor, waveforms):
+            projected = base.feature_projection(features)
             row = projected[0] if isinstance(projected, tuple) else projected
             if row.shape[1] >= config.mask_time_length:
                 row = base._mask_hidden_states(row)

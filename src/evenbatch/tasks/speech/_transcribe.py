@@ -22,7 +22,7 @@ from evenbatch.tasks.speech._model import Acoustics
 from evenbatch.training import Task
 from evenbatch.training._evaluate import predictions
 
-BUDGET = 60.0  # seconds
+BUDGET = 30.0  # seconds. On a CPU, more is slower, as the largest tensors no longer fit the cache.
 _WHOLE = 40  # seconds. Up to this, an utterance is one window.
 _MIDDLE, _MARGIN = 24, 2  # seconds
 

@@ -1,0 +1,60 @@
+"""Load an encoder with a span head, and run it on windows."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+import transformers
+from torch import Tensor
+
+from evenbatch.tasks._pretrained import Source, cost_of, layout_for, load_model, load_tokenizer
+from evenbatch.tasks.qa._squad import Question
+from evenbatch.tasks.qa._windows import Encoded, Window, Windowing
+from evenbatch.tensors import concat, pad
+from evenbatch.training import Task
+
+
+def load(model: Source, *, seed: int = 0) -> tuple[Any, Any]:
+    """Return a transformers encoder with a span head, and its tokenizer. `seed` initialises a head that it lacks."""
+    network, tokenizer = load_model(transformers.AutoModelForQuestionAnswering, model, seed)[0], load_tokenizer(model)
+    if not hasattr(tokenizer, "backend_tokenizer"):
+        raise ValueError(f"{model} has no tokenizer that gives offsets. Save a tokenizer.json beside the model.")
+    return network, tokenizer
+
+
+class WindowTask(Task):
+    """What training and answering share. A sample is a window, packed and padding-free where the model allows that."""
+
+    model: Any
+    _windows: list[Window]
+
+    def __init__(self, questions: Sequence[Question], model: Any, tokenizer: Any, windowing: Windowing | None) -> None:
+        self.model, self._tokenizer, self._windowing = model, tokenizer, windowing or Windowing()
+        table = getattr(getattr(model.base_model, "embeddings", None), "position_embeddings", None)
+        reserved = 0 if getattr(table, "padding_idx", None) is None else table.padding_idx + 1  # type: ignore[union-attr]
+        if 0 < (limit := getattr(model.config, "max_position_embeddings", 0) - reserved) < self._windowing.length:
+            raise ValueError(f"A window has {self._windowing.length} tokens, and the model takes {limit}. Shorten it.")
+        self._encoded = Encoded(questions, tokenizer, self._windowing)
+        self.layout, self.cost = layout_for(model), cost_of(model, causal=False)
+
+    def _serve(self, windows: list[Window]) -> None:
+        self._windows, self.sizes = windows, np.array([self._encoded.size(window) for window in windows], np.int64)
+
+    def batch(self, indices: list[int], rng: np.random.Generator | None) -> dict[str, Any]:
+        samples, begins, nothing = zip(*(self._encoded.sample(self._windows[index]) for index in indices), strict=True)
+        padding = {"input_ids": self._tokenizer.pad_token_id or 0}
+        inputs = concat(samples) if self.layout == "packed" else pad(samples, values=padding)
+        return {"inputs": inputs, "indices": indices, "begins": begins, "nothing": nothing}
+
+    def _logits(self, batch: dict[str, Any]) -> Tensor:
+        """(windows, longest, 2): each token as the start and as the end, and −∞ past a window's last."""
+        output = self.model(**batch["inputs"])
+        logits = torch.stack([output.start_logits, output.end_logits], dim=-1).float()
+        lengths = torch.as_tensor(self.sizes[batch["indices"]], device=logits.device)
+        real = (torch.arange(int(self.sizes[batch["indices"]].max()), device=logits.device) < lengths[:, None])[
+            ..., None
+        ]
+        if self.layout == "packed":
+            return logits.new_full((*real.shape[:2], 2), -torch.inf).masked_scatter(real, logits)
+        return logits.masked_fill(~real, -torch.inf)

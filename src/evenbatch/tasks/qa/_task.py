@@ -1,0 +1,105 @@
+"""Train a model to point at the answer in each window, or at no answer."""
+
+import hashlib
+import logging
+from collections.abc import Sequence
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn.functional import cross_entropy
+
+from evenbatch.planning._random import key_of
+from evenbatch.planning._request import whole
+from evenbatch.tasks._pretrained import short_name
+from evenbatch.tasks.qa._model import WindowTask
+from evenbatch.tasks.qa._squad import Question, listed
+from evenbatch.tasks.qa._windows import Encoded, Window, Windowing
+
+_log = logging.getLogger("evenbatch")
+_Label = tuple[int, int] | None  # the answer's first and last token in the context
+
+
+class QuestionTask(WindowTask):
+    """Questions to train on. `left_out` has the ids of those whose answer is not in the context, or fits no window.
+
+    Args:
+        questions: As from `read_questions`.
+        model: A transformers model with a span head. It and `tokenizer` are as from `load`.
+        windowing: How contexts are cut.
+        answerless: The most windows without the answer that a question keeps, or None for all.
+    """
+
+    unit = "tokens"
+
+    def __init__(
+        self,
+        questions: Sequence[Question],
+        model: Any,
+        tokenizer: Any,
+        windowing: Windowing | None = None,
+        *,
+        answerless: int | None = 2,
+    ) -> None:
+        super().__init__(questions, model, tokenizer, windowing)
+        cap = None if answerless is None else whole("answerless", answerless, least=0)
+        windows, self._labels, self.left_out, capped = labelled(self._encoded, cap)
+        self._serve(windows)
+        if self.left_out:
+            what = "whose answer is not in the context, or is longer than a window"
+            _log.warning(
+                "Left out %d of %d questions, %s (%s).", len(self.left_out), len(questions), what, listed(self.left_out)
+            )
+        if capped:
+            _log.info("Left out %d windows without the answer, to keep at most %d a question.", capped, cap)
+
+    def batch(self, indices: list[int], rng: np.random.Generator | None) -> dict[str, Any]:
+        batch = super().batch(indices, rng)
+        places = [
+            [nothing] * 2
+            if (label := self._labels[index]) is None
+            else [at - self._windows[index].start + begins for at in label]
+            for index, begins, nothing in zip(indices, batch["begins"], batch["nothing"], strict=True)
+        ]
+        return batch | {"places": torch.tensor(places)}
+
+    def loss(self, batch: dict[str, Any]) -> tuple[Tensor, int]:
+        """A window is one target: the mean of the losses of its start and its end."""
+        return cross_entropy(self._logits(batch), batch["places"], reduction="sum") / 2, len(batch["places"])
+
+    def identity(self) -> dict[str, Any]:
+        digest = hashlib.sha256()
+        for one in self._encoded.questions:
+            digest.update(ascii((one.question, one.context, one.span)).encode())
+        return {"data": digest.hexdigest()[:16], "model": short_name(self.model), "windows": asdict(self._windowing)}
+
+    def export(self, folder: Path) -> None:
+        self.model.save_pretrained(folder)
+        self._tokenizer.save_pretrained(folder)
+
+
+def labelled(encoded: Encoded, cap: int | None) -> tuple[list[Window], list[_Label], list[str], int]:
+    """Return the windows to train on, their labels, the ids of questions left out, and the count of windows capped."""
+    windows: list[Window] = []
+    labels: list[_Label] = []
+    left_out, capped = [], 0
+    for number, question in enumerate(encoded.questions):
+        label = encoded.tokens_of(number, question.span) if question.span else None
+        if question.answers and (label is None or label[1] - label[0] >= encoded.room(number)):
+            left_out.append(question.id)
+            continue
+        every = encoded.windows(number)
+        holding = [window for window in every if label and window.start <= label[0] and label[1] < window.stop]
+        others = sorted(set(every) - set(holding))
+        if label and not holding:  # it is longer than the overlap, and lies across two windows
+            holding = [encoded.window_at(number, label[0])]
+        kept = others
+        if cap is not None and len(others) > (most := max(cap, not holding)):
+            kept = sorted(sorted(others, key=lambda window: key_of(*window))[:most])
+        windows += holding + kept
+        labels += [label] * len(holding) + [None] * len(kept)
+        capped += len(others) - len(kept)
+    return windows, labels, left_out, capped

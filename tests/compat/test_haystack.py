@@ -1,0 +1,87 @@
+import logging
+import math
+
+import pytest
+import torch
+from riddles import encoder, squad
+
+from evenbatch.compat import haystack as hs
+from evenbatch.tasks import qa
+from evenbatch.training import evaluate
+
+
+@pytest.fixture
+def parts(tmp_path):
+    hs.set_all_seeds(42)
+    device, _ = hs.initialize_device_settings(use_cuda=False)
+    folder = encoder(tmp_path / "encoder")
+    files = {
+        f"{part}_filename": squad(tmp_path / part, count, count).name
+        for part, count in (("train", 200), ("dev", 20), ("test", 24))
+    }
+    processor = hs.SquadProcessor(hs.Tokenizer.load(folder), 13, tmp_path, doc_stride=3, max_query_length=1, **files)
+    model = hs.AdaptiveModel(hs.LanguageModel.load(folder), [hs.QuestionAnsweringHead()], 0.1, ["per_token"], device)
+    return model, hs.DataSilo(processor, batch_size=8, max_processes=1), device
+
+
+def test_the_model_learns_is_evaluated_and_saves_and_loads(parts, tmp_path, caplog):
+    model, silo, device = parts
+    batches = len(silo.loaders["train"])
+    model, optimizer, schedule = hs.initialize_optimizer(model, batches, 6, device, 0.01)
+    trainer = hs.Trainer(model, optimizer, silo, 6, 0, device, lr_schedule=schedule, evaluate_every=50)
+    with caplog.at_level(logging.INFO, "evenbatch"):
+        assert trainer.train() is model
+    assert (schedule.last_epoch, schedule.get_last_lr()) == (6 * batches, [0])
+    assert caplog.text.count("validation") == math.ceil(6 * batches / 50)
+    assert trainer.dev_result["f1"] == trainer.test_result["f1"] == 100
+
+    model.save(tmp_path / "saved")
+    silo.processor.save(tmp_path / "saved")
+    inputs = next(iter(silo.get_data_loader("dev")))
+    torch.testing.assert_close(
+        hs.AdaptiveModel.load(tmp_path / "saved", device).eval()(**inputs), model.eval()(**inputs)
+    )
+    task = qa.AnswerTask(qa.read_questions(tmp_path / "test"), *qa.load(tmp_path / "saved"), silo.processor._windowing)
+    assert evaluate(task, 100) == trainer.test_result
+
+
+def test_doc_stride_is_the_step_between_windows(parts, tmp_path):
+    words = [len(one.context.split()) for one in qa.read_questions(tmp_path / "train")]
+    windows = sum(
+        1 + math.ceil(max(count - 9, 0) / 3) for count in words
+    )  # 13, less 3 special tokens and the question's 1
+    assert (parts[1].n_samples("train"), len(parts[1].loaders["train"])) == (windows, math.ceil(windows / 8))
+
+
+def test_the_callers_optimiser_and_schedule_are_the_ones_that_run(parts):
+    model, silo, device = parts
+    options = (
+        {"name": "SGD", "momentum": 0.5, "weight_decay": 0.1, "no_decay": ["bias"]},
+        {"name": "StepLR", "step_size": 1, "gamma": 0.5},
+    )
+    model, optimizer, schedule = hs.initialize_optimizer(model, 1, 1, device, 0.1, *options)
+    hs.Trainer(model, optimizer, silo, 1, 0, device, schedule, evaluate_every=0, grad_acc_steps=4).train()
+    assert optimizer.param_groups[0]["lr"] == pytest.approx(0.1 * 0.5 ** math.ceil(len(silo.loaders["train"]) / 4))
+    assert [group["weight_decay"] for group in optimizer.param_groups] == [0.1, 0]
+    assert optimizer.state[model.prediction_heads[0].weight]["momentum_buffer"].any()
+
+
+def test_an_unsupported_argument_is_refused_by_name(parts):
+    model, silo, device = parts
+    calls = {
+        "use_fast": lambda: hs.Tokenizer.load("name", use_fast=False),
+        "dev_split": lambda: hs.SquadProcessor(None, 384, ".", dev_split=0.1),
+        "caching": lambda: hs.DataSilo(silo.processor, 2, caching=True),
+        "no_ans_boost": lambda: hs.QuestionAnsweringHead(no_ans_boost=-100),
+        "lm_output_types": lambda: hs.AdaptiveModel(
+            model.language_model, model.prediction_heads, 0, "per_sequence", device
+        ),
+        "use_amp": lambda: hs.initialize_optimizer(model, 1, 1, device, 0.1, use_amp="O1"),
+        "correct_bias": lambda: hs.initialize_optimizer(
+            model, 1, 1, device, 0.1, {"name": "AdamW", "correct_bias": False}
+        ),
+        "early_stopping": lambda: hs.Trainer(model, None, silo, 1, 0, device, early_stopping=object()),
+    }
+    for name, call in calls.items():
+        with pytest.raises(ValueError, match=name):
+            call()

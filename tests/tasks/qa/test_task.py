@@ -1,0 +1,138 @@
+import copy
+
+import numpy as np
+import pytest
+import riddles
+import torch
+import transformers
+from launch import on_ranks
+from riddles import encoder, squad
+from torchmetrics.functional.text import squad as squad_score
+
+from evenbatch.tasks import qa
+from evenbatch.tasks.qa._score import scores_of
+from evenbatch.tasks.qa._task import labelled
+from evenbatch.tasks.qa._windows import Encoded
+from evenbatch.training import evaluate
+
+SHORT = qa.Windowing(length=16, stride=4, question_length=4)
+
+
+@pytest.mark.parametrize(
+    "name", ["distilbert/distilbert-base-uncased", "FacebookAI/roberta-base", "FacebookAI/xlm-roberta-base"]
+)
+def test_windows_are_the_tokenizers_pairs_and_labels_hold_every_gold_answer(data, name):
+    tokenizer = transformers.AutoTokenizer.from_pretrained(name)
+    for file in ("xquad.en", "xquad.zh", "squad2-small"):
+        questions = qa.read_questions(data / f"qa/{file}.json.gz")
+        encoded = Encoded(questions, tokenizer, qa.Windowing(question_length=200))
+        windows, labels, left_out, _ = labelled(encoded, None)
+        answered = set()
+        for window, label in zip(windows, labels, strict=True):
+            if label:
+                start, end = encoded.characters_of(window.question, *label)
+                one = questions[window.question]
+                assert start <= one.span[0] and one.span[1] <= end and one.answers[0].strip() in one.context[start:end]
+                assert window.start <= label[0] <= label[1] < window.stop
+                answered.add(window.question)
+        assert (left_out, len(answered)) == ([], sum(bool(one.answers) for one in questions))
+        for number, one in list(enumerate(questions))[::20]:
+            pair = tokenizer(one.question.strip(), one.context, truncation="only_second", max_length=384)
+            assert encoded.sample(encoded.windows(number)[0])[0]["input_ids"].tolist() == pair.input_ids
+
+
+@pytest.mark.parametrize(("family", "layout"), [("bert", "packed"), ("mpnet", "padded")])
+def test_the_loss_and_gradient_are_the_models_own_on_each_window_alone(tmp_path, family, layout):
+    model, tokenizer = qa.load(encoder(tmp_path, family))
+    plain, questions = copy.deepcopy(model), qa.read_questions(squad(tmp_path / "file.json", 12))
+    expected = 0
+    for one in questions:
+        inputs = tokenizer(one.question, one.context, return_tensors="pt")
+        place = torch.tensor([inputs.char_to_token(one.span[0], sequence_index=1) if one.span else 0])
+        expected += plain(**inputs, start_positions=place, end_positions=place).loss
+    task = qa.QuestionTask(questions, model, tokenizer)
+    loss, count = task.loss(task.batch(list(range(12)), None))
+    assert (task.layout, count) == (layout, 12)
+    (loss + expected).backward()
+    torch.testing.assert_close(
+        [loss, *(p.grad for p in model.parameters())],
+        [expected, *(p.grad for p in plain.parameters())],
+        atol=1e-4,
+        rtol=1e-4,
+    )
+
+
+def test_answerless_windows_are_capped_and_no_answer_is_lost_between_windows(tmp_path, caplog):
+    context = "one " * 30 + "red " * 10 + "two " * 30
+    questions = [
+        qa.Question("across", "what?", context, ("red",), (120, 159)),
+        qa.Question("none", "what?", context),
+        qa.Question("too long", "what?", context, ("one",), (0, 119)),
+        qa.Question("absent", "what?", context, ("blue",)),
+    ]
+    model, tokenizer = qa.load(encoder(tmp_path))
+    for cap, windows in ((None, 16 + 1 + 16), (3, 3 + 1 + 3), (0, 1 + 1)):
+        task = qa.QuestionTask(questions, model, tokenizer, SHORT, answerless=cap)
+        assert (len(task.sizes), task.left_out) == (windows, ["too long", "absent"])
+    batch = task.batch([0], None)
+    first, last = batch["places"][0]
+    assert tokenizer.decode(batch["inputs"]["input_ids"][0, first : last + 1]).split() == ["red"] * 10
+    assert "Left out 2 of 4 questions" in caplog.text
+
+
+def test_the_best_answer_is_the_best_of_every_span_of_every_window(tmp_path):
+    model, tokenizer = qa.load(encoder(tmp_path))
+    for one in qa.read_questions(squad(tmp_path / "file.json", 8, longest=40)):
+        words, spans = one.context.split(), []
+        for start in range(0, max(len(words) - 11, 0) + 4, 4):
+            output = model(**tokenizer("what?", " ".join(part := words[start : start + 11]), return_tensors="pt"))
+            pairs = [(a, b) for a in range(len(part)) for b in range(a, min(a + 3, len(part)))]
+            spans += [
+                ((output.start_logits[0, 4 + a] + output.end_logits[0, 4 + b]).item(), " ".join(part[a : b + 1]))
+                for a, b in pairs
+            ]
+        answers = qa.ask("what?", one.context, model, tokenizer, SHORT, answer_length=3)
+        assert answers[0].answer in [text for logit, text in spans if logit > max(spans)[0] - 1e-5]
+        assert all(one.context[answer.start : answer.end] == answer.answer for answer in answers)
+        assert 1 > answers[0].score >= answers[1].score >= answers[2].score > 0
+
+
+@pytest.mark.parametrize(
+    ("context", "message"), [(" ", "is empty"), ("a" * (2**24 + 1), "Split it")], ids=["empty", "huge"]
+)
+def test_an_empty_or_huge_context_is_refused(tmp_path, context, message):
+    with pytest.raises(ValueError, match=message):
+        qa.ask("what?", context, *qa.load(encoder(tmp_path)))
+
+
+def test_scores_are_those_of_torchmetrics():
+    rng, pieces = np.random.default_rng(0), ["The cat", "a cat,", "dog's", "an-ant", "猫", "theatre"]
+    for _ in range(300):
+        answer, *gold = (" ".join(rng.choice(pieces, rng.integers(1, 4))) for _ in range(rng.integers(2, 5)))
+        expected = squad_score({"id": "", "prediction_text": answer}, {"id": "", "answers": {"text": gold}})
+        found = scores_of([qa.Question("", "", "", tuple(gold))], [answer])
+        assert [found[name] for name in expected] == pytest.approx([score.item() for score in expected.values()])
+
+
+@pytest.mark.parametrize(
+    ("gold", "answer", "score"),
+    [((), "", 100), ((), "the", 100), ((), "cat", 0), (("cat",), "", 0), (("cat", "a"), "", 0)],
+)
+def test_no_answer_is_scored_as_in_squad_2(gold, answer, score):
+    found = scores_of([qa.Question("", "", "", gold)], [answer])
+    assert found["exact_match"] == found["f1"] == score
+
+
+def test_each_question_counts_once_on_any_ranks(tmp_path):
+    arguments = squad(tmp_path / "file.json", 21, longest=40), encoder(tmp_path / "model")
+    alone = riddles.scored(*arguments)
+    assert [alone["questions"], alone["answerable"]["questions"], alone["unanswerable"]["questions"]] == [21, 15, 6]
+    assert on_ranks(3, riddles.scored, *arguments) == [alone] * 3
+
+
+def test_a_real_reader_answers_real_questions(data):
+    """The first few. benchmarks/ scores them all."""
+    loaded = qa.load("distilbert/distilbert-base-cased-distilled-squad")
+    assert evaluate(qa.AnswerTask(qa.read_questions(data / "qa/xquad.en.json.gz")[::100], *loaded), 1024)["f1"] > 65
+    (best,) = qa.ask("Where does Zoë live?", "😀 Zoë lives in Kraków, with two cats.", *loaded, top=1)
+    assert (best.answer, best.start, best.end) == ("Kraków", 15, 21)
