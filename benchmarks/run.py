@@ -6,6 +6,7 @@ import sys
 from importlib.metadata import version
 
 import answering
+import balancing
 import corpora
 import language
 import quality
@@ -18,6 +19,7 @@ TABLES = {
         *(quality.padded, quality.packed, quality.rows, speed.planning, speed.scaling),
         *(language.fine_tuning, language.windows, spoken.transcription, spoken.speech_training),
         *(answering.reading, answering.features, answering.accuracy),
+        *(balancing.assignment, balancing.exchange),
     )
 }
 

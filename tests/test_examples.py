@@ -16,3 +16,8 @@ def test_the_own_loop_learns_and_resumes(tmp_path):
     resumed = torchrun(2, EXAMPLES / "own_loop.py", checkpoint).stdout.splitlines()
     assert len(resumed) == len(losses) / 2
     assert float(resumed[0].split()[-1]) < losses[0] / 2
+
+
+def test_the_vision_language_model_learns():
+    losses = [float(line.split()[-1]) for line in torchrun(2, EXAMPLES / "vision_language.py").stdout.splitlines()]
+    assert losses[-1] < losses[0] / 3

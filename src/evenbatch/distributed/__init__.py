@@ -4,6 +4,7 @@ from evenbatch._extras import require
 
 require("train", "torch")
 
+from evenbatch.distributed._balanced import Balanced
 from evenbatch.distributed._scale import loss_scale
 
-__all__ = ["loss_scale"]
+__all__ = ["Balanced", "loss_scale"]

@@ -14,11 +14,15 @@ def rank_and_ranks(group: Any = None) -> tuple[int, int]:
     return (dist.get_rank(group), dist.get_world_size(group)) if joined else (0, 1)
 
 
+def device_for(group: Any) -> str:
+    """Where a tensor must be for this group to carry it. A group with a backend for each device takes the GPU's."""
+    return "cuda" if "nccl" in dist.get_backend(group) else "cpu"
+
+
 def summed(numbers: Sequence[float], group: Any = None) -> list[float]:
     if rank_and_ranks(group)[1] == 1:
         return [float(number) for number in numbers]
-    device = "cuda" if dist.get_backend(group) == "nccl" else "cpu"
-    totals = torch.tensor(numbers, dtype=torch.float64, device=device)
+    totals = torch.tensor(numbers, dtype=torch.float64, device=device_for(group))
     dist.all_reduce(totals, group=group)
     return totals.tolist()
 

@@ -107,7 +107,7 @@ def _listed_in(path: Path, tsv: str | None) -> Iterator[tuple[Path, str]]:
 
 
 def _rows_of_table(lines: Iterator[str]) -> Iterator[list[str]]:
-    """Each row's path and sentence. Common Voice uses tabs and no quoting, but a spreadsheet may have saved it since."""
+    """Each row's path and sentence. Common Voice uses tabs and no quoting, but a spreadsheet may have saved it."""
     for number, line in enumerate(islice(lines, _ABOVE_HEADER), 1):
         for dialect in (Dialect("\t", quoted='"' in line), Dialect(";", True), Dialect(",", True)):
             names = [bare(name).casefold() for name in line.split(dialect.separator)]

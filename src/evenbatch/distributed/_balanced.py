@@ -1,0 +1,193 @@
+"""Level an encoder's work across ranks: agree on who encodes what, send the items, encode, and return the outputs."""
+
+import warnings
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from typing import Any, Self
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from evenbatch.distributed._collectives import device_for, gathered, rank_and_ranks
+from evenbatch.distributed._exchange import Spec, exchange
+from evenbatch.distributed._items import ItemCost, Offer, check_alike, offer_of, parts_of
+from evenbatch.distributed._nesting import Path, at, columns_of, leaves_of, outline_of, records_of, replaced
+from evenbatch.planning._balance import destinations
+
+_Job = tuple[int, int, bool]  # an item's home rank, its number there, and whether its output is wanted
+
+
+class Balanced(nn.Module):
+    """An encoder whose busy ranks hand items to idle ones. A call returns what the encoder would have returned here.
+
+    Every rank of the group must make the same calls, with no items if it has none, and use the result in its loss.
+    Attributes are read from the encoder, and the names of its parameters and checkpoint keys stay as they are.
+
+    Args:
+        encoder: Takes a tensor whose rows are items, or a list of tensors or of tuples of them. It treats each alone.
+        cost: A `Cost` over an item's number of elements, or a function of the item. By default that number.
+        group: The process group to balance over. Its ranks must hold the same weights, and average their gradients.
+    """
+
+    _encoder: Any
+
+    def __init__(self, encoder: nn.Module, cost: ItemCost = None, group: Any = None) -> None:
+        super().__init__()
+        if not isinstance(encoder, nn.Module) or not (cost is None or callable(cost)):
+            raise TypeError("Pass a torch.nn.Module as encoder, and an evenbatch.Cost or a function as cost.")
+        shared = ("_modules", "_parameters", "_buffers", "_non_persistent_buffers_set", "training")
+        self.__dict__.update(
+            {name: encoder.__dict__[name] for name in shared}, _encoder=encoder, _cost=cost, _group=group
+        )
+        # Whether the last output had a tensor of rows. Without one, a rank with no items has nothing for its loss.
+        self._has_rows = self._had_rows = False
+
+    def forward(self, items: Any, *arguments: Any, **keywords: Any) -> Any:
+        def encode(batch: Any) -> Any:
+            return self._encoder(batch, *arguments, **keywords)
+
+        rank, ranks = rank_and_ranks(self._group)
+        if ranks <= 1:
+            return encode(items)
+        if torch._C._current_graph_task_id() < 0:  # checkpointing's second pass must choose as the first did
+            self._had_rows = self._has_rows
+        offers = gathered(offer_of(items, self._cost, (arguments, sorted(keywords.items()))), self._group)
+        check_alike(offers)
+        if (jobs := self._jobs(offers)) is None:
+            return encode(items)
+        mine = parts_of(items)
+        device = next(
+            iter([*leaves_of(mine[:1]), *self._encoder.parameters()]), torch.empty(0, device=device_for(self._group))
+        ).device
+        batch = self._send_items(mine, offers, jobs, rank, device)
+        return self._send_outputs(*self._encoded(encode, batch), jobs, rank, offers)
+
+    def _jobs(self, offers: list[Offer]) -> list[list[_Job]] | None:
+        """What each rank encodes, its own items first, or None if each only encodes its own."""
+        every = [(home, number) for home, offer in enumerate(offers) for number in range(len(offer.costs))]
+        if not every:
+            return None
+        summaries = {offer.arguments for offer in offers}
+        if None in summaries or len(summaries) > 1:
+            message = "Balanced moves nothing, as the call's other arguments differ by rank or by item."
+            warnings.warn(f"{message} Put what belongs to an item in a tuple with it.", stacklevel=1)
+            return None
+        able = [rank for rank, offer in enumerate(offers) if offer.form or self._had_rows or not offer.grad_enabled]
+        costs = np.array([cost for offer in offers for cost in offer.costs])
+        places = np.array(able)[destinations(costs, np.array([len(offers[rank].costs) for rank in able]))].tolist()
+        jobs: list[list[_Job]] = [[] for _ in offers]
+        for place, (home, number) in sorted(zip(places, every, strict=True), key=lambda job: job[0] != job[1][0]):
+            jobs[place].append((home, number, True))
+        if all(jobs) and places == [home for home, _ in every]:
+            return None
+        # An idle rank encodes a copy of the cheapest item, so that DDP sees the same graph on every rank.
+        return [held or [(*every[costs.argmin()], False)] for held in jobs]
+
+    def _send_items(
+        self,
+        mine: list[tuple[Tensor, ...]],
+        offers: list[Offer],
+        jobs: list[list[_Job]],
+        rank: int,
+        device: torch.device,
+    ) -> Any:
+        every = [item for offer in offers for item in offer.specs]
+        learning = [any(item[part].requires_grad for item in every) for part in range(len(every[0]))]
+
+        def specs(home: int, number: int, wanted: bool) -> Iterator[Spec]:
+            return (
+                replace(spec, requires_grad=grad and wanted)
+                for spec, grad in zip(offers[home].specs[number], learning, strict=True)
+            )
+
+        kept = [pair for job in jobs[rank] if job[0] == rank for pair in zip(mine[job[1]], specs(*job), strict=True)]
+        sent = [
+            (tensor, place, spec)
+            for place, held in enumerate(jobs)
+            for job in held
+            if job[0] == rank != place
+            for tensor, spec in zip(mine[job[1]], specs(*job), strict=True)
+        ]
+        awaited = [(job[0], spec) for job in jobs[rank] if job[0] != rank for spec in specs(*job)]
+        own, others = exchange(kept, sent, awaited, self._group, device)
+        tensors, form = own + others, next(offer.form for offer in offers if offer.specs)
+        if form == "tuples":
+            return [tuple(tensors[start : start + len(learning)]) for start in range(0, len(tensors), len(learning))]
+        return torch.stack(tensors) if form == "rows" else tensors
+
+    def _encoded(self, encode: Callable[[Any], Any], batch: Any) -> tuple[Any, list[Any]]:
+        """The output, and every rank's outline. If the encoder fails on any rank, all raise."""
+        failure = outline = None
+        try:
+            outline = outline_of(output := encode(batch))
+        except Exception as error:
+            failure = error
+        outlines, faults = zip(*gathered((outline, failure and repr(failure)), self._group), strict=True)
+        for rank, fault in enumerate(faults):
+            if fault:
+                raise failure or RuntimeError(f"The encoder failed on rank {rank}: {fault}")
+        return output, list(outlines)
+
+    def _send_outputs(
+        self, output: Any, outlines: list[Any], jobs: list[list[_Job]], rank: int, offers: list[Offer]
+    ) -> Any:
+        listed = next(offer.form for offer in offers if offer.specs) != "rows"
+        columns = list(columns_of(outlines, [len(held) for held in jobs], listed))
+        empty = {path: column[:0] for path in columns if isinstance(column := at(output, path), Tensor)}
+        self._has_rows = any(at(outline, path).requires_grad for outline in outlines for path in empty)
+
+        kept, sent, awaited = [(none, Spec.of(none)) for none in empty.values()], [], []
+        records: dict[int, tuple[bool, list[Any]]] = {}  # of this rank's items, with a spec in each tensor's place
+        for job, record in zip(jobs[rank], records_of(output, columns, len(jobs[rank])), strict=True):
+            tensors = [(leaf, Spec.of(leaf)) for leaf in record if isinstance(leaf, Tensor) and job[2]]
+            kept += tensors if job[0] == rank else []
+            sent += [(leaf, job[0], spec) for leaf, spec in tensors if job[0] != rank]
+        for place, held in enumerate(jobs):
+            if any(home == rank and wanted for home, _, wanted in held):
+                for job, record in zip(held, records_of(outlines[place], columns, len(held)), strict=True):
+                    if job[0] == rank and job[2]:
+                        records[job[1]] = place == rank, record
+                        awaited += [(place, leaf) for leaf in record if isinstance(leaf, Spec) and place != rank]
+
+        device = next((leaf.device for leaf in leaves_of(output) if isinstance(leaf, Tensor)), torch.device("cpu"))
+        own, others = map(iter, exchange(kept, sent, awaited, self._group, device))
+        empty = {path: next(own) for path in empty}
+        filled = {
+            number: [next(own if here else others) if isinstance(leaf, Spec) else leaf for leaf in record]
+            for number, (here, record) in records.items()
+        }
+        return _assembled(output, columns, empty, [iter(filled[number]) for number in sorted(filled)])
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("__") or "_encoder" not in self.__dict__:  # as while it is being copied
+            raise AttributeError(name)
+        return getattr(self._encoder, name)
+
+    def train(self, mode: bool = True) -> Self:
+        self.training = self._encoder.train(mode).training
+        return self
+
+    def state_dict(self, *arguments: Any, **keywords: Any) -> Any:
+        return self._encoder.state_dict(*arguments, **keywords)
+
+    def _load_from_state_dict(self, *arguments: Any, **keywords: Any) -> None:
+        self._encoder._load_from_state_dict(*arguments, **keywords)
+
+    def _apply(self, *arguments: Any, **keywords: Any) -> Self:
+        self._encoder._apply(*arguments, **keywords)
+        return self
+
+
+def _assembled(output: Any, columns: list[Path], empty: dict[Path, Tensor], records: list[Iterator[Any]]) -> Any:
+    """`output`, with each column made of the `records` instead."""
+
+    def entry(model: Any, record: Iterator[Any]) -> Any:
+        return replaced(model, lambda *_: next(record), lambda _: False)
+
+    def column(path: Path, old: Any) -> Any:
+        if path in empty:
+            return torch.stack([next(record) for record in records]) if records else empty[path]
+        return type(old)(entry(old[0], record) for record in records) if path in columns else old
+
+    return replaced(output, column, columns.__contains__)

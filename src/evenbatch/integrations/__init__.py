@@ -1,0 +1,1 @@
+"""One-line changes for other libraries' models."""

@@ -1,0 +1,243 @@
+"""Jobs for real processes, which compare a balanced model with the same model unwrapped."""
+
+import copy
+import warnings
+from datetime import timedelta
+from typing import NamedTuple
+
+import torch
+import torch.distributed as dist
+import transformers
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
+from torch.utils._pytree import tree_flatten, tree_leaves
+from torch.utils.checkpoint import checkpoint
+
+from evenbatch.compat.mindspeed import EncoderBalanceComm
+from evenbatch.distributed import Balanced
+from evenbatch.integrations.transformers import balance_vision
+
+
+def join():
+    dist.init_process_group("gloo", timeout=timedelta(seconds=60))
+    torch.manual_seed(0)
+    return dist.get_rank(), dist.get_world_size()
+
+
+class Pair(NamedTuple):
+    layers: tuple
+    best: torch.Tensor
+
+
+class Encoder(nn.Module):
+    def __init__(self, checkpointed=False):
+        super().__init__()
+        self.first, self.second, self.checkpointed, self.seen = nn.Linear(3, 5), nn.Linear(5, 2), checkpointed, []
+
+    def both(self, rows, scale):
+        hidden = self.first(rows).tanh()
+        return hidden, scale * (
+            checkpoint(self.second, hidden, use_reentrant=False) if self.checkpointed else self.second(hidden)
+        )
+
+    def forward(self, items, scale=1.0):
+        self.seen.append(len(items))
+        if torch.is_tensor(items):
+            layers = self.both(items, scale)
+            return {"pair": Pair(layers, layers[1].argmax(-1)), "nothing": None}
+        outputs = [self.both(rows * weights[:, None], scale)[1][::2] for rows, weights in items]
+        none = self.both(self.first.weight.new_zeros(0, 3), scale)[1]
+        return [{"rows": rows, "count": len(rows)} for rows in outputs], torch.cat(
+            [none, *(rows[:1] for rows in outputs)]
+        )
+
+
+class Model(nn.Module):
+    def __init__(self, encoder, outer_checkpoint):
+        super().__init__()
+        self.encoder, self.head, self.outer_checkpoint = encoder, nn.Linear(1, 1), outer_checkpoint
+
+    def forward(self, items):
+        output = (
+            checkpoint(self.encoder, items, scale=2.0, use_reentrant=False)
+            if self.outer_checkpoint
+            else self.encoder(items, scale=2.0)
+        )
+        floats = [leaf for leaf in tree_leaves(output) if torch.is_tensor(leaf) and leaf.is_floating_point()]
+        weighted = sum((leaf.flatten() * torch.arange(leaf.numel()).sin()).sum() for leaf in floats)
+        return output, self.head(weighted.float().view(1)).sum()
+
+
+def compare(counts, listed=False, frozen=False, dtype=torch.float32, checkpointed=None, subgroup=None):
+    """Two steps, each with the same outputs, input gradients and parameter gradients. Returns the items encoded."""
+    rank = dist.get_rank()
+    torch.manual_seed(0)
+    plain = Model(Encoder(checkpointed == "inner").to(dtype).requires_grad_(not frozen), checkpointed == "outer")
+    wrapped = copy.deepcopy(plain)
+    wrapped.encoder = Balanced(wrapped.encoder, group=subgroup)
+    results = []
+    for model in (DistributedDataParallel(each, bucket_cap_mb=1e-5) for each in (plain, wrapped)):
+        torch.manual_seed(rank)
+        for _ in range(2):
+            shapes = (
+                [(1 + (number * 7 + rank) % 9, 3) for number in range(counts[rank])]
+                if listed
+                else [(counts[rank], 4, 3)]
+            )
+            inputs = [torch.randn(shape, dtype=dtype, requires_grad=rank > 0 or not frozen) for shape in shapes]
+            output, loss = model([(rows, torch.arange(len(rows))) for rows in inputs] if listed else inputs[0])
+            loss.backward()
+            gradients = [held.grad if held.numel() else None for held in [*inputs, *model.parameters()]]
+            results.append(
+                (*tree_flatten(output), [gradient if gradient is None else gradient.clone() for gradient in gradients])
+            )
+    for expected, found in zip(results[:2], results[2:], strict=True):
+        assert found[1] == expected[1]
+        tolerance = 0.1 if dtype == torch.bfloat16 else 1e-4
+        torch.testing.assert_close(found[::2], expected[::2], atol=tolerance, rtol=tolerance)
+    return wrapped.encoder.seen[-1]
+
+
+def all_cases():
+    rank, ranks = join()
+    pairs = [dist.new_group(list(range(ranks))[:2]), dist.new_group(list(range(ranks))[2:] or [0])]
+    uneven = [10, 0, 1, 1][:ranks]
+    seen = {
+        "rows": compare(uneven),
+        "even": compare([3] * ranks),
+        "one item": compare([0, 1, 0, 0][:ranks]),
+        "no items": compare([0] * ranks),
+        "many": compare([300, 0, 0, 0][:ranks]),
+        "list": compare(uneven, listed=True),
+        "subgroup": compare([6, 0, 0, 4][:ranks], subgroup=pairs[rank // 2]),
+    }
+    for options in ({"frozen": True}, {"dtype": torch.bfloat16}, {"checkpointed": "inner"}, {"checkpointed": "outer"}):
+        compare(uneven, **options)
+        compare([1, 7, 0, 2][:ranks], listed=True, **options)
+    compare([0] * ranks, listed=True)
+    return seen
+
+
+class Function(nn.Module):
+    def __init__(self, function):
+        super().__init__()
+        self.function, self.used, self.unused = function, nn.Parameter(torch.ones(())), nn.Parameter(torch.ones(()))
+
+    def forward(self, items, **keywords):
+        return self.function(self, items, **keywords)
+
+
+def oddities():
+    rank, _ = join()
+    rows = torch.ones([6, 0, 1][rank], 2)
+
+    def outcome(function, items, cost=None, **keywords):
+        try:
+            with warnings.catch_warnings(action="error"):
+                return Balanced(Function(function), cost)(items, **keywords)
+        except Exception as error:
+            return repr(error)
+
+    def same(_, items, **keywords):
+        return items
+
+    found = {
+        "dtype": outcome(same, rows.double() if rank else rows),
+        "width": outcome(same, torch.ones(1, 2 + rank)),
+        "no tensor": outcome(same, "text" if rank == 1 else rows),
+        "cost": outcome(same, rows, cost=lambda _: 1 / (rank - 2)),
+        "flat": outcome(lambda _, items: items.flatten(), rows),
+        "fails": outcome(lambda _, items: items / (1 / (rank - 1)), rows),
+        "mask": outcome(same, rows, mask=torch.ones(len(rows))),
+    }
+
+    # The rank with no items gets an empty list, and so never calls backward.
+    encoder = Function(lambda self, items: [(item * self.used, item * self.unused) for item in items])
+    outputs = Balanced(encoder, cost=lambda item: item[0].item())(list(rows))
+    if outputs:
+        sum(used.sum() for used, _ in outputs).backward()
+    return found | {"list": (len(outputs), encoder.used.grad and encoder.used.grad.item(), encoder.unused.grad)}
+
+
+def mindspeed(counts):
+    rank, _ = join()
+    rows = (1000.0 * rank + torch.arange(counts[rank]))[:, None].repeat(1, 2).requires_grad_()
+    even, transfer = EncoderBalanceComm.apply(rows, None)
+    padded = torch.cat([3 * even[:, :1], torch.ones(2, 1)])
+    back = EncoderBalanceComm.apply(padded, None, transfer)
+    (back * rows.detach()[:, :1]).sum().backward()
+    assert torch.equal(back, 3 * rows[:, :1])
+    assert torch.equal(rows.grad, rows.detach() * torch.tensor([3, 0]))
+    assert torch.equal(EncoderBalanceComm.apply(even, None, transfer, True), rows)
+    skipped, same = EncoderBalanceComm.apply(rows, None, None, False, True)
+    assert torch.equal(skipped, rows) and (same[0] == transfer[0]).all()
+    return len(even)
+
+
+TEXT = {"vocab_size": 50, "hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}
+
+
+def llava(images):
+    vision = transformers.CLIPVisionConfig(
+        hidden_size=16, intermediate_size=16, num_hidden_layers=3, num_attention_heads=2, image_size=8, patch_size=4
+    )
+    config = transformers.LlavaConfig(
+        vision_config=vision, text_config=transformers.LlamaConfig(**TEXT), image_token_index=9
+    )
+    model = transformers.LlavaForConditionalGeneration(config)
+    pixels = {"pixel_values": torch.randn(images, 3, 8, 8)} if images else {}
+    return (
+        model,
+        {"input_ids": torch.tensor([[3, 4, *[9] * 4 * images, 5, 6 + images]]), **pixels},
+        model.model.vision_tower,
+    )
+
+
+def qwen(images):
+    vision = {
+        "depth": 2,
+        "hidden_size": 16,
+        "intermediate_size": 16,
+        "num_heads": 2,
+        "out_hidden_size": 32,
+        "patch_size": 2,
+        "window_size": 8,
+        "fullatt_block_indexes": [1],
+    }
+    text = TEXT | {"num_key_value_heads": 1, "rope_parameters": {"rope_type": "default", "mrope_section": [2, 3, 3]}}
+    config = transformers.Qwen2_5_VLConfig(vision_config=vision, text_config=text, image_token_id=9, video_token_id=8)
+    model = transformers.Qwen2_5_VLForConditionalGeneration(config)
+    grids = torch.tensor([[1, 2 + 2 * (number % 3), 4] for number in range(images)], dtype=torch.int64).view(-1, 3)
+    ids = torch.tensor(
+        [[3, *(token for grid in grids for token in [*[9] * int(grid.prod() // 4), 4]), *[8] * (images == 1), 5, 6]]
+    )
+    inputs = {"input_ids": ids, "mm_token_type_ids": (ids == 9).int() + 2 * (ids == 8).int()}
+    if images:
+        inputs |= {"pixel_values": torch.randn(int(grids.prod(-1).sum()), 24), "image_grid_thw": grids}
+    if images == 1:
+        inputs |= {"pixel_values_videos": torch.randn(4, 24), "video_grid_thw": torch.tensor([[1, 2, 2]])}
+    return model, inputs, model.model.visual
+
+
+def vision(family, counts):
+    """Returns the rows of pixels that the tower saw, unwrapped and balanced."""
+    rank, _ = join()
+    results, seen = [], []
+    for balance in (False, True):
+        torch.manual_seed(0)
+        model, inputs, tower = family(counts[rank])
+        seen.append(rows := [])
+        tower.register_forward_pre_hook(lambda _, arguments, rows=rows: rows.append(len(arguments[0])))
+        keys = list(model.state_dict())
+        parallel = DistributedDataParallel(
+            balance_vision(model) if balance else model, find_unused_parameters=True, bucket_cap_mb=1e-4
+        )
+        for _ in range(2):
+            (loss := parallel(**inputs, labels=inputs["input_ids"]).loss).backward()
+        results.append([loss, *(parameter.grad for parameter in model.parameters())])
+        assert list(model.state_dict()) == keys
+    torch.testing.assert_close(*results, atol=1e-5, rtol=1e-4)
+    seen = [sum(rows) // 2 for rows in seen]
+    if rank == 0:
+        model.eval().generate(**inputs, max_new_tokens=2)
+    return seen
