@@ -48,7 +48,8 @@ def _level(costs: Floats, bounds: Ints, homes: Ints, loads: Floats, target: floa
         heapq.heappush(idlest, (loads[rank], rank))
 
     peak = loads.max()
-    for item in order:
+    for place in range(len(order)):
+        item = int(order[place])
         if places[item] != homes[item] and loads[homes[item]] + costs[item] <= peak:
             loads[places[item]] -= costs[item]
             loads[homes[item]] += costs[item]
