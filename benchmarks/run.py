@@ -9,6 +9,7 @@ import answering
 import balancing
 import corpora
 import language
+import pillars
 import quality
 import speed
 import spoken
@@ -19,6 +20,7 @@ TABLES = {
         *(quality.padded, quality.packed, quality.rows, speed.planning, speed.scaling),
         *(language.fine_tuning, language.windows, spoken.transcription, spoken.speech_training),
         *(answering.reading, answering.features, answering.accuracy),
+        *(pillars.voxels, pillars.detection, pillars.learning),
         *(balancing.assignment, balancing.exchange),
     )
 }

@@ -24,15 +24,22 @@ class Fault(Exception):
 
 
 @contextmanager
+def named(source: object) -> Iterator[None]:
+    """A `Fault` inside the block becomes a `ValueError` that names its source."""
+    try:
+        yield
+    except Fault as fault:
+        raise ValueError(f"{source}{f', {fault.where}' if fault.where else ''}: {fault.problem}") from None
+
+
+@contextmanager
 def opened(path: Path) -> Iterator[Stream]:
     """A `Fault` inside the block becomes a `ValueError`."""
     try:
-        with path.open("rb") as stored:
+        with named(path), path.open("rb") as stored:
             yield gzip.GzipFile(fileobj=stored) if stored.peek(2).startswith(b"\x1f\x8b") else stored
     except (EOFError, gzip.BadGzipFile, zlib.error) as error:
         raise ValueError(f"{path}: the gzip data is damaged ({error}). Copy or compress the file again.") from None
-    except Fault as fault:
-        raise ValueError(f"{path}{f', {fault.where}' if fault.where else ''}: {fault.problem}") from None
 
 
 def text_of(stream: Stream) -> io.TextIOWrapper:

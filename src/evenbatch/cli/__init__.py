@@ -8,7 +8,7 @@ from typing import Annotated
 import typer
 
 import evenbatch
-from evenbatch.cli import _demo, _lm, _plan, _qa, _speech
+from evenbatch.cli import _demo, _lidar, _lm, _plan, _qa, _speech
 from evenbatch.cli._common import is_first_rank
 
 __all__ = ["main"]
@@ -19,6 +19,7 @@ _app.command()(_demo.demo)
 _app.add_typer(_lm.app, name="lm")
 _app.add_typer(_qa.app, name="qa")
 _app.add_typer(_speech.app, name="speech")
+_app.add_typer(_lidar.app, name="lidar")
 
 
 def _print_version(wanted: bool) -> None:

@@ -29,6 +29,10 @@ def settings_of(flags: Mapping[str, Any], **resolved: Any) -> Any:
     return Settings(**{field.name: flags[field.name] for field in fields(Settings) if field.name in flags} | resolved)
 
 
+def printable(text: str) -> str:
+    return "".join(letter if letter.isprintable() else "?" for letter in text)
+
+
 def report(result: Mapping[str, Any], as_json: bool, text: str | None = None) -> None:
     """Print `result` as JSON. Otherwise print `text`, or else a line for each entry."""
     if is_first_rank():

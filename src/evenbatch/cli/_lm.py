@@ -9,10 +9,10 @@ import typer
 from evenbatch.cli import _options as options
 from evenbatch.cli._common import quieten, report, settings_of
 from evenbatch.cli._show import progress
+from evenbatch.tasks import _defaults as defaults
 
 app = typer.Typer(help="Language models.", no_args_is_help=True)
 
-_BUDGET = 4096
 _Tokens = Annotated[
     Path, typer.Argument(metavar="TOKENS", help="A file from lm prepare, Megatron, llm.c or nanoGPT, or a .npy.")
 ]
@@ -84,11 +84,11 @@ def train(
         raise ValueError(f"--context {context} does not fit --budget {budget}. Lower the one, or raise the other.")
     settings = settings_of(
         command.params,
-        budget=budget or max(_BUDGET, context or 0),
+        budget=budget or max(defaults.TOKENS, context or 0),
         lr=(2e-3 if model == "tiny" else 5e-5) if lr is None else lr,
     )
     loaded = lm.load(model, tokenizer=tokenizer, tokens=tokens, seed=seed)
-    context = min(usual_context(loaded[0]), budget or _BUDGET) if context is None else context
+    context = min(usual_context(loaded[0]), budget or defaults.TOKENS) if context is None else context
     task = lm.LanguageTask(tokens, *loaded, context=context)
     held_out = None if validation is None else lm.LanguageTask(validation, *loaded, context=context)
     report(asdict(training.fit(task, settings, validation=held_out)), as_json)
@@ -111,7 +111,7 @@ def evaluate(
 
     quieten()
     task = lm.LanguageTask(tokens, *lm.load(model, tokenizer=tokenizer, tokens=tokens, seed=seed), context=context)
-    report(training.evaluate(task, budget or _BUDGET, device=device), as_json)
+    report(training.evaluate(task, budget or defaults.TOKENS, device=device), as_json)
 
 
 @app.command()

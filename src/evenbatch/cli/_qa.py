@@ -9,10 +9,10 @@ import typer
 from evenbatch._reading._text import checked_text, opened, text_of
 from evenbatch.cli import _options as options
 from evenbatch.cli._common import quieten, report, settings_of
+from evenbatch.tasks import _defaults as defaults
 
 app = typer.Typer(help="Extractive question answering.", no_args_is_help=True)
 
-_BUDGET = 4096
 _File = Annotated[Path, typer.Argument(metavar="FILE", help="SQuAD's JSON, or flat JSON Lines, gzipped or not.")]
 _Budget = Annotated[int, typer.Option(metavar="B", min=1, help="Tokens in a batch.")]
 _Window = Annotated[int, typer.Option(metavar="N", min=8, help="Tokens in a window, with its question.")]
@@ -30,7 +30,7 @@ def train(
     file: _File,
     model: options.ModelOption,
     out: options.RunOption,
-    budget: _Budget = _BUDGET,
+    budget: _Budget = defaults.TOKENS,
     accumulate: options.AccumulateOption = 1,
     epochs: options.EpochsOption = None,
     steps: options.StepsOption = None,
@@ -68,7 +68,7 @@ def train(
 def evaluate(
     file: _File,
     model: options.ModelOption,
-    budget: _Budget = _BUDGET,
+    budget: _Budget = defaults.TOKENS,
     window: _Window = 384,
     stride: _Stride = 128,
     answer_length: _AnswerLength = 30,
@@ -95,7 +95,7 @@ def ask(
     context: Annotated[Path, typer.Option(metavar="FILE", help="A text file of any length.")],
     model: options.ModelOption,
     top: Annotated[int, typer.Option(metavar="N", help="How many answers to give.")] = 3,
-    budget: _Budget = _BUDGET,
+    budget: _Budget = defaults.TOKENS,
     window: _Window = 384,
     stride: _Stride = 128,
     answer_length: _AnswerLength = 30,

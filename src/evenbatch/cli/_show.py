@@ -12,9 +12,10 @@ from rich.status import Status
 from rich.table import Column, Table
 
 from evenbatch._files import write_whole
+from evenbatch.cli._common import printable
 from evenbatch.planning._request import checked_request, whole
 from evenbatch.report import _summary
-from evenbatch.report._compare import compare
+from evenbatch.report._compare import Comparison, compare
 from evenbatch.report._page import page
 
 
@@ -34,13 +35,16 @@ def show(
     request, accumulate = checked_request(sizes, budget, **options), options.get("accumulate", 1)
     with progress("Planning. The first run also compiles, which takes some seconds."):
         comparison = compare(request)
-    title = "".join(letter if letter.isprintable() else "?" for letter in title)
+    title = printable(title)
     if html is not None:
         write_whole(html, page(comparison, title, accumulate).encode())
         Console(stderr=True).out(f"Wrote {html}", highlight=False)
-    if as_json:
-        return _summary.as_json(comparison)
+    if not as_json:
+        _print(title, comparison, accumulate)
+    return _summary.as_json(comparison)
 
+
+def _print(title: str, comparison: Comparison, accumulate: int) -> None:
     first, *others = _summary.HEADINGS
     figures = (Column(heading, justify="right", overflow="fold") for heading in others)
     table = Table(first, *figures, box=box.SIMPLE_HEAD, padding=(0, 1, 0, 0), pad_edge=False)
@@ -51,4 +55,3 @@ def show(
     console = Console(markup=False, emoji=False, highlight=False)
     console.print(title, style="bold", soft_wrap=True)
     console.print(*_summary.settings(comparison, accumulate), table, *_summary.notes(comparison), sep="\n")
-    return _summary.as_json(comparison)

@@ -9,6 +9,7 @@ import typer
 from evenbatch.cli import _options as options
 from evenbatch.cli._common import quieten, report, settings_of
 from evenbatch.cli._show import progress
+from evenbatch.tasks import _defaults as defaults
 
 app = typer.Typer(help="Speech recognition with CTC models.", no_args_is_help=True)
 
@@ -37,7 +38,7 @@ def train(
     manifests: _Manifests,
     model: options.ModelOption,
     out: options.RunOption,
-    budget: _Budget = 60,
+    budget: _Budget = defaults.TRAINING_SECONDS,
     accumulate: options.AccumulateOption = 1,
     epochs: options.EpochsOption = None,
     steps: options.StepsOption = None,
@@ -76,7 +77,7 @@ def train(
 def evaluate(
     manifests: _Manifests,
     model: options.ModelOption,
-    budget: _Budget = 30,
+    budget: _Budget = defaults.SECONDS,
     device: options.DeviceOption = "auto",
     as_json: options.JsonOption = False,
 ) -> None:
@@ -93,7 +94,7 @@ def evaluate(
 def transcribe(
     audio: Annotated[list[str], typer.Argument(metavar="AUDIO...", help="WAV, FLAC, OGG or MP3, of any length.")],
     model: options.ModelOption,
-    budget: _Budget = 30,
+    budget: _Budget = defaults.SECONDS,
     device: options.DeviceOption = "auto",
     as_json: options.JsonOption = False,
 ) -> None:

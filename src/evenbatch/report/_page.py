@@ -3,12 +3,12 @@
 import math
 from typing import Any, NamedTuple
 
-import jinja2
 import numpy as np
 from numpy.typing import NDArray
 
 from evenbatch.report import _summary
 from evenbatch.report._compare import Comparison, Method
+from evenbatch.report._templates import rendered
 
 _BARS = 64
 
@@ -22,15 +22,9 @@ class _Bar(NamedTuple):
 
 
 def page(comparison: Comparison, title: str, accumulate: int) -> str:
-    environment = jinja2.Environment(
-        loader=jinja2.PackageLoader("evenbatch.report", "."),
-        autoescape=True,
-        undefined=jinja2.StrictUndefined,
-        trim_blocks=True,
-        lstrip_blocks=True,
-    )
     longest = max(float(method.lasts.sum()) for method in comparison.methods) or 1.0
-    return environment.get_template("_page.html").render(
+    return rendered(
+        "evenbatch.report",
         title=title,
         settings=_summary.settings(comparison, accumulate),
         headings=_summary.HEADINGS,

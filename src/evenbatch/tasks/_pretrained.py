@@ -2,8 +2,6 @@
 
 import logging
 import os
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +11,7 @@ from safetensors import SafetensorError
 
 from evenbatch.planning import Cost
 from evenbatch.planning._request import Layout
+from evenbatch.tasks._weights import check_finished, seeded
 from evenbatch.tensors import padding_free
 from evenbatch.training._run import SETTINGS
 
@@ -23,9 +22,8 @@ Source = str | os.PathLike[str]
 
 def load(kind: Any, source: Source, **options: Any) -> Any:
     """`kind.from_pretrained`, with no code from the model's folder. A file stands for the folder that holds it."""
-    folder = local_folder(source)
-    if folder and (folder / SETTINGS).exists() and not (folder / "config.json").exists():
-        raise ValueError(f"{folder} is a run that has not finished. Run its train command again to finish it.")
+    if folder := local_folder(source):
+        check_finished(folder)
     try:
         return kind.from_pretrained(folder or str(source), trust_remote_code=False, **options)
     except (OSError, ValueError, KeyError, RuntimeError, SafetensorError) as error:
@@ -41,14 +39,6 @@ def load_model(kind: Any, source: Source, seed: int, **options: Any) -> tuple[An
     if used := [name for name in missing if not name.startswith(("masked_spec_embed", "pooler."))]:
         _log.warning("%s lacks %d weights, such as %s. They are random until trained.", source, len(used), used[0])
     return model, missing
-
-
-@contextmanager
-def seeded(seed: int) -> Iterator[None]:
-    """Draw new weights from `seed`, and leave the caller's generator as it was."""
-    with torch.random.fork_rng(devices=[]):
-        torch.default_generator.manual_seed(seed % 2**63)
-        yield
 
 
 def load_tokenizer(source: Source) -> Any:

@@ -1,7 +1,5 @@
 """Switch a model to attention within samples, after proving on the model itself that this is exact."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any, TypeVar
 
 import torch
@@ -9,6 +7,7 @@ from torch import Tensor, nn
 
 from evenbatch._extras import require
 from evenbatch.tensors._collate import concat
+from evenbatch.tensors._modes import evaluating
 
 _Model = TypeVar("_Model", bound=nn.Module)
 _LENGTHS = (5, 4, 6)
@@ -30,7 +29,7 @@ def padding_free(model: _Model) -> _Model:
     try:
         if given.config.is_encoder_decoder or not (given._supports_sdpa and given._can_set_attn_implementation()):
             raise ValueError("its attention cannot be replaced by SDPA on each sample")
-        with _probing(model):
+        with torch.inference_mode(False), torch.enable_grad(), torch.random.fork_rng(devices=[]), evaluating(model):
             samples = _samples(given)
             alone = torch.cat([given(input_ids=ids[None])[0].detach() for ids in samples], dim=1)
             hooks = _attention.install(model)
@@ -45,18 +44,6 @@ def padding_free(model: _Model) -> _Model:
             "layout."
         ) from error
     return model
-
-
-@contextmanager
-def _probing(model: nn.Module) -> Iterator[None]:
-    modes = {module: module.training for module in model.modules()}
-    try:
-        with torch.inference_mode(False), torch.enable_grad(), torch.random.fork_rng(devices=[]):
-            model.eval()
-            yield
-    finally:
-        for module, training in modes.items():
-            module.training = training
 
 
 def _samples(model: Any) -> list[Tensor]:

@@ -8,6 +8,7 @@ from accelerate.utils import send_to_device
 from evenbatch.distributed._collectives import gathered, together
 from evenbatch.planning._request import Budget
 from evenbatch.sampler import BatchSampler
+from evenbatch.tensors._modes import evaluating
 from evenbatch.training._batches import loaded
 from evenbatch.training._devices import accelerator_on
 from evenbatch.training._progress import progress
@@ -34,7 +35,6 @@ def predictions(task: Task, budget: Budget, max_samples: int | None, device: str
         oversize="alone",
         empty="filler",
     )
-    modes = {module: module.training for module in task.model.modules()}
 
     def own_share() -> dict[int, Any]:
         found: dict[int, Any] = {}
@@ -45,10 +45,6 @@ def predictions(task: Task, budget: Budget, max_samples: int | None, device: str
                 advance("")
         return found
 
-    try:
-        task.model.to(accelerator.device).eval()
+    with evaluating(task.model.to(accelerator.device)):
         found = {index: result for share in gathered(together(own_share)) for index, result in share.items()}
-    finally:
-        for module, training in modes.items():
-            module.training = training
     return [found[index] for index in range(len(task.sizes))]

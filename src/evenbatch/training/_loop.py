@@ -93,7 +93,9 @@ def fit(
                 line = {"step": number, "epoch": sampler.epoch, **learner.update(batches, step.real, number, done)}
                 samples, size, stopping = summed([*_served(task, step), len(signals)])
                 line |= {"samples": int(samples), "size": size, "seconds": time.perf_counter() - clock}
-                if validation is not None and (number == total or number % (settings.evaluate_every or total) == 0):
+                if due := number == total or number % (settings.evaluate_every or total) == 0:
+                    learner.share_buffers()
+                if due and validation is not None:
                     limits = {"max_samples": settings.max_samples, "device": settings.device}
                     line["validation"] = evaluate(validation, settings.budget, **limits)  # type: ignore[arg-type]
                     _log.info("Step %d, validation: %s", number, json.dumps(line["validation"]))

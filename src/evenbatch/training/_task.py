@@ -1,5 +1,6 @@
 """What the loop asks of a task."""
 
+import math
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -51,3 +52,9 @@ class Task:
     def export(self, folder: Path) -> None:
         """Write the finished model's files into an empty folder."""
         save_model(self.model, str(folder / "model.safetensors"))
+
+
+def mean_loss(results: Sequence[tuple[float, int]]) -> dict[str, Any]:
+    """The metric of a task that predicts each sample's summed loss and its count of targets."""
+    targets = sum(count for _, count in results)
+    return {"loss": math.fsum(loss for loss, _ in results) / targets if targets else None, "targets": targets}

@@ -91,6 +91,13 @@ class Learner:
             self._schedule.step()
         return norm
 
+    def share_buffers(self) -> None:
+        """Give every rank the first one's batch norm statistics, which are the ones that are saved."""
+        if self._accelerator.num_processes > 1:
+            for name, buffer in self._model.named_buffers():
+                if name.endswith(("running_mean", "running_var")):
+                    torch.distributed.broadcast(buffer, 0)
+
     def state_dict(self, step: int) -> dict[str, Any]:
         if not all(parameter.isfinite().all() for parameter in self._parameters):
             raise _diverged("model", step)

@@ -7,7 +7,8 @@ import torch
 import transformers
 
 from evenbatch.planning._request import number, whole
-from evenbatch.tasks._pretrained import Source, load_model, load_tokenizer, seeded
+from evenbatch.tasks._pretrained import Source, load_model, load_tokenizer
+from evenbatch.tasks._weights import seeded
 from evenbatch.tasks.lm._formats import open_tokens
 from evenbatch.tasks.lm._tokenizer import BYTES, chat_text, end_of, opening_of, tokenizer_named
 from evenbatch.training._devices import accelerator_on

@@ -24,6 +24,7 @@ from evenbatch.tasks.lm._tokenizer import end_of, vocabulary_hash
 from evenbatch.tensors import concat, pad
 from evenbatch.tensors._collate import IGNORED
 from evenbatch.training import Task
+from evenbatch.training._task import mean_loss
 
 _USUAL_CONTEXT = 2048
 _log = logging.getLogger("evenbatch")
@@ -76,8 +77,7 @@ class LanguageTask(Task):
         return list(zip(sums, counts, strict=True))
 
     def metric(self, results: list[tuple[float, int]]) -> dict[str, Any]:
-        targets = sum(count for _, count in results)
-        loss = math.fsum(loss for loss, _ in results) / targets if targets else None
+        loss, targets = mean_loss(results).values()
         return {"loss": loss, "perplexity": None if loss is None else math.exp(min(loss, 700)), "targets": targets}
 
     def identity(self) -> dict[str, Any]:

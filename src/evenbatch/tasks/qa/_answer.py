@@ -8,13 +8,13 @@ import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
 from evenbatch.planning._request import whole
+from evenbatch.tasks import _defaults
 from evenbatch.tasks.qa._model import WindowTask
 from evenbatch.tasks.qa._score import scores_of
 from evenbatch.tasks.qa._squad import Question
 from evenbatch.tasks.qa._windows import Windowing
 from evenbatch.training._evaluate import predictions
 
-BUDGET = 4096  # tokens
 _CANDIDATES = 20  # spans a window
 
 
@@ -120,7 +120,7 @@ def ask(
     top: int = 3,
     answer_length: int = 30,
     unanswerable: bool = False,
-    budget: int = BUDGET,
+    budget: int = _defaults.TOKENS,
     device: str = "auto",
 ) -> list[Answer]:
     """Return the `top` answers, the best first. The other arguments are `AnswerTask`'s and `evaluate`'s."""

@@ -20,6 +20,7 @@ from torch.nn.utils import parametrize
 
 from evenbatch.tasks import _pretrained
 from evenbatch.tasks._pretrained import Source
+from evenbatch.tasks._weights import seeded
 from evenbatch.tasks.speech._alphabet import tokenizer_for
 from evenbatch.tasks.speech._convolutions import features_of
 from evenbatch.tensors import _attention
@@ -46,7 +47,7 @@ def load(model: Source, *, texts: Iterable[str] | None = None, seed: int = 0) ->
         extractor = _pretrained.load(transformers.AutoFeatureExtractor, model)
     tokenizer = None if any("_head." in name for name in missing) else _pretrained.load_tokenizer(model)
 
-    with _pretrained.seeded(seed):
+    with seeded(seed):
         if "masked_spec_embed" in missing:  # transformers leaves it as whatever the memory held
             nn.init.uniform_(network.base_model.masked_spec_embed)
         if tokenizer is None:

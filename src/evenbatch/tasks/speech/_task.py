@@ -15,6 +15,7 @@ from evenbatch.tasks.speech._alphabet import Alphabet
 from evenbatch.tasks.speech._manifest import Utterance, within, without
 from evenbatch.tasks.speech._model import Acoustics
 from evenbatch.training import Task
+from evenbatch.training._task import mean_loss
 
 _Batch = tuple[list[Tensor], list[Tensor]]
 
@@ -72,8 +73,7 @@ class SpeechTask(Task):
         return list(zip(self._losses(batch).tolist(), (max(len(labels), 1) for labels in batch[1]), strict=True))
 
     def metric(self, results: list[tuple[float, int]]) -> dict[str, Any]:
-        loss, targets = np.sum(results, axis=0).tolist()
-        return {"loss": loss / targets, "targets": int(targets)}
+        return mean_loss(results)
 
     def identity(self) -> dict[str, Any]:
         digest = hashlib.sha256()

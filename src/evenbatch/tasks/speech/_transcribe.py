@@ -14,6 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor
 
+from evenbatch.tasks import _defaults
 from evenbatch.tasks._pretrained import Source, cost_of
 from evenbatch.tasks.speech._alphabet import Alphabet
 from evenbatch.tasks.speech._audio import seconds_in
@@ -22,7 +23,6 @@ from evenbatch.tasks.speech._model import Acoustics
 from evenbatch.training import Task
 from evenbatch.training._evaluate import predictions
 
-BUDGET = 30.0  # seconds. On a CPU, more is slower, as the largest tensors no longer fit the cache.
 _WHOLE = 40  # seconds. Up to this, an utterance is one window.
 _MIDDLE, _MARGIN = 24, 2  # seconds
 
@@ -74,7 +74,13 @@ class TranscriptionTask(Task):
 
 
 def transcribe(
-    files: Sequence[Source], model: Any, extractor: Any, tokenizer: Any, *, budget: float = BUDGET, device: str = "auto"
+    files: Sequence[Source],
+    model: Any,
+    extractor: Any,
+    tokenizer: Any,
+    *,
+    budget: float = _defaults.SECONDS,
+    device: str = "auto",
 ) -> list[str]:
     """Return each audio file's transcript, in order. It does not depend on `budget`, or on the other files."""
     if isinstance(files, str | Path):

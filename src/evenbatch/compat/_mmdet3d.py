@@ -1,0 +1,152 @@
+"""The data structures and the test loop that mmdeploy takes from mmdet3d."""
+
+import json
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from accelerate.utils import send_to_device
+from mmengine.structures import BaseDataElement, InstanceData
+from torch import Tensor
+
+from evenbatch._files import write_whole
+from evenbatch.tasks import lidar
+from evenbatch.tasks.lidar._detect import boxes_in, check_result_folder, finite_points, pillars_of, write_objects
+from evenbatch.tasks.lidar._frames import Scans
+from evenbatch.tasks.lidar._pickles import plain_values
+from evenbatch.tasks.lidar._pillars import padded, unpadded
+from evenbatch.tasks.lidar._pipeline import dataset_of
+from evenbatch.tasks.lidar._runtime import INPUTS
+from evenbatch.tasks.lidar._score import labels_of, scored
+from evenbatch.training._progress import progress
+
+
+@dataclass(frozen=True)
+class LiDARInstance3DBoxes:
+    tensor: Tensor  # rows of x, y and z at the middle of the bottom, length, width, height and yaw
+
+    def __len__(self) -> int:
+        return len(self.tensor)
+
+    def __getitem__(self, chosen: Any) -> "LiDARInstance3DBoxes":
+        return LiDARInstance3DBoxes(self.tensor[chosen].view(-1, 7))
+
+    @classmethod
+    def cat(cls, boxes: Sequence["LiDARInstance3DBoxes"]) -> "LiDARInstance3DBoxes":
+        return cls(torch.cat([one.tensor for one in boxes]))
+
+    def to(self, *arguments: Any, **options: Any) -> "LiDARInstance3DBoxes":
+        return LiDARInstance3DBoxes(self.tensor.to(*arguments, **options))
+
+    def cpu(self) -> "LiDARInstance3DBoxes":
+        return self.to("cpu")
+
+    @property
+    def bottom_center(self) -> Tensor:
+        return self.tensor[:, :3]
+
+    @property
+    def gravity_center(self) -> Tensor:
+        return self.bottom_center + self.dims * self.tensor.new_tensor([0, 0, 0.5])
+
+    @property
+    def dims(self) -> Tensor:
+        return self.tensor[:, 3:6]
+
+    @property
+    def yaw(self) -> Tensor:
+        return self.tensor[:, 6]
+
+
+class Detector:
+    """mmengine's two steps, for either kind of model."""
+
+    config: lidar.Config
+
+    def data_preprocessor(self, data: Mapping[str, Any], training: bool = False) -> dict[str, Any]:
+        scans = data["inputs"]["points"]
+        pillars = pillars_of([points.cpu().numpy() for points in scans], self.config, training)
+        parts = padded(pillars, self.config._architecture.grid.places), pillars.counts, pillars.coors
+        voxels = {name: part.to(scans[0].device) for name, part in zip(INPUTS, parts, strict=True)}
+        return {**data, "inputs": {"points": scans, "voxels": voxels}}
+
+    @torch.no_grad()
+    def test_step(self, data: Mapping[str, Any]) -> list[Any]:
+        """Return each scan's data sample, with its `pred_instances_3d`."""
+        model: Any = self
+        inputs, samples = data["inputs"], data["data_samples"]
+        if "voxels" in inputs:
+            voxels, counts, coors = (inputs["voxels"][name] for name in INPUTS)
+            pillars = unpadded(voxels, counts, coors, len(samples))
+        else:
+            pillars = pillars_of([points.cpu().numpy() for points in inputs["points"]], self.config)
+        device, results = next(model.parameters(), torch.empty(0)).device, [sample.clone() for sample in samples]
+        for result, found in zip(results, boxes_in(send_to_device(pillars, device), model), strict=True):
+            result.pred_instances_3d = InstanceData(
+                bboxes_3d=LiDARInstance3DBoxes(torch.from_numpy(found.boxes).float()),
+                scores_3d=torch.from_numpy(found.scores).float(),
+                labels_3d=torch.tensor([self.config.classes.index(name) for name in found.labels], dtype=torch.int64),
+            )
+        return results
+
+
+def packed(scans: Sequence[Any], config: lidar.Config, device: str) -> dict[str, Any]:
+    points = [torch.tensor(finite_points(scan, config), device=device) for scan in scans]
+    facts = ({"lidar_path": str(scan)} if isinstance(scan, str | os.PathLike) else {} for scan in scans)
+    return {"inputs": {"points": points}, "data_samples": [BaseDataElement(metainfo=known) for known in facts]}
+
+
+@dataclass(frozen=True)
+class DeployTestRunner:
+    model: Any
+    work_dir: Path
+    _log_file: str | os.PathLike[str] | None
+    _document: dict[str, Any]
+    _device: str
+
+    def test(self) -> dict[str, float]:
+        """Return AP40 under mmdet3d's keys. `work_dir` gets `metrics.json`, and KITTI's files in `results`."""
+        config, frames = lidar.read_config(self._document), _frames_of(dataset_of(self._document, "test"))
+        scans, labels, results = Scans(frames, config, config._reading.camera_view), labels_of(frames), []
+        check_result_folder(self.work_dir / "results", frames)
+        scans.pillars(training=False)
+        with progress("Testing", 0, len(frames)) as advance:
+            for index, camera in enumerate(scans.cameras):
+                found = self.model.test_step(packed([lidar.Scan(scans.points(index))], config, self._device))
+                found = found[0].pred_instances_3d
+                scores, boxes = (part.double().cpu().numpy() for part in (found.scores_3d, found.bboxes_3d.tensor))
+                names = [config.classes[label] for label in found.labels_3d.tolist()]
+                results.append(camera.objects_of(lidar.Detections(names, scores, boxes, 0, 0)))
+                advance("")
+        metrics = {
+            f"Kitti metric/pred_instances_3d/KITTI/{name}_{view.upper()}_AP40_{level}_strict": value
+            for name, views in scored(labels, results, config.classes)["ap40"].items()
+            for view, levels in views.items()
+            for level, value in levels.items()
+        }
+        write_objects(self.work_dir / "results", frames, results)
+        write_whole(self.work_dir / "metrics.json", json.dumps(metrics, indent=2).encode())
+        if self._log_file is not None:
+            with Path(self._log_file).open("a", encoding="utf-8") as log:
+                log.write(json.dumps(metrics) + "\n")
+        return metrics
+
+
+def _frames_of(dataset: Mapping[str, Any]) -> list[lidar.Frame]:
+    if not dataset.get("data_root") or dataset.get("type", "KittiDataset").rpartition(".")[2] != "KittiDataset":
+        raise ValueError("test_dataloader.dataset is not a KittiDataset with a data_root. Set that to a KITTI folder.")
+    root = Path(dataset["data_root"])
+    folder = root / Path((dataset.get("data_prefix") or {}).get("pts") or "velodyne").parent
+    if not dataset.get("ann_file"):
+        return lidar.read_frames(folder)
+    if (listing := root / dataset["ann_file"]).suffix.lower() != ".pkl":
+        return lidar.read_frames(folder, listing)
+    with listing.open("rb") as stream:
+        try:
+            names = [entry["lidar_points"]["lidar_path"] for entry in plain_values(stream)["data_list"]]
+        except Exception:  # a damaged pickle may raise anything
+            raise ValueError(f"{listing} is not mmdet3d's infos. Set ann_file to a list such as val.txt.") from None
+    return lidar.read_frames(folder, names)

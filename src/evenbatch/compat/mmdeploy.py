@@ -1,0 +1,167 @@
+"""mmdeploy's names for voxel detection on ONNX Runtime, over `evenbatch.tasks.lidar`. docs/migrating.md compares."""
+
+import os
+from collections.abc import Mapping, Sequence
+from enum import Enum
+from pathlib import Path
+from typing import Any
+
+from evenbatch.tasks import lidar  # isort: skip - first, so that a missing package names this extra
+
+import mmengine
+import torch
+from torch import Tensor
+
+from evenbatch._reading._text import named
+from evenbatch.compat._mmdet3d import DeployTestRunner, Detector, packed
+from evenbatch.compat._refuse import refuse
+from evenbatch.tasks.lidar._config import check_same_model
+from evenbatch.tasks.lidar._documents import read_document
+from evenbatch.tasks.lidar._model import load_weights
+from evenbatch.tasks.lidar._network import PointPillars
+from evenbatch.tasks.lidar._runtime import INPUTS, OUTPUTS, Exported, Session
+from evenbatch.tasks.lidar._section import Section
+
+__all__ = [
+    "Base3DDetector",
+    "Codebase",
+    "ORTWrapper",
+    "VoxelDetection",
+    "VoxelDetectionModel",
+    "build_task_processor",
+    "import_codebase",
+    "load_config",
+]
+
+_File = str | os.PathLike[str]
+
+
+class Codebase(Enum):
+    MMDET3D = "mmdet3d"
+
+
+def import_codebase(codebase_type: Codebase | str, custom_module_list: Sequence[str] = ()) -> None:
+    """There is nothing to register, so this only refuses what is not supported."""
+    if getattr(codebase_type, "value", codebase_type) != Codebase.MMDET3D.value:
+        raise ValueError(f"The codebase {codebase_type} is not supported. Pass Codebase.MMDET3D.")
+    refuse("import_codebase", {"custom_module_list": list(custom_module_list) or None})
+
+
+def load_config(*args: Any) -> list[Any]:
+    """Return a list, with an `mmengine.Config` for each file. A config that is loaded already is passed on."""
+    if not args or not all(isinstance(one, str | os.PathLike | dict | mmengine.Config) for one in args):
+        raise TypeError(f"load_config was given {args!r}. Pass file names, dicts or mmengine Configs.")
+    return [mmengine.Config(read_document(Path(one))) if isinstance(one, str | os.PathLike) else one for one in args]
+
+
+class ORTWrapper:
+    """An ONNX file, called with a dict of tensors. An output's name matches with or without a final 0."""
+
+    _config: lidar.Config | None = None  # the file's own
+
+    def __init__(self, onnx_file: _File, device: str = "cpu", output_names: Sequence[str] | None = None) -> None:
+        place = torch.device(device)
+        self._session = Session(Path(onnx_file), output_names, None if place.type == "cpu" else place.index or 0)
+        self._config = self._session.config
+
+    def __call__(self, inputs: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        return self.forward(inputs)
+
+    def forward(self, inputs: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        return self._session(inputs)
+
+
+class Base3DDetector(Detector, PointPillars):
+    """The PyTorch model, with the names of mmdet3d's weights."""
+
+
+class VoxelDetectionModel(Detector, Exported):
+    """An exported file with its pre- and postprocessing. `build_backend_model` makes it."""
+
+    @property
+    def wrapper(self) -> Any:
+        return self._run
+
+    def test_step(self, data: Mapping[str, Any]) -> list[Any]:
+        check_same_model(self.config, self.wrapper._config)
+        return super().test_step(data)
+
+
+class VoxelDetection:
+    """The task processor. `build_task_processor` makes it."""
+
+    def __init__(self, model_cfg: Any, deploy_cfg: Any, device: str) -> None:
+        self.model_cfg, self.deploy_cfg = load_config(model_cfg, deploy_cfg)
+        self.device, self._names = device, _names_in(_plain(self.deploy_cfg))
+        self._config()
+
+    def build_pytorch_model(
+        self, model_checkpoint: _File | None = None, cfg_options: Mapping[str, Any] | None = None, **kwargs: Any
+    ) -> Base3DDetector:
+        """With no checkpoint, the weights are random."""
+        refuse("build_pytorch_model", {"cfg_options": cfg_options, **kwargs})
+        model = Base3DDetector(self._config())
+        if model_checkpoint is not None:
+            load_weights(model, Path(model_checkpoint))
+        return model.to(self.device).eval()
+
+    def build_backend_model(self, model_files: Sequence[_File], **kwargs: Any) -> VoxelDetectionModel:
+        kwargs.pop("data_preprocessor_updater", None)  # mmdeploy ignores it too, for this task
+        refuse("build_backend_model", kwargs)
+        if isinstance(model_files, str) or len(model_files) != 1:
+            raise ValueError(f"model_files is {model_files!r}. Pass a list of one .onnx file.")
+        wrapper = ORTWrapper(model_files[0], self.device, self._names[1])
+        return VoxelDetectionModel(wrapper, self._config(), *self._names).eval()
+
+    def create_input(
+        self, pcd: Any, input_shape: Sequence[int] | None = None, data_preprocessor: Any = None
+    ) -> tuple[dict[str, Any], Any]:
+        """Return what `test_step` takes, and its inputs. With a model's `data_preprocessor`, those are the network's.
+
+        `pcd` is a file or an array, or a list of them.
+        """
+        refuse("create_input", {"input_shape": input_shape})
+        data = packed(pcd if isinstance(pcd, list | tuple) else [pcd], self._config(), self.device)
+        if data_preprocessor is None:
+            return data, data["inputs"]
+        data = data_preprocessor(data, False)
+        return data, [data["inputs"]["voxels"][name] for name in INPUTS]
+
+    def build_test_runner(
+        self,
+        model: Any,
+        work_dir: _File,
+        log_file: _File | None = None,
+        wait_time: int = 0,
+        interval: int = 1,
+        **kwargs: Any,
+    ) -> DeployTestRunner:
+        """`model` is anything with a `test_step`. No data is opened before `test()`."""
+        refuse("build_test_runner", kwargs)  # wait_time and interval are for `show`, which is refused
+        return DeployTestRunner(model, Path(work_dir), log_file, _plain(self.model_cfg), self.device)
+
+    def update_data_preprocessor(self, data_preprocessor: Any) -> Any:
+        return data_preprocessor
+
+    def _config(self) -> lidar.Config:
+        """Read anew each time, as callers edit `model_cfg` in place."""
+        return lidar.read_config(_plain(self.model_cfg))
+
+
+def build_task_processor(model_cfg: Any, deploy_cfg: Any, device: str) -> VoxelDetection:
+    return VoxelDetection(model_cfg, deploy_cfg, device)
+
+
+def _plain(config: Any) -> dict[str, Any]:
+    return config.to_dict() if isinstance(config, mmengine.Config | mmengine.ConfigDict) else config
+
+
+def _names_in(deploy: dict[str, Any]) -> tuple[list[str], list[str]]:
+    """The file's inputs and outputs."""
+    with named("The deploy config"):
+        whole = Section("deploy_cfg", deploy)
+        whole.part("backend_config").choice("type", "onnxruntime")
+        whole.part("codebase_config").fixed(type="mmdet3d", task="VoxelDetection", model_type="end2end")
+        onnx = whole.part("onnx_config", default=whole.take("ir_config", {}))
+        inputs = onnx.listed("input_names", onnx.take("input_names", INPUTS), 3)
+        return inputs, onnx.listed("output_names", onnx.take("output_names", OUTPUTS), 3)

@@ -1,0 +1,22 @@
+"""What all tasks do to get a model's weights: draw them from a seed, or take them from a run."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import torch
+
+from evenbatch.training._run import SETTINGS
+
+
+@contextmanager
+def seeded(seed: int) -> Iterator[None]:
+    """Draw new weights from `seed`, and leave the caller's generator as it was."""
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(seed % 2**63)
+        yield
+
+
+def check_finished(folder: Path) -> None:
+    if (folder / SETTINGS).exists() and not (folder / "config.json").exists():
+        raise ValueError(f"{folder} is a run that has not finished. Run its train command again to finish it.")

@@ -1,0 +1,90 @@
+"""Read a config file and its `_base_` files with mmengine. A `.py` config is a program, and is run.
+
+mmengine reads only plain UTF-8, follows a loop of bases for ever, and lets YAML call any function. So it is given
+checked copies, laid out as the originals are.
+"""
+
+import ast
+import os
+import tempfile
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import mmengine
+import yaml
+
+from evenbatch._reading._records import document_of
+from evenbatch._reading._text import Fault, checked_text, opened, text_of
+
+_MOST_FILES, _MOST_CHARACTERS, _MOST_VALUES = 100, 1 << 22, 1 << 20
+
+
+def read_document(path: Path) -> dict[str, Any]:
+    with tempfile.TemporaryDirectory() as folder:
+        copy = _copied(Path(os.path.abspath(path)), Path(folder), [])  # noqa: PTH100 - mmengine follows no links
+        try:
+            return mmengine.Config.fromfile(copy, import_custom_modules=False, lazy_import=False).to_dict()
+        except Exception as error:  # a program may raise anything
+            reason = f"{type(error).__name__}: {str(error).replace(folder, '')}"
+            raise ValueError(f"{path} cannot be read as a config ({reason}). Correct it.") from None
+
+
+def _copied(path: Path, root: Path, seen: list[Path]) -> Path:
+    suffix = path.suffix.lower()
+    with opened(path) as stream:
+        if suffix not in (".py", ".json", ".yaml", ".yml"):
+            raise Fault("a config ends in .py, .json, .yaml or .yml. Name one of those.")
+        if len(seen) >= _MOST_FILES:
+            raise Fault(f"_base_ leads in a loop, or to over {_MOST_FILES} files. Remove a base.")
+        if len(text := text_of(stream).read(_MOST_CHARACTERS)) == _MOST_CHARACTERS:
+            raise Fault(f"a config may have {_MOST_CHARACTERS:,} characters. Check that this is one.")
+        bases = _bases(checked_text(text, 1, "lines"), suffix)
+    copy = root / path.relative_to(path.anchor).with_suffix(suffix)
+    copy.parent.mkdir(parents=True, exist_ok=True)
+    copy.write_text(text, encoding="utf-8")
+    seen.append(path)
+    for base in bases:
+        if "::" in base:
+            raise ValueError(f"{path}: the base {base} is inside another package. Give its path instead.")
+        _copied(Path(os.path.normpath(path.parent / base)), root, seen)
+    return copy
+
+
+def _bases(text: str, suffix: str) -> list[str]:
+    if suffix == ".py":
+        bases = _python_bases(text)
+    else:
+        document = document_of(iter([text])) if suffix == ".json" else _yaml(text)
+        if not isinstance(document, dict):
+            raise Fault("this is not a mapping of settings. Name an mmdet3d config.")
+        bases = document.get("_base_", [])
+    bases = bases if isinstance(bases, list) else [bases]
+    if not all(isinstance(base, str) for base in bases):
+        raise Fault("_base_ is not a path or a list of paths. Correct it.")
+    return bases
+
+
+def _python_bases(text: str) -> Any:
+    try:
+        for line in ast.parse(text).body:
+            if isinstance(line, ast.Assign) and getattr(line.targets[0], "id", "") == "_base_":
+                return ast.literal_eval(line.value)
+    except SyntaxError as error:
+        raise Fault(f"this is not valid Python ({error.msg}). Correct it.", f"line {error.lineno or 1}") from None
+    except (ValueError, RecursionError):
+        return None
+    return []
+
+
+def _yaml(text: str) -> Any:
+    try:
+        document = yaml.full_load(text)  # it knows the tuples that mmengine writes, and calls nothing
+    except (yaml.YAMLError, RecursionError) as error:
+        raise Fault(f"this is not plain, valid YAML ({' '.join(str(error).split())}). Correct it.") from None
+    values = [document]
+    for value in values:  # aliases let a small file stand for a vast one
+        values += value.values() if isinstance(value, Mapping) else value if isinstance(value, list | tuple) else ()
+        if len(values) > _MOST_VALUES:
+            raise Fault(f"a config may have {_MOST_VALUES:,} values. Use fewer aliases.")
+    return document

@@ -1,0 +1,92 @@
+"""A small PointPillars config, and made-up KITTI folders of cars on a flat road."""
+
+import math
+
+import numpy as np
+import torch
+
+from evenbatch.tasks import lidar
+from evenbatch.training import Settings, evaluate, fit
+
+RANGE, CELL = [0, -12, -3, 24, 12, 1], [0.5, 0.5, 4]
+CALIB = "P2: 700 0 620 0 0 700 180 0 0 0 1 0\nR0_rect: 1 0 0 0 1 0 0 0 1\nTr_velo_to_cam: 0 -1 0 0 0 0 -1 0 1 0 0 0\n"
+
+
+def document(**changes):
+    """`changes` are paths into the model, such as `voxel_encoder__legacy`."""
+    where = {"point_cloud_range": RANGE, "voxel_size": CELL}
+    matcher = {"type": "Max3DIoUAssigner", "iou_calculator": {"type": "BboxOverlapsNearest3D"}}
+    model = {
+        "type": "VoxelNet",
+        "data_preprocessor": {"voxel": True, "voxel_layer": {**where, "max_num_points": 6, "max_voxels": [900, 999]}},
+        "voxel_encoder": {"type": "PillarFeatureNet", "feat_channels": [8], **where},
+        "middle_encoder": {"type": "PointPillarsScatter", "in_channels": 8, "output_shape": [48, 48]},
+        "backbone": {"in_channels": 8, "out_channels": [16, 16], "layer_nums": [2, 1], "layer_strides": [2, 2]},
+        "neck": {"in_channels": [16, 16], "out_channels": [8, 8], "upsample_strides": [1, 2]},
+        "bbox_head": {
+            "num_classes": 2,
+            "feat_channels": 16,
+            "assign_per_class": True,
+            "anchor_generator": {
+                "type": "AlignedAnchor3DRangeGenerator",
+                "ranges": [[0, -12, -1.7, 24, 12, -1.7]],
+                "sizes": [[3.9, 1.6, 1.5], [1.8, 0.7, 1.7]],
+            },
+            "loss_cls": {"type": "mmdet.FocalLoss", "use_sigmoid": True},
+        },
+        "train_cfg": {"assigner": [{**matcher, "pos_iou_thr": 0.55, "neg_iou_thr": 0.4, "min_pos_iou": 0.2}] * 2},
+        "test_cfg": {"nms_pre": 60, "nms_thr": 0.01, "score_thr": 0.1, "max_num": 20},
+    }
+    for path, value in changes.items():
+        *parents, last = path.split("__")
+        part = model
+        for parent in parents:
+            part = part[parent]
+        part[last] = value
+    return {"class_names": ["Car", "Cyclist"], "model": model}
+
+
+def model(**changes):
+    """Random weights and statistics, which give some boxes."""
+    made, generator = lidar.load(None, lidar.read_config(document(**changes))), torch.Generator().manual_seed(1)
+    for name, tensor in made.state_dict().items():
+        if tensor.ndim == 1 or name.startswith("bbox_head"):
+            tensor += (torch.rand(tensor.shape, generator=generator) - 0.4) * 0.4
+    made.bbox_head.conv_cls.bias.data += 2.5
+    return made
+
+
+def scan(seed):
+    """The points, and the cars' boxes."""
+    rng = np.random.default_rng(seed)
+    places = np.array([[10, -3], [14, 4], [19, -5]]) + rng.uniform(-1, 1, (3, 2))
+    boxes = np.array([[x, y, -1.7, 3.9, 1.6, 1.5, rng.uniform(-0.3, 0.3)] for x, y in places])
+    parts = [rng.uniform([-2, -13, -1.7], [25, 13, -1.7], (rng.integers(100, 900), 3))]
+    for x, y, z, *size, yaw in boxes:
+        along, across, up = (rng.uniform([-0.5, -0.5, 0], [0.5, 0.5, 1], (200, 3)) * size).T
+        flat = complex(x, y) + (along + 1j * across) * np.exp(1j * yaw)
+        parts.append(np.column_stack([flat.real, flat.imag, z + up]))
+    points = np.concatenate(parts)
+    return np.column_stack([points, rng.random(len(points))]).astype(np.float32), boxes
+
+
+def folder(root, frames=4):
+    for part in ("velodyne", "calib", "label_2"):
+        (root / part).mkdir(parents=True)
+    for frame in range(frames):
+        points, boxes = scan(frame)
+        points.tofile(root / f"velodyne/{frame:06}.bin")
+        (root / f"calib/{frame:06}.txt").write_text(CALIB)
+        lines = []
+        for x, y, z, length, width, height, yaw in boxes:
+            pictured = f"{620 - 700 * (y + 1) / x} 185 {620 - 700 * (y - 1) / x} {180 - 700 * z / (x - 2)}"
+            lines.append(f"Car 0 0 0 {pictured} {height} {width} {length} {-y} {-z} {x} {-yaw - math.pi / 2}\n")
+        (root / f"label_2/{frame:06}.txt").write_text("".join(lines))
+    return root
+
+
+def train(root, out, steps):
+    frames, trained = lidar.read_frames(root), lidar.load(None, lidar.read_config(document()))
+    task = lidar.PillarTask(frames, trained, augment=False)
+    fit(task, Settings(out=out, budget=3000, max_samples=2, steps=steps, lr=2e-2, device="cpu"))
+    return evaluate(lidar.DetectionTask(frames, trained), 3000, device="cpu")

@@ -1,0 +1,96 @@
+import json
+
+import pytest
+import streets
+import yaml
+
+from evenbatch.tasks import lidar
+
+LOAD = {"type": "LoadPointsFromFile", "coord_type": "LIDAR", "load_dim": 4, "use_dim": 4}
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_python_json_and_yaml_read_alike_through_their_bases(tmp_path, encoding):
+    texts = {
+        "base/model.json": json.dumps(streets.document(), indent=1),
+        "base/more.yaml": yaml.safe_dump({"_base_": "model.json", "model": {"test_cfg": {"max_num": 7}}}),
+        "mine/last.PY": "_base_ = ['../base/more.yaml']  # é\nmodel = dict(voxel_encoder=dict(legacy=1 > 2))\n",
+    }
+    for name, text in texts.items():
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        (tmp_path / name).write_text(text, encoding=encoding, newline="\r\n")
+    found = lidar.read_config(tmp_path / "mine/last.PY")
+    wanted = streets.document(test_cfg__max_num=7, voxel_encoder__legacy=False)
+    assert json.loads(found._stored) == json.loads(lidar.read_config(wanted)._stored)
+    assert (found._selection.most_boxes, found._architecture.encoder.legacy) == (7, False)
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "words"),
+    [
+        ("a.py", "_base_ = 'a.py'", "loop"),
+        ("a.py", "x = 1\nmodel = (", "line 2: this is not valid Python"),
+        ("a.py", "model = undefined", "NameError"),
+        ("a.py", "_base_ = ['mmdet3d::x.py']", "another package"),
+        ("a.json", '{\n"model": }', "line 2: this is not valid JSON"),
+        ("a.json", "[]", "not a mapping"),
+        ("a.json", "{}", "no model"),
+        ("a.yaml", "model: !!python/object/apply:os.mkdir [ran]", "not plain, valid YAML"),
+        ("a.yaml", "a: &a [*a, *a]", "fewer aliases"),
+        ("a.txt", "", "ends in .py"),
+    ],
+)
+def test_a_bad_file_is_named_with_its_cause(tmp_path, monkeypatch, name, text, words):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / name).write_text(text)
+    with pytest.raises(ValueError, match=f"(?s){name}.*{words}"):
+        lidar.read_config(name)
+    assert not (tmp_path / "ran").exists()
+
+
+@pytest.mark.parametrize(
+    ("path", "value"),
+    [
+        ("type", "CenterPoint"),
+        ("roi_head", {}),
+        ("voxel_encoder__type", "HardVFE"),
+        ("backbone__dilations", [1, 2]),
+        ("backbone__layer_nums", [10**9, 1]),
+        ("backbone__norm_cfg", {"type": "GN"}),
+        ("neck__upsample_strides", [1, 4]),
+        ("data_preprocessor__voxel_type", "dynamic"),
+        ("data_preprocessor__voxel_layer__voxel_size", [0.5, 0.5, 1]),
+        ("data_preprocessor__voxel_layer__voxel_size", [0.001, 0.001, 4]),
+        ("middle_encoder__output_shape", [40, 48]),
+        ("bbox_head__use_direction_classifier", False),
+        ("bbox_head__anchor_generator__custom_values", [0, 0]),
+        ("bbox_head__loss_cls__type", "mmdet.CrossEntropyLoss"),
+        ("test_cfg__nms_thr", "high"),
+    ],
+)
+def test_what_would_be_ignored_is_refused_by_name(path, value):
+    with pytest.raises(ValueError, match=f"model.{path.replace('__', '.')}"):
+        lidar.read_config(streets.document(**{path: value}))
+
+
+@pytest.mark.parametrize(
+    ("extra", "words"),
+    [
+        ({"test_pipeline": [LOAD, {"type": "LoadPointsFromMultiSweeps"}]}, "LoadPointsFromMultiSweeps"),
+        ({"test_pipeline": [{**LOAD, "use_dim": 3}]}, "use_dim"),
+        ({"test_pipeline": [{"type": "MultiScaleFlipAug3D", "flip": True, "transforms": []}]}, "flip"),
+        ({"class_names": ["Car"]}, "same 2 names"),
+        ({"metainfo": {"classes": ["Cyclist", "Car"]}}, "same 2 names"),
+    ],
+)
+def test_so_are_pipelines_and_classes_that_do_not_fit(extra, words):
+    with pytest.raises(ValueError, match=words):
+        lidar.read_config(streets.document() | extra)
+
+
+def test_the_built_in_config_is_mmdet3ds_and_has_its_names_and_shapes(data):
+    ours, theirs = lidar.read_config(), lidar.read_config(data / "pointpillars/kitti.json")
+    for part in ("classes", "_architecture", "_selection", "_objective"):
+        assert getattr(ours, part) == getattr(theirs, part)
+    shapes = {name: list(tensor.shape) for name, tensor in lidar.load(None, theirs).state_dict().items()}
+    assert shapes == json.loads((data / "pointpillars/kitti.shapes.json").read_text())
