@@ -90,15 +90,15 @@ def _stand_in():
 
 
 def learning():
-    yield "narrow model", "steps", "scans a second", "cars found, of 11", "their mean IoU", "other cars over 0.3"
+    yield "narrow model", "steps", "cars found, of 11", "their mean IoU", "other cars over 0.3"
     frames = lidar.read_frames(corpora.folder().parent / "kitti")
     for augment, steps in ((False, 150), (True, 1200)):
         model = lidar.load(None, _file("narrow.json"))
         settings = Settings(budget=48_000, max_samples=6, steps=steps, lr=3e-3)
-        result = fit(lidar.PillarTask(frames, model, augment=augment), settings)
+        fit(lidar.PillarTask(frames, model, augment=augment), settings)
         overlaps, others = found_cars(frames, model)
-        found, speed = overlaps > 0.5, f"{result.samples / result.seconds:.1f}"
-        yield "augmented" if augment else "plain", steps, speed, found.sum(), f"{overlaps[found].mean():.2f}", others
+        found = overlaps[overlaps > 0.5]
+        yield "augmented" if augment else "plain", steps, len(found), f"{found.sum() / max(len(found), 1):.2f}", others
 
 
 def found_cars(frames, model):

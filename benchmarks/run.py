@@ -13,6 +13,7 @@ import pillars
 import quality
 import speed
 import spoken
+import trainers
 
 TABLES = {
     table.__name__: table
@@ -21,7 +22,7 @@ TABLES = {
         *(language.fine_tuning, language.windows, spoken.transcription, spoken.speech_training),
         *(answering.reading, answering.features, answering.accuracy),
         *(pillars.voxels, pillars.detection, pillars.learning),
-        *(balancing.assignment, balancing.exchange),
+        *(balancing.assignment, balancing.exchange, trainers.libraries, trainers.calibration),
     )
 }
 

@@ -1,9 +1,11 @@
 """Start real processes."""
 
 import contextlib
+import io
 import multiprocessing
 import os
 import pickle
+import runpy
 import socket
 import subprocess
 import sys
@@ -23,9 +25,9 @@ def torchrun(ranks, *arguments, **options):
 
 
 def start(job, *arguments, rank=None, ranks=1, port=None):
-    """Start `job`, a function of a module beside this one, in a process forked from one that has PyTorch loaded."""
+    """Start `job`, a function of a module beside this one, forked from a process that has the libraries loaded."""
     context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["evenbatch.training", "torch._dynamo", "transformers.modeling_utils"])
+    context.set_forkserver_preload(["evenbatch.training", "torch._dynamo", "trl.trainer.sft_trainer", "lightning"])
     place = {"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": ranks, "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": port}
     receiver, sender = context.Pipe(duplex=False)
     process = context.Process(target=_run, args=(job, arguments, {} if rank is None else place, sender))
@@ -72,3 +74,12 @@ def _run(job, arguments, place, sender):
 def _free_port():
     with socket.create_server(("127.0.0.1", 0)) as free:
         return free.getsockname()[1]
+
+
+def script(path, *arguments):
+    """A job that runs a script as `python` would, and returns what it printed."""
+    sys.argv, sys.path[:0] = [str(path), *map(str, arguments)], [str(path.parent)]
+    multiprocessing.set_start_method("fork", force=True)
+    with contextlib.redirect_stdout(io.StringIO()) as printed:
+        runpy.run_path(str(path), run_name="__main__")
+    return printed.getvalue()

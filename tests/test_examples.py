@@ -1,7 +1,8 @@
 from pathlib import Path
 
+import pytest
 import torch
-from launch import torchrun
+from launch import on_ranks, script, torchrun
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
 
@@ -13,11 +14,18 @@ def test_the_own_loop_learns_and_resumes(tmp_path):
     saved = torch.load(checkpoint, weights_only=True)
     nothing = {"served": "A" * 34 + "==", "next": "", "taken": 0, "step": 0}  # wind back to the start of the last epoch
     torch.save(saved | {"sampler": saved["sampler"] | nothing}, checkpoint)
-    resumed = torchrun(2, EXAMPLES / "own_loop.py", checkpoint).stdout.splitlines()
+    resumed = on_ranks(2, script, EXAMPLES / "own_loop.py", checkpoint)[0].splitlines()
     assert len(resumed) == len(losses) / 2
     assert float(resumed[0].split()[-1]) < losses[0] / 2
 
 
 def test_the_vision_language_model_learns():
-    losses = [float(line.split()[-1]) for line in torchrun(2, EXAMPLES / "vision_language.py").stdout.splitlines()]
+    losses = [float(line.split()[-1]) for line in on_ranks(2, script, EXAMPLES / "vision_language.py")[0].splitlines()]
     assert losses[-1] < losses[0] / 3
+
+
+@pytest.mark.parametrize("library", ["trainer", "accelerate", "lightning", "torchdata"])
+def test_each_librarys_example_learns_and_resumes(library, tmp_path):
+    for _ in range(2):
+        for printed in on_ranks(2, script, EXAMPLES / f"with_{library}.py", tmp_path / "run"):
+            assert float(printed.split()[-1]) < 2.5  # it starts at 5.5

@@ -26,6 +26,15 @@ class Place:
                 f"{now[0]} of {now[1]}. Build it after init_process_group, or pass rank and ranks."
             )
 
+    def check_not_sharded_by(self, caller: object, batches: int) -> None:
+        """`accelerator.prepare` wraps a batch sampler without a word to it, so the caller is the only evidence."""
+        shards = getattr(caller, "num_processes", 1) if type(caller).__name__ == "BatchSamplerShard" else 1
+        if shards > 1 and (self.ranks > 1 or batches % shards):
+            raise RuntimeError(
+                "accelerator.prepare shards this sampler's batches again, which would lose or repeat samples. Do not "
+                "prepare its loader, or use evenbatch.integrations.accelerate.prepare."
+            )
+
     def check_all_hold(self, facts: dict[str, object]) -> None:
         """Raise on every rank unless all hold the same `facts`, and each has a shard of its own.
 

@@ -1,5 +1,6 @@
 """Serve one rank's batches of a plan, and remember which samples the finished steps have served."""
 
+import sys
 import warnings
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -107,6 +108,11 @@ class BatchSampler:
         return self._epoch.plan
 
     @property
+    def sampler(self) -> Self:
+        """This sampler. Lightning calls `set_epoch` on `batch_sampler.sampler`."""
+        return self
+
+    @property
     def remaining(self) -> int:
         """How many batches a pass yields: fewer than `len(self)` only in a resumed epoch."""
         return (len(self.plan) - self._epoch.start) * self._accumulate
@@ -117,6 +123,7 @@ class BatchSampler:
 
     def __iter__(self) -> Iterator[list[int]]:
         self._place.check_still_true()
+        self._place.check_not_sharded_by(sys._getframe(1).f_locals.get("self"), len(self))
         return _Pass(self)
 
     def set_epoch(self, epoch: int) -> None:
@@ -140,7 +147,7 @@ class BatchSampler:
             raise ValueError("The loader has in_order=False, which mixes up the steps. Build it with in_order=True.")
         batches = iter(loader)  # comes first, because a StatefulDataLoader loads its state here
         epoch, ranks, remaining = self._epoch, self.ranks, self.remaining
-        self._place.check_all_hold({"epoch": epoch.number, "plan": epoch.digest, "position": epoch.start})
+        self._check_ranks_agree()
         epoch.stepped, epoch.stepping = 0, True
         try:
             for step in range(epoch.start, len(epoch.plan)):
@@ -177,6 +184,15 @@ class BatchSampler:
         saved = read_state(state, len(self._request.sizes), self._fingerprint)
         self._follow(resumed(self._request, saved, self._epoch))
         self._loaded_epoch = saved.epoch
+
+    def _check_ranks_agree(self) -> None:
+        epoch = self._epoch
+        self._place.check_all_hold({"epoch": epoch.number, "plan": epoch.digest, "position": epoch.start})
+
+    def _samples_in(self, turn: int) -> int:
+        """The count in a batch of this pass. A filler has none."""
+        batch = self._epoch.start * self.plan.slots + turn * self.ranks + self.rank
+        return int(self.plan.offsets[batch + 1] - self.plan.offsets[batch])
 
     def _follow(self, epoch: Epoch) -> None:
         plan = epoch.plan

@@ -92,7 +92,7 @@ def evaluate(
 @app.command()
 def ask(
     question: Annotated[str, typer.Argument(metavar="QUESTION", help="What to find.")],
-    context: Annotated[Path, typer.Option(metavar="FILE", help="A text file of any length.")],
+    context: Annotated[Path, typer.Option(metavar="FILE", help="A text file, of up to 16 million characters.")],
     model: options.ModelOption,
     top: Annotated[int, typer.Option(metavar="N", help="How many answers to give.")] = 3,
     budget: _Budget = defaults.TOKENS,

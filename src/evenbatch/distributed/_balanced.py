@@ -3,6 +3,7 @@
 import warnings
 from collections.abc import Callable, Iterator
 from dataclasses import replace
+from itertools import chain
 from typing import Any, Self
 
 import numpy as np
@@ -32,7 +33,7 @@ class Balanced(nn.Module):
 
     _encoder: Any
 
-    def __init__(self, encoder: nn.Module, cost: ItemCost = None, group: Any = None) -> None:
+    def __init__(self, encoder: nn.Module, cost: ItemCost = None, group: Any = None, *, _rows: bool = False) -> None:
         super().__init__()
         if not isinstance(encoder, nn.Module) or not (cost is None or callable(cost)):
             raise TypeError("Pass a torch.nn.Module as encoder, and an evenbatch.Cost or a function as cost.")
@@ -41,7 +42,7 @@ class Balanced(nn.Module):
             {name: encoder.__dict__[name] for name in shared}, _encoder=encoder, _cost=cost, _group=group
         )
         # Whether the last output had a tensor of rows. Without one, a rank with no items has nothing for its loss.
-        self._has_rows = self._had_rows = False
+        self._has_rows = self._had_rows = _rows
 
     def forward(self, items: Any, *arguments: Any, **keywords: Any) -> Any:
         def encode(batch: Any) -> Any:
@@ -57,11 +58,11 @@ class Balanced(nn.Module):
         if (jobs := self._jobs(offers)) is None:
             return encode(items)
         mine = parts_of(items)
-        device = next(
-            iter([*leaves_of(mine[:1]), *self._encoder.parameters()]), torch.empty(0, device=device_for(self._group))
-        ).device
-        batch = self._send_items(mine, offers, jobs, rank, device)
-        return self._send_outputs(*self._encoded(encode, batch), jobs, rank, offers)
+        first = next(chain(leaves_of(mine[:1]), self._encoder.parameters()), None)
+        device = torch.device(device_for(self._group)) if first is None else first.device
+        form = next(offer.form for offer in offers if offer.specs)
+        batch = _formed(self._send_items(mine, offers, jobs, rank, device), form, len(jobs[rank]))
+        return self._send_outputs(*self._encoded(encode, batch), jobs, rank, listed=form != "rows")
 
     def _jobs(self, offers: list[Offer]) -> list[list[_Job]] | None:
         """What each rank encodes, its own items first, or None if each only encodes its own."""
@@ -91,7 +92,7 @@ class Balanced(nn.Module):
         jobs: list[list[_Job]],
         rank: int,
         device: torch.device,
-    ) -> Any:
+    ) -> list[Tensor]:
         every = [item for offer in offers for item in offer.specs]
         learning = [any(item[part].requires_grad for item in every) for part in range(len(every[0]))]
 
@@ -111,10 +112,7 @@ class Balanced(nn.Module):
         ]
         awaited = [(job[0], spec) for job in jobs[rank] if job[0] != rank for spec in specs(*job)]
         own, others = exchange(kept, sent, awaited, self._group, device)
-        tensors, form = own + others, next(offer.form for offer in offers if offer.specs)
-        if form == "tuples":
-            return [tuple(tensors[start : start + len(learning)]) for start in range(0, len(tensors), len(learning))]
-        return torch.stack(tensors) if form == "rows" else tensors
+        return own + others
 
     def _encoded(self, encode: Callable[[Any], Any], batch: Any) -> tuple[Any, list[Any]]:
         """The output, and every rank's outline. If the encoder fails on any rank, all raise."""
@@ -129,10 +127,7 @@ class Balanced(nn.Module):
                 raise failure or RuntimeError(f"The encoder failed on rank {rank}: {fault}")
         return output, list(outlines)
 
-    def _send_outputs(
-        self, output: Any, outlines: list[Any], jobs: list[list[_Job]], rank: int, offers: list[Offer]
-    ) -> Any:
-        listed = next(offer.form for offer in offers if offer.specs) != "rows"
+    def _send_outputs(self, output: Any, outlines: list[Any], jobs: list[list[_Job]], rank: int, listed: bool) -> Any:
         columns = list(columns_of(outlines, [len(held) for held in jobs], listed))
         empty = {path: column[:0] for path in columns if isinstance(column := at(output, path), Tensor)}
         self._has_rows = any(at(outline, path).requires_grad for outline in outlines for path in empty)
@@ -177,6 +172,13 @@ class Balanced(nn.Module):
     def _apply(self, *arguments: Any, **keywords: Any) -> Self:
         self._encoder._apply(*arguments, **keywords)
         return self
+
+
+def _formed(tensors: list[Tensor], form: str | None, items: int) -> Any:
+    if form == "tuples":
+        parts = len(tensors) // items
+        return [tuple(tensors[start : start + parts]) for start in range(0, len(tensors), parts)]
+    return torch.stack(tensors) if form == "rows" else tensors
 
 
 def _assembled(output: Any, columns: list[Path], empty: dict[Path, Tensor], records: list[Iterator[Any]]) -> Any:

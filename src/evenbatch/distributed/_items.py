@@ -52,7 +52,7 @@ def check_alike(offers: list[Offer]) -> None:
     for rank, offer in enumerate(offers):
         for item in set(offer.specs):
             parts = [(spec.dtype, spec.shape if offer.form == "rows" else f"{len(spec.shape)} axes") for spec in item]
-            kinds.setdefault(f"{offer.form} of {parts}{'' if offer.grad_enabled else ', under no_grad'}", rank)
+            kinds.setdefault(f"{offer.form} of {parts}", rank)
     if len(kinds) > 1:
         (one, first), (other, second), *_ = sorted(kinds.items(), key=str)
         raise ValueError(

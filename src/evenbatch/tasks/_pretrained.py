@@ -9,7 +9,6 @@ import torch
 import transformers
 from safetensors import SafetensorError
 
-from evenbatch.planning import Cost
 from evenbatch.planning._request import Layout
 from evenbatch.tasks._weights import check_finished, seeded
 from evenbatch.tensors import padding_free
@@ -65,15 +64,8 @@ def layout_for(model: Any) -> Layout:
     try:
         padding_free(model)
     except ValueError as refusal:
-        _log.warning("Batches will be padded. %s", str(refusal).partition(" Use tensors")[0])
+        _log.warning(
+            "Batches will be padded, as %s cannot run padding-free: %s", type(model).__name__, refusal.__cause__
+        )
         return "padded"
     return "packed"
-
-
-def cost_of(model: Any, causal: bool, tokens_a_unit: float = 1) -> Cost:
-    """Count multiplications: a token meets each weight once, and each token that it sees twice in every layer."""
-    config = model.config.get_text_config()
-    tables = [module.weight for module in model.modules() if isinstance(module, torch.nn.Embedding)]
-    weights = sum(weight.numel() for weight in model.parameters()) - sum(table.numel() for table in tables)
-    attention = getattr(config, "num_hidden_layers", 0) * getattr(config, "hidden_size", 0) * (1 if causal else 2)
-    return Cost(quadratic=tokens_a_unit * attention / max(weights, 1))

@@ -57,10 +57,14 @@ def _leave(*_: object) -> None:
     _flat.set(_flat.get()[:-1])
 
 
-def _own_positions(model: Any, ids: Tensor | None, positions: Tensor) -> Tensor:
-    """RoBERTa and its kin count from their padding token's id plus one, and do not count that token."""
+def padding_position(model: Any) -> int | None:
+    """RoBERTa and its kin count positions from their padding token's id plus one, and do not count that token."""
     table = getattr(getattr(model.base_model, "embeddings", None), "position_embeddings", None)
-    padding = getattr(table, "padding_idx", None)
+    return getattr(table, "padding_idx", None)
+
+
+def _own_positions(model: Any, ids: Tensor | None, positions: Tensor) -> Tensor:
+    padding = padding_position(model)
     if padding is None or positions[0, 0] != 0:
         return positions
     counted = torch.ones_like(positions) if ids is None else (ids != padding).long()

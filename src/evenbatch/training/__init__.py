@@ -4,9 +4,11 @@ from evenbatch._extras import require
 
 require("train", "torch", "accelerate")
 
+from evenbatch.training._calibrate import calibrate
+from evenbatch.training._cost import transformer_cost
 from evenbatch.training._evaluate import evaluate
 from evenbatch.training._loop import Result, fit
 from evenbatch.training._settings import Settings
 from evenbatch.training._task import Task
 
-__all__ = ["Result", "Settings", "Task", "evaluate", "fit"]
+__all__ = ["Result", "Settings", "Task", "calibrate", "evaluate", "fit", "transformer_cost"]

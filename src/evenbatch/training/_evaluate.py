@@ -10,6 +10,7 @@ from evenbatch.planning._request import Budget
 from evenbatch.sampler import BatchSampler
 from evenbatch.tensors._modes import evaluating
 from evenbatch.training._batches import loaded
+from evenbatch.training._cost import default_cost
 from evenbatch.training._devices import accelerator_on
 from evenbatch.training._progress import progress
 from evenbatch.training._task import Task
@@ -29,7 +30,7 @@ def predictions(task: Task, budget: Budget, max_samples: int | None, device: str
         task.sizes,
         budget,
         layout=task.layout,
-        cost=task.cost,
+        cost=task.cost or default_cost(task.model, task.sizes),
         max_samples=max_samples,
         shuffle=False,
         oversize="alone",

@@ -16,11 +16,11 @@ import numpy as np
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
-from evenbatch._state import fingerprint_of
 from evenbatch.distributed._collectives import gathered, summed, together
 from evenbatch.planning._random import key_of
 from evenbatch.sampler import BatchSampler, Step
 from evenbatch.training._batches import loaded
+from evenbatch.training._cost import default_cost
 from evenbatch.training._devices import accelerator_on
 from evenbatch.training._evaluate import evaluate
 from evenbatch.training._progress import progress
@@ -73,14 +73,14 @@ def fit(
         task.sizes,
         settings.budget,
         layout=task.layout,
-        cost=task.cost,
+        cost=task.cost or default_cost(task.model, task.sizes),
         max_samples=settings.max_samples,
         accumulate=settings.accumulate,
         seed=settings.seed,
         empty="filler",
     )
     learner = Learner(task, settings, accelerator, optimizer, schedule)
-    identity = {**task.identity(), **_shapes(task), **learner.identity()}
+    identity = {**task.identity(), **_shapes(task, sampler), **learner.identity()}
 
     with Run(None if settings.out is None else Path(settings.out)) as run, deferred_signals() as signals:
         result = _resume(run, identity, settings, sampler, learner)
@@ -115,10 +115,10 @@ def fit(
     return result
 
 
-def _shapes(task: Task) -> dict[str, str]:
+def _shapes(task: Task, sampler: BatchSampler) -> dict[str, str]:
     shapes = sorted((name, tuple(tensor.shape), tensor.requires_grad) for name, tensor in task.model.named_parameters())
     return {
-        "sizes": fingerprint_of(np.asarray(task.sizes))[:16],
+        "sizes": sampler._fingerprint[:16],
         "parameters": hashlib.sha256(repr(shapes).encode()).hexdigest()[:16],
     }
 
@@ -168,7 +168,8 @@ def _tensors(step: Step[_Loading]) -> list[Any]:
 def _served(task: Task, step: Step[_Loading]) -> tuple[int, float]:
     """This rank's count of samples, and the sum of their sizes in the first dimension."""
     samples = [index for (indices, _), real in zip(step.batches, step.real, strict=True) if real for index in indices]
-    return len(samples), sum(float(np.ravel(task.sizes[index])[0]) for index in samples)
+    sizes = np.asarray(task.sizes)[samples]
+    return len(samples), float((sizes if sizes.ndim == 1 else sizes[:, 0]).sum(dtype=np.float64))
 
 
 def _advanced(result: Result, line: dict[str, Any]) -> Result:

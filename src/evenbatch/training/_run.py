@@ -107,7 +107,7 @@ class Run(ExitStack):
         except Timeout:
             raise ValueError(f"{folder} is in use by another training. Stop that one, or name a new folder.") from None
         if (folder / SETTINGS).exists():
-            stored = stored_settings(folder)["identity"]
+            stored = _stored_identity(folder)
             for name, value in json.loads(json.dumps(identity)).items():
                 if stored.get(name, value) != value:
                     raise ValueError(
@@ -116,11 +116,11 @@ class Run(ExitStack):
                     )
 
 
-def stored_settings(folder: Path) -> dict[str, Any]:
+def _stored_identity(folder: Path) -> dict[str, Any]:
     try:
         stored: dict[str, Any] = json.loads((folder / SETTINGS).read_bytes())
         _check_format(folder, stored["format"])
-        return {"identity": dict(stored["identity"]), "settings": dict(stored["settings"])}
+        return dict(stored["identity"])
     except (json.JSONDecodeError, KeyError, TypeError):
         raise ValueError(f"{folder / SETTINGS} is not a run's. Name a new folder.") from None
 

@@ -23,7 +23,7 @@ class Task:
     model: nn.Module
     sizes: NDArray[Any]
     layout: Layout | Sequence[Layout] = "padded"
-    cost: Cost | Sequence[Cost] | None = None
+    cost: Cost | Sequence[Cost] | None = None  # by default from the config of a transformers text model, or else linear
     unit: str = "samples"  # or the unit of the sizes, for the progress bar
 
     def batch(self, indices: list[int], rng: np.random.Generator | None) -> Any:

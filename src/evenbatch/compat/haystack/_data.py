@@ -97,8 +97,7 @@ class DataSilo:
         if questions is None:
             return None
         encoded, training = Encoded(questions, self.processor.tokenizer, self.processor._windowing), part == "train"
-        every = [window for number in range(len(questions)) for window in encoded.windows(number)]
-        windows: Any = labelled(encoded, None)[0] if training else every
+        windows: Any = labelled(encoded, None)[0] if training else encoded.every_window()
         collate = partial(_padded, encoded, self.processor.tokenizer.pad_token_id or 0)
         size = self.batch_size if training else self.eval_batch_size
         return DataLoader(windows, size, shuffle=training and bool(windows), collate_fn=collate)

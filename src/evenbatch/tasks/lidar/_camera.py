@@ -5,8 +5,10 @@ import struct
 from dataclasses import dataclass
 from itertools import product
 from pathlib import Path
+from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from evenbatch._reading._text import Fault, opened, text_of
 from evenbatch.planning._kernel import Flags, Floats
@@ -28,7 +30,7 @@ class Camera:
 
     def view_of(self, points: Points) -> Points:
         """The points that lie in the picture."""
-        across, down, depth = _moved(points[:, :3], self.to_picture.dot(self.from_lidar)).T
+        across, down, depth = _moved(points[:, :3], self.to_picture @ self.from_lidar).T
         seen = (across >= 0) & (across < depth * self.picture[0]) & (down >= 0) & (down < depth * self.picture[1])
         return points[seen]
 
@@ -84,7 +86,7 @@ def _size_of(path: Path) -> tuple[int, int]:
     return struct.unpack(">II", head[16:])
 
 
-def _moved(places: Floats | Points, matrix: Floats) -> Floats:
+def _moved(places: NDArray[Any], matrix: NDArray[Any]) -> Floats:
     return np.einsum("...j,ij->...i", places, matrix[:3, :3]) + matrix[:3, 3]  # `@` would start BLAS's threads
 
 

@@ -132,14 +132,15 @@ def _average_precision(pairs: _Pairs, wanted: Flags, counted: Flags, excused: Fl
     closest = np.where(counted[pairs.results], pairs.overlaps, 0)
     for level, least in enumerate(_thresholds(scores[hits(scores[pairs.results], -np.inf)[0]], int(wanted.sum()))):
         right, taken = hits(closest, least)
-        wrong = np.count_nonzero(counted & (scores >= least) & ~taken & ~excused)
+        wrong = int((counted & (scores >= least) & ~taken & ~excused).sum())
         precisions[level] = len(right) / max(len(right) + wrong, 1)
     return float(100 * np.maximum.accumulate(precisions[::-1])[:-1].mean())
 
 
 def _thresholds(scores: Floats, labels: int) -> list[float]:
     """For each level of recall, the score of the hit that comes nearest to it. No hit serves two levels."""
-    chosen, recall = [], 0.0
+    chosen: list[float] = []
+    recall = 0.0
     for rank, score in enumerate(np.sort(scores)[::-1], 1):
         if rank == len(scores) or (rank + 1) / labels - recall >= recall - rank / labels:
             chosen.append(float(score))

@@ -16,7 +16,7 @@ from torch.nn.functional import cross_entropy
 
 from evenbatch.planning._kernel import Ints
 from evenbatch.planning._request import MOST_SAMPLES, whole
-from evenbatch.tasks._pretrained import Source, cost_of, layout_for, short_name
+from evenbatch.tasks._pretrained import Source, layout_for, short_name
 from evenbatch.tasks.lm._formats import open_tokens, places_of
 from evenbatch.tasks.lm._model import context_of
 from evenbatch.tasks.lm._token_file import Tokens
@@ -24,6 +24,7 @@ from evenbatch.tasks.lm._tokenizer import end_of, vocabulary_hash
 from evenbatch.tensors import concat, pad
 from evenbatch.tensors._collate import IGNORED
 from evenbatch.training import Task
+from evenbatch.training._cost import known_cost
 from evenbatch.training._task import mean_loss
 
 _USUAL_CONTEXT = 2048
@@ -50,7 +51,7 @@ class LanguageTask(Task):
             raise ValueError(f"context is {context:,}, and the model takes {context_of(model):,}. Lower it.")
         _check_vocabulary(self._tokens, model, tokenizer)
         self._starts, self.sizes = _pieces(self._tokens, self.context, tokenizer and end_of(tokenizer))
-        self.layout, self.cost = layout_for(model), cost_of(model, causal=True)
+        self.layout, self.cost = layout_for(model), known_cost(model)
         self._picks_logits = "logits_to_keep" in inspect.signature(model.forward).parameters
 
     def batch(self, indices: list[int], rng: np.random.Generator | None) -> dict[str, Any]:

@@ -55,14 +55,13 @@ class AnswerTask(WindowTask):
         *,
         answer_length: int = 30,
         unanswerable: bool | None = None,
+        _top: int = 1,
     ) -> None:
         super().__init__(questions, model, tokenizer, windowing)
-        self._longest, self._candidates = (
-            min(whole("answer_length", answer_length, least=1), self._windowing.length),
-            _CANDIDATES,
-        )
+        self._longest = min(whole("answer_length", answer_length, least=1), self._windowing.length)
+        self._candidates = max(_CANDIDATES, _top)
         self._may_decline = any(not one.answers for one in questions) if unanswerable is None else unanswerable
-        self._serve([window for number in range(len(questions)) for window in self._encoded.windows(number)])
+        self._serve(self._encoded.every_window())
 
     def predict(self, batch: dict[str, Any]) -> list[_Found]:
         found = []
@@ -134,6 +133,6 @@ def ask(
         windowing,
         answer_length=answer_length,
         unanswerable=unanswerable,
+        _top=whole("top", top, least=1),
     )
-    task._candidates = max(_CANDIDATES, whole("top", top, least=1))
     return task._answers(predictions(task, budget, None, device), top)[0]

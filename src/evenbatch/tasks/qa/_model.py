@@ -8,11 +8,13 @@ import torch
 import transformers
 from torch import Tensor
 
-from evenbatch.tasks._pretrained import Source, cost_of, layout_for, load_model, load_tokenizer
+from evenbatch.tasks._pretrained import Source, layout_for, load_model, load_tokenizer
 from evenbatch.tasks.qa._squad import Question
 from evenbatch.tasks.qa._windows import Encoded, Window, Windowing
 from evenbatch.tensors import concat, pad
+from evenbatch.tensors._attention import padding_position
 from evenbatch.training import Task
+from evenbatch.training._cost import known_cost
 
 
 def load(model: Source, *, seed: int = 0) -> tuple[Any, Any]:
@@ -31,12 +33,11 @@ class WindowTask(Task):
 
     def __init__(self, questions: Sequence[Question], model: Any, tokenizer: Any, windowing: Windowing | None) -> None:
         self.model, self._tokenizer, self._windowing = model, tokenizer, windowing or Windowing()
-        table = getattr(getattr(model.base_model, "embeddings", None), "position_embeddings", None)
-        reserved = 0 if getattr(table, "padding_idx", None) is None else table.padding_idx + 1  # type: ignore[union-attr]
+        reserved = 0 if (padding := padding_position(model)) is None else padding + 1
         if 0 < (limit := getattr(model.config, "max_position_embeddings", 0) - reserved) < self._windowing.length:
             raise ValueError(f"A window has {self._windowing.length} tokens, and the model takes {limit}. Shorten it.")
         self._encoded = Encoded(questions, tokenizer, self._windowing)
-        self.layout, self.cost = layout_for(model), cost_of(model, causal=False)
+        self.layout, self.cost = layout_for(model), known_cost(model)
 
     def _serve(self, windows: list[Window]) -> None:
         self._windows, self.sizes = windows, np.array([self._encoded.size(window) for window in windows], np.int64)
@@ -51,10 +52,8 @@ class WindowTask(Task):
         """(windows, longest, 2): each token as the start and as the end, and −∞ past a window's last."""
         output = self.model(**batch["inputs"])
         logits = torch.stack([output.start_logits, output.end_logits], dim=-1).float()
-        lengths = torch.as_tensor(self.sizes[batch["indices"]], device=logits.device)
-        real = (torch.arange(int(self.sizes[batch["indices"]].max()), device=logits.device) < lengths[:, None])[
-            ..., None
-        ]
+        lengths = self.sizes[batch["indices"]]
+        real = torch.as_tensor(np.arange(lengths.max()) < lengths[:, None], device=logits.device)[..., None]
         if self.layout == "packed":
             return logits.new_full((*real.shape[:2], 2), -torch.inf).masked_scatter(real, logits)
         return logits.masked_fill(~real, -torch.inf)

@@ -74,6 +74,9 @@ class Encoded:
         known = dict(zip(distinct, map(_context, _encodings(core.encode_batch, distinct)), strict=True))
         self._contexts = [known[one.context] for one in questions]
 
+    def every_window(self) -> list[Window]:
+        return [window for question in range(len(self.questions)) for window in self.windows(question)]
+
     def windows(self, question: int) -> list[Window]:
         """They cover the context, with no gap even if the stride is longer than a window."""
         room, tokens = self.room(question), len(self._contexts[question].ids)

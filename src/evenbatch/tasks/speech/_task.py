@@ -10,11 +10,12 @@ import torch
 from torch import Tensor
 from torch.nn.functional import ctc_loss
 
-from evenbatch.tasks._pretrained import cost_of, short_name
+from evenbatch.tasks._pretrained import short_name
 from evenbatch.tasks.speech._alphabet import Alphabet
 from evenbatch.tasks.speech._manifest import Utterance, within, without
 from evenbatch.tasks.speech._model import Acoustics
 from evenbatch.training import Task
+from evenbatch.training._cost import known_cost
 from evenbatch.training._task import mean_loss
 
 _Batch = tuple[list[Tensor], list[Tensor]]
@@ -59,7 +60,7 @@ class SpeechTask(Task):
         if not any(map(len, self._labels)):
             raise ValueError("No utterance with a transcript is left. Check the durations and the model's characters.")
         self.sizes = np.array([one.duration for one in self.utterances])
-        self.cost = cost_of(model, causal=False, tokens_a_unit=self._acoustics.frame_rate)
+        self.cost = known_cost(model, self._acoustics.frame_rate)
 
     def batch(self, indices: list[int], rng: np.random.Generator | None) -> _Batch:
         inputs = [self._acoustics.inputs(self.utterances[index]._samples(self._acoustics.rate)) for index in indices]

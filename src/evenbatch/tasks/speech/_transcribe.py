@@ -15,12 +15,13 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from evenbatch.tasks import _defaults
-from evenbatch.tasks._pretrained import Source, cost_of
+from evenbatch.tasks._pretrained import Source
 from evenbatch.tasks.speech._alphabet import Alphabet
 from evenbatch.tasks.speech._audio import seconds_in
 from evenbatch.tasks.speech._manifest import Utterance
 from evenbatch.tasks.speech._model import Acoustics
 from evenbatch.training import Task
+from evenbatch.training._cost import known_cost
 from evenbatch.training._evaluate import predictions
 
 _WHOLE = 40  # seconds. Up to this, an utterance is one window.
@@ -46,7 +47,7 @@ class TranscriptionTask(Task):
         rate = self._acoustics.frame_rate
         self._windows = [window for at, one in enumerate(utterances) for window in _windows(at, one.duration, rate)]
         self.sizes = np.array([window.stop - window.start for window in self._windows], float)
-        self.cost = cost_of(model, causal=False, tokens_a_unit=rate)
+        self.cost = known_cost(model, rate)
 
     def batch(self, indices: list[int], rng: np.random.Generator | None) -> list[Tensor]:
         return [
