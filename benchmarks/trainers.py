@@ -39,7 +39,7 @@ def _model():
 
 
 def calibration():
-    yield "distilgpt2, forward and backward", "batches", "median error", "largest error"
+    yield "distilgpt2, forward and backward", "batches", "median error", "largest error", "the clock's own"
     dataset = _dataset()
     model = padding_free(transformers.AutoModelForCausalLM.from_pretrained(TOKENIZER))
     sizes = np.array([len(sample["input_ids"]) for sample in dataset])
@@ -50,12 +50,13 @@ def calibration():
             model(**collate([dataset[index] for index in indices])).loss.backward()
             return time.perf_counter() - start
 
-        cost, plan = calibrate(step, sizes, CONTEXT, rounds=2), eb.plan(sizes, CONTEXT, layout=layout)
+        cost, plan = calibrate(step, sizes, CONTEXT), eb.plan(sizes, CONTEXT, layout=layout)
         batches = [plan.batch(number, 0) for number in range(8)]
-        seconds = np.median([[step(batch) for batch in batches] for _ in range(3)], axis=0)
+        rounds = np.array([[step(batch) for batch in batches] for _ in range(4)])
+        seconds, noise = np.median(rounds, axis=0), abs(rounds[:2].mean(axis=0) / rounds[2:].mean(axis=0) - 1).max()
         padded = [len(batch) * cost(sizes[batch].max()) for batch in batches]
         errors = abs((padded if layout == "padded" else [cost(sizes[batch]).sum() for batch in batches]) / seconds - 1)
-        yield layout, len(batches), f"{np.median(errors):.1%}", f"{errors.max():.1%}"
+        yield layout, len(batches), f"{np.median(errors):.1%}", f"{errors.max():.1%}", f"{noise:.1%}"
 
 
 def libraries():

@@ -29,5 +29,6 @@ for _ in range(loader.epoch, 2):
         optimizer.zero_grad()
         if number % 5 == 0:
             accelerator.save_state(out)
-print(f"loss {mean.item():.3f}")
+with torch.no_grad():
+    print(f"loss {model(**next(iter(loader))).loss.item():.3f}")
 accelerator.end_training()

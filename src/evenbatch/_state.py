@@ -1,4 +1,4 @@
-"""The sampler's saved state, which docs/resuming.md specifies.
+"""The sampler's saved state, which docs/formats.md specifies.
 
 A state names the samples that were served, and not only a step number, so it outlives the plan that it came from.
 Encoding that set takes a pass over the samples, so it is done at only a few marks in an epoch. Each mark also encodes

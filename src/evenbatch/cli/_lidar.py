@@ -96,7 +96,7 @@ def train(
     model: Annotated[Path | None, typer.Option(metavar="M", help="A checkpoint or a run to start from.")] = None,
     split: _Split = None,
     budget: _Budget = defaults.PILLARS,
-    max_samples: Annotated[int, typer.Option(metavar="N", help="The most scans in a batch.")] = defaults.SCANS,
+    max_samples: options.MaxSamplesOption = defaults.SCANS,
     accumulate: options.AccumulateOption = 1,
     epochs: options.EpochsOption = None,
     steps: options.StepsOption = None,

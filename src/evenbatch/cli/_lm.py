@@ -62,6 +62,7 @@ def train(
     out: options.RunOption,
     context: _Context = None,
     budget: _Budget = None,
+    max_samples: options.MaxSamplesOption = None,
     accumulate: options.AccumulateOption = 1,
     epochs: options.EpochsOption = None,
     steps: options.StepsOption = None,

@@ -32,7 +32,7 @@ def plan(
     ranks: options.RanksOption = 1,
     accumulate: options.AccumulateOption = 1,
     seed: options.SeedOption = 0,
-    max_samples: Annotated[int | None, typer.Option(metavar="N", help="The most samples in a batch.")] = None,
+    max_samples: options.MaxSamplesOption = None,
     multiple_of: Annotated[
         int, typer.Option(metavar="N", help="Round a padded length, or a packed row, up to this.")
     ] = 1,

@@ -31,6 +31,7 @@ def train(
     model: options.ModelOption,
     out: options.RunOption,
     budget: _Budget = defaults.TOKENS,
+    max_samples: options.MaxSamplesOption = None,
     accumulate: options.AccumulateOption = 1,
     epochs: options.EpochsOption = None,
     steps: options.StepsOption = None,

@@ -39,6 +39,7 @@ def train(
     model: options.ModelOption,
     out: options.RunOption,
     budget: _Budget = defaults.TRAINING_SECONDS,
+    max_samples: options.MaxSamplesOption = None,
     accumulate: options.AccumulateOption = 1,
     epochs: options.EpochsOption = None,
     steps: options.StepsOption = None,

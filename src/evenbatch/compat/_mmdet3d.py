@@ -21,6 +21,7 @@ from evenbatch.tasks.lidar._pillars import padded, unpadded
 from evenbatch.tasks.lidar._pipeline import dataset_of
 from evenbatch.tasks.lidar._runtime import INPUTS
 from evenbatch.tasks.lidar._score import labels_of, scored
+from evenbatch.tasks.lidar._section import kind_of
 from evenbatch.training._progress import progress
 
 
@@ -136,7 +137,7 @@ class DeployTestRunner:
 
 
 def _frames_of(dataset: Mapping[str, Any]) -> list[lidar.Frame]:
-    if not dataset.get("data_root") or dataset.get("type", "KittiDataset").rpartition(".")[2] != "KittiDataset":
+    if not dataset.get("data_root") or kind_of(dataset.get("type", "KittiDataset")) != "KittiDataset":
         raise ValueError("test_dataloader.dataset is not a KittiDataset with a data_root. Set that to a KITTI folder.")
     root = Path(dataset["data_root"])
     folder = root / Path((dataset.get("data_prefix") or {}).get("pts") or "velodyne").parent

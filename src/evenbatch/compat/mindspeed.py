@@ -1,4 +1,4 @@
-"""MindSpeed-MM's balancing by count. docs/balancing.md lists what differs."""
+"""MindSpeed-MM's balancing by count. docs/migrating.md lists what differs."""
 
 from typing import Any
 

@@ -15,6 +15,7 @@ from torch import Tensor
 from evenbatch._reading._text import named
 from evenbatch.compat._mmdet3d import DeployTestRunner, Detector, packed
 from evenbatch.compat._refuse import refuse
+from evenbatch.planning._request import one_of
 from evenbatch.tasks.lidar._config import check_same_model
 from evenbatch.tasks.lidar._documents import read_document
 from evenbatch.tasks.lidar._model import load_weights
@@ -78,6 +79,16 @@ class Base3DDetector(Detector, PointPillars):
 class VoxelDetectionModel(Detector, Exported):
     """An exported file with its pre- and postprocessing. `build_backend_model` makes it."""
 
+    def __init__(
+        self, backend: Any, backend_files: Sequence[_File], device: str, model_cfg: Any, deploy_cfg: Any
+    ) -> None:
+        one_of("backend", getattr(backend, "value", backend), ("onnxruntime",))
+        if isinstance(backend_files, str) or len(backend_files) != 1:
+            raise ValueError(f"The model's files are {backend_files!r}. Pass a list of one .onnx file.")
+        model, deploy = map(_plain, load_config(model_cfg, deploy_cfg))
+        inputs, outputs = _names_in(deploy)
+        super().__init__(ORTWrapper(backend_files[0], device, outputs), lidar.read_config(model), inputs, outputs)
+
     @property
     def wrapper(self) -> Any:
         return self._run
@@ -92,7 +103,8 @@ class VoxelDetection:
 
     def __init__(self, model_cfg: Any, deploy_cfg: Any, device: str) -> None:
         self.model_cfg, self.deploy_cfg = load_config(model_cfg, deploy_cfg)
-        self.device, self._names = device, _names_in(_plain(self.deploy_cfg))
+        self.device = device
+        _names_in(_plain(self.deploy_cfg))  # both are checked now, and read again when they are used
         self._config()
 
     def build_pytorch_model(
@@ -108,10 +120,7 @@ class VoxelDetection:
     def build_backend_model(self, model_files: Sequence[_File], **kwargs: Any) -> VoxelDetectionModel:
         kwargs.pop("data_preprocessor_updater", None)  # mmdeploy ignores it too, for this task
         refuse("build_backend_model", kwargs)
-        if isinstance(model_files, str) or len(model_files) != 1:
-            raise ValueError(f"model_files is {model_files!r}. Pass a list of one .onnx file.")
-        wrapper = ORTWrapper(model_files[0], self.device, self._names[1])
-        return VoxelDetectionModel(wrapper, self._config(), *self._names).eval()
+        return VoxelDetectionModel("onnxruntime", model_files, self.device, self.model_cfg, self.deploy_cfg).eval()
 
     def create_input(
         self, pcd: Any, input_shape: Sequence[int] | None = None, data_preprocessor: Any = None

@@ -1,4 +1,4 @@
-"""NeMo's semi-sorted sampler, character dataset and manifests. docs/speech.md lists what differs."""
+"""NeMo's semi-sorted sampler, character dataset and manifests. docs/migrating.md lists what differs."""
 
 import logging
 import string

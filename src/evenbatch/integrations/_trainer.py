@@ -12,7 +12,7 @@ from numpy.typing import ArrayLike
 from torch import Tensor
 from transformers import Trainer, TrainerState
 from transformers.trainer import TRAINER_STATE_NAME
-from transformers.trainer_utils import get_last_checkpoint, unwrap_peft_model
+from transformers.trainer_utils import unwrap_peft_model
 
 from evenbatch.distributed import loss_scale
 from evenbatch.integrations._examples import Flattened, lengths_in, targets_in
@@ -25,8 +25,8 @@ _log = logging.getLogger("evenbatch")
 _Trainer = TypeVar("_Trainer")
 _KEY = "evenbatch"  # among the `stateful_callbacks` of trainer_state.json, which is saved with the step
 _METHODS = (
-    *("train", "get_train_dataloader", "set_initial_training_values", "_init_training_state", "get_resumed_dataloader"),
-    *("get_batch_samples", "training_step", "_save_checkpoint", "_load_callback_state"),
+    *("_inner_training_loop", "get_train_dataloader", "set_initial_training_values", "_init_training_state"),
+    *("get_resumed_dataloader", "get_batch_samples", "training_step", "_save_checkpoint", "_load_callback_state"),
 )
 
 
@@ -44,7 +44,7 @@ def attach(trainer: _Trainer, budget: Budget = None, *, sizes: ArrayLike | None 
     """
     if not isinstance(trainer, Trainer):
         raise TypeError(f"trainer is a {type(trainer).__name__}. Pass a transformers Trainer.")
-    earlier = getattr(getattr(trainer, "train"), "__self__", None)  # noqa: B009 - mypy does not know the type
+    earlier = getattr(vars(trainer).get("training_step"), "__self__", None)
     plain = earlier.plain if isinstance(earlier, _Follower) else None
     follower = _Follower(trainer, plain, sizes, budget, options)
     for name in _METHODS:
@@ -59,15 +59,14 @@ class _Follower:
         self._measured: tuple[Any, Any] = (None, None)  # a dataset, and its lengths
         self._resumed: Any = None  # the TrainerState of the checkpoint
         self._shares: list[tuple[int, float]] = []  # of the step's batches still to run: targets, and the weight
+        self._idle = False  # no rank has a target in this step
         self._loader = self._new_loader()  # now, so that a mistake shows at the line that made it
 
-    def train(self, resume_from_checkpoint: Any = None, *arguments: Any, **options: Any) -> Any:
-        folder = resume_from_checkpoint
-        folder = get_last_checkpoint(self._trainer.args.output_dir) if folder is True else folder
-        saved = folder and Path(folder, TRAINER_STATE_NAME).is_file()
-        self._resumed = TrainerState.load_from_json(Path(folder, TRAINER_STATE_NAME)) if saved else None
+    def _inner_training_loop(self, **options: Any) -> Any:
+        folder = options.get("resume_from_checkpoint")
+        self._resumed = None if folder is None else TrainerState.load_from_json(Path(folder, TRAINER_STATE_NAME))
         try:
-            return self.plain.train(resume_from_checkpoint, *arguments, **options)
+            return self.plain._inner_training_loop(**options)
         finally:
             self._resumed = None
 
@@ -115,6 +114,8 @@ class _Follower:
 
         Passing the step's count instead would not do: many models accept `num_items_in_batch`, and ignore it.
         """
+        if not self._shares:  # a caller's own batch
+            return self.plain.training_step(model, inputs, num_items_in_batch)
         trainer, (targets, weight), backward = self._trainer, self._shares.pop(0), self._trainer.accelerator.backward
         own = None if num_items_in_batch is None else num_items_in_batch.new_full((), max(targets, 1))
 
@@ -175,7 +176,7 @@ class _Follower:
         sampler = sampler_for(sizes, self._budget, options, "trainer", epoch=0, **place)
         if packed and getattr(getattr(trainer.model, "active_peft_config", None), "is_prompt_learning", False):
             raise ValueError('Virtual tokens would join only the first sample of a row. Pass layout="padded".')
-        if packed and getattr(getattr(model, "config", None), "_attn_implementation", None) != _attention.NAME:
+        if packed and not _attention.is_installed(model):
             padding_free(model)
         return _Loader(trainer, plain, sampler, Flattened(plain.collate_fn, model) if packed else None)
 

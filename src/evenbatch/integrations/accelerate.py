@@ -14,10 +14,10 @@ from evenbatch.integrations._loader import Planned, check_loader, sampler_for
 from evenbatch.planning._request import Budget
 from evenbatch.sampler import BatchSampler
 
-__all__ = ["Loader", "prepare"]
+__all__ = ["prepare"]
 
 
-def prepare(accelerator: Any, loader: Any, sizes: ArrayLike, budget: Budget = None, **options: Any) -> "Loader":
+def prepare(accelerator: Any, loader: Any, sizes: ArrayLike, budget: Budget = None, **options: Any) -> "_Loader":
     """Use this in place of `accelerator.prepare(loader)`. Every process must call it.
 
     The loader keeps its dataset, collator and workers, and its batches come from a plan. `accelerator.save_state` and
@@ -25,12 +25,12 @@ def prepare(accelerator: Any, loader: Any, sizes: ArrayLike, budget: Budget = No
     """
     check_loader(loader)
     place = {**_data_parallel(accelerator), "accumulate": accelerator.gradient_accumulation_steps}
-    prepared = Loader(accelerator, Planned(loader, sampler_for(sizes, budget, options, "accelerator", **place)))
+    prepared = _Loader(accelerator, Planned(loader, sampler_for(sizes, budget, options, "accelerator", **place)))
     accelerator.register_for_checkpointing(prepared)
     return prepared
 
 
-class Loader:
+class _Loader:
     """What `prepare` returns. It yields this rank's batches on its device, and then moves to the next epoch."""
 
     def __init__(self, accelerator: Any, planned: Planned) -> None:

@@ -54,7 +54,8 @@ class _Loader:
         trainer, planned = self._trainer, self._planned
         if not trainer.training or trainer.train_dataloader is not self:
             raise ValueError(
-                "A planned loader must be the one training loader. Join datasets with ConcatDataset, and evaluate "
+                "A planned loader must be the one training loader of the trainer that it was prepared for. "
+                "Join datasets with ConcatDataset, and evaluate "
                 "with a plain loader."
             )
         if not (done := self._progress.ready):

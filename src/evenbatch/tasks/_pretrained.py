@@ -11,7 +11,7 @@ from safetensors import SafetensorError
 
 from evenbatch.planning._request import Layout
 from evenbatch.tasks._weights import check_finished, seeded
-from evenbatch.tensors import padding_free
+from evenbatch.tensors import _attention, padding_free
 from evenbatch.training._run import SETTINGS
 
 _log = logging.getLogger("evenbatch")
@@ -62,7 +62,8 @@ def short_name(model: Any) -> str:
 def layout_for(model: Any) -> Layout:
     """Make the model padding-free and pack its batches, or else pad them."""
     try:
-        padding_free(model)
+        if not _attention.is_installed(model):
+            padding_free(model)
     except ValueError as refusal:
         _log.warning(
             "Batches will be padded, as %s cannot run padding-free: %s", type(model).__name__, refusal.__cause__

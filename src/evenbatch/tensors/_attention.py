@@ -38,6 +38,11 @@ def install(model: nn.Module) -> list[torch.utils.hooks.RemovableHandle]:
     return hooks
 
 
+def is_installed(model: Any) -> bool:
+    """A config that is shared with another model can have the name without the hooks."""
+    return _enter in model._forward_pre_hooks.values() and model.config._attn_implementation == NAME
+
+
 def _enter(model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[tuple[Any, ...], dict[str, Any]] | None:
     bounds = kwargs.get("cu_seq_lens_q")
     _flat.set((*_flat.get(), bounds is not None))

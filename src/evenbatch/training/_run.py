@@ -1,4 +1,4 @@
-"""A run's folder, which docs/training.md specifies. Every rank reads it, and only the first writes.
+"""A run's folder, which docs/formats.md specifies. Every rank reads it, and only the first writes.
 
 The checkpoint is one file, replaced by a rename, so a run that is killed at any moment holds a whole one. It records
 how long `metrics.jsonl` was, and a resume cuts off what came later.

@@ -1,7 +1,8 @@
 """What the loop asks of a task."""
 
+import hashlib
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -58,3 +59,11 @@ def mean_loss(results: Sequence[tuple[float, int]]) -> dict[str, Any]:
     """The metric of a task that predicts each sample's summed loss and its count of targets."""
     targets = sum(count for _, count in results)
     return {"loss": math.fsum(loss for loss, _ in results) / targets if targets else None, "targets": targets}
+
+
+def digest_of(values: Iterable[object]) -> str:
+    """A short hash of plain values, for a task's identity. Runs store it, so it must never change."""
+    digest = hashlib.sha256()
+    for value in values:
+        digest.update(ascii(value).encode())
+    return digest.hexdigest()[:16]

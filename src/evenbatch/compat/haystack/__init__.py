@@ -1,4 +1,4 @@
-"""Haystack 1's names for training a reader. docs/question-answering.md lists what differs."""
+"""Haystack 1's names for training a reader. docs/migrating.md lists what differs."""
 
 import evenbatch.tasks.qa  # noqa: F401  # isort: skip - first, so that a missing package names its extra
 

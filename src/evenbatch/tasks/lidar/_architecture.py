@@ -87,8 +87,7 @@ class Architecture:
 
 
 def architecture_of(model: Section, head: Section) -> Architecture:
-    grid = _grid(model)
-    encoder = _encoder(model)
+    encoder, grid = _encoder(model), _grid(model)
     with model.part("middle_encoder", "PointPillarsScatter") as scatter:
         scatter.choice("in_channels", encoder.widths[-1])
         scatter.choice("output_shape", list(grid.shape[1:]))

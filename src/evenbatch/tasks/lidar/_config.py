@@ -62,6 +62,10 @@ class Config:
     _stored: str  # as JSON, to keep with the weights
     _name: str
 
+    def to_dict(self) -> dict[str, Any]:
+        """As an mmdet3d config with no bases, to edit and give to `read_config`."""
+        return json.loads(self._stored)
+
 
 def read_config(source: str | os.PathLike[str] | Mapping[str, Any] | None = None) -> Config:
     """Read a `.py`, JSON or YAML file, or take a mapping. By default it is the built-in config for KITTI."""
@@ -75,7 +79,7 @@ def read_config(source: str | os.PathLike[str] | Mapping[str, Any] | None = None
 def stored_config(text: str, name: str) -> Config:
     """Read the config of a run or an exported file. It is JSON, and has no bases, so nothing in it is run."""
     with named(name):
-        document = document_of(iter([text]))
+        document = document_of(iter([text]), "one object")
         if (number := Section("the config", document).take(_FORMAT_KEY, None)) is None:
             raise Fault("this is not the config of a LiDAR run. Pass the weights' file, with --config.")
         if number != FORMAT:

@@ -55,7 +55,7 @@ def _bases(text: str, suffix: str) -> list[str]:
     if suffix == ".py":
         bases = _python_bases(text)
     else:
-        document = document_of(iter([text])) if suffix == ".json" else _yaml(text)
+        document = document_of(iter([text]), "one object") if suffix == ".json" else _yaml(text)
         if not isinstance(document, dict):
             raise Fault("this is not a mapping of settings. Name an mmdet3d config.")
         bases = document.get("_base_", [])

@@ -48,6 +48,7 @@ def load(source: Source | None = None, config: Config | Source | None = None, *,
     with seeded(seed):
         model = PointPillars(_agreed(given, own, path))
     load_weights(model, weights)
+    model._source = path.resolve().name
     return model.eval()
 
 

@@ -21,6 +21,7 @@ class PointPillars(nn.Module):
     backbone: Any
     neck: Any
     bbox_head: Any
+    _source = "random"  # the name of the file or the run that the weights came from
 
     def __init__(self, config: Config) -> None:
         super().__init__()

@@ -7,7 +7,7 @@ from typing import Any
 
 from evenbatch._reading._text import Fault
 from evenbatch.tasks.lidar._architecture import Row
-from evenbatch.tasks.lidar._section import Section
+from evenbatch.tasks.lidar._section import Section, kind_of
 
 EVERYWHERE = (-math.inf,) * 3 + (math.inf,) * 3
 _DEEPEST = 16  # data sets that wrap one another
@@ -122,7 +122,7 @@ def _with_step(made: Augmentation, kind: str, step: Section, reading: Reading) -
 def _steps(name: str, pipeline: object) -> Iterator[tuple[str, Section]]:
     for number, values in enumerate(Section("the config", {}).listed(name, pipeline, range(257))):
         step = Section(f"{name}[{number}]", values)
-        yield str(values.get("type")).rpartition(".")[2], step
+        yield kind_of(values.get("type")), step
 
 
 def _test_steps(pipeline: object) -> Iterator[Section]:
@@ -140,7 +140,10 @@ def _test_steps(pipeline: object) -> Iterator[Section]:
 def _columns(step: Section, values: int) -> tuple[int, tuple[int, ...]]:
     step.fixed(coord_type="LIDAR", shift_height=False, use_color=False, norm_intensity=False, norm_elongation=False)
     stored, given = step.whole("load_dim", 6, least=3, most=64), step.take("use_dim", 3)
-    used = tuple(range(min(given, 65))) if isinstance(given, int) else step.row("use_dim", given, range(3, 65))
+    listed = (
+        given if isinstance(given, list | tuple) else [*range(int(step.checked("use_dim", given, 3, 64, whole=True)))]
+    )
+    used = step.row("use_dim", listed, range(3, 65))
     if len(used) != values or not set(used) <= set(range(stored)):
         raise step.wrong("use_dim", given, f"{values} of load_dim's {stored} values, as voxel_encoder.in_channels says")
     return stored, tuple(map(int, used))

@@ -10,6 +10,11 @@ from evenbatch._reading._text import Fault, shown
 NEEDED: Any = object()
 
 
+def kind_of(name: object) -> str:
+    """A `type`, without the package that may come before it."""
+    return str(name).removeprefix("mmdet3d.").removeprefix("mmdet.")
+
+
 class Section:
     """As a context manager, it refuses on exit any setting that was not taken."""
 
@@ -41,7 +46,7 @@ class Section:
 
     def choice(self, key: str, *choices: Any, default: Any = NEEDED) -> Any:
         value = self.take(key, default)
-        value = value.rpartition(".")[2] if key == "type" and isinstance(value, str) else value  # mmdet.FocalLoss
+        value = kind_of(value) if key == "type" else value
         value = list(value) if isinstance(value, tuple) else value
         if value not in choices:
             raise self.wrong(key, value, " or ".join(map(repr, choices)))
@@ -88,4 +93,4 @@ class Section:
             number = float(value)  # YAML reads 1e-3 as text
             if least <= number <= most and math.isfinite(number) and (number.is_integer() or not whole):
                 return number
-        raise self.wrong(key, value, f"a {'whole ' * whole}number from {least:,} to {most:,}")
+        raise self.wrong(key, value, f"a {'whole ' * whole}number from {least:,.10g} to {most:,.10g}")

@@ -1,6 +1,5 @@
 """Train PointPillars on a KITTI folder."""
 
-import hashlib
 import json
 import logging
 from collections import Counter
@@ -26,7 +25,7 @@ from evenbatch.tasks.lidar._pipeline import Augmentation, augmentation_of, refus
 from evenbatch.tasks.lidar._score import labels_of
 from evenbatch.tasks.lidar._targets import Targets, loss_of, targets_of
 from evenbatch.training import Task
-from evenbatch.training._task import mean_loss
+from evenbatch.training._task import digest_of, mean_loss
 
 _log = logging.getLogger("evenbatch")
 _Batch = tuple[Pillars, list[Targets]]
@@ -98,11 +97,11 @@ class PillarTask(Task):
         return mean_loss(results)
 
     def identity(self) -> dict[str, Any]:
-        digest = hashlib.sha256(ascii([frame.name for frame in self._scans.frames]).encode())
-        for boxes, classes in self._labels:
-            digest.update(boxes[:, 3:6].tobytes() + classes.tobytes())  # as read, so the same on every machine
-        config = json.dumps(json.loads(self.model.config._stored), sort_keys=True)
-        return {"data": digest.hexdigest()[:16], "config": hashlib.sha256(config.encode()).hexdigest()[:16]}
+        # The boxes' sizes are as they were read, so they are the same on every machine. Their places are not.
+        labels = ((boxes[:, 3:6].tolist(), classes.tolist()) for boxes, classes in self._labels)
+        data = zip((frame.name for frame in self._scans.frames), labels, strict=True)
+        config = json.dumps(self.model.config.to_dict(), sort_keys=True)
+        return {"data": digest_of(data), "config": digest_of([config]), "model": self.model._source}
 
     def export(self, folder: Path) -> None:
         store(self.model, folder)
@@ -133,4 +132,4 @@ def _augmentation(config: Config, without: set[str]) -> Augmentation:
         for norm in (plan.encoder.norm, *plan.norms):
             if "Sync" in norm.kind and norm.kind.lower() not in without:
                 raise refusal(norm.kind)
-        return augmentation_of(json.loads(config._stored), config._reading, plan.grid.bounds, without)
+        return augmentation_of(config.to_dict(), config._reading, plan.grid.bounds, without)

@@ -4,7 +4,8 @@ from evenbatch._extras import require
 
 require("lm", "torch", "accelerate", "transformers")
 
-from evenbatch.tasks.lm._model import generate, load
+from evenbatch.tasks.lm._generate import generate
+from evenbatch.tasks.lm._model import load
 from evenbatch.tasks.lm._prepare import Prepared, prepare
 from evenbatch.tasks.lm._task import LanguageTask
 from evenbatch.tasks.lm._windows import get_batch

@@ -1,4 +1,4 @@
-"""Load or build a causal language model, and generate with it."""
+"""Load or build a causal language model."""
 
 from pathlib import Path
 from typing import Any
@@ -6,12 +6,10 @@ from typing import Any
 import torch
 import transformers
 
-from evenbatch.planning._request import number, whole
 from evenbatch.tasks._pretrained import Source, load_model, load_tokenizer
 from evenbatch.tasks._weights import seeded
 from evenbatch.tasks.lm._formats import open_tokens
-from evenbatch.tasks.lm._tokenizer import BYTES, chat_text, end_of, opening_of, tokenizer_named
-from evenbatch.training._devices import accelerator_on
+from evenbatch.tasks.lm._tokenizer import BYTES, end_of, tokenizer_named
 
 TINY = "tiny"
 _LARGEST_TINY_ID = 1 << 21
@@ -71,58 +69,3 @@ def _check_causal(model: Any, name: Source) -> None:
         one, other = (model(input_ids=torch.tensor([[5, 6, last]])).logits[0, 0] for last in (7, 8))
     if (one - other).norm() > 1e-5 * one.norm():
         raise ValueError(f"{name} is not a causal model: a token sees those after it. Pass one such as GPT-2 or Llama.")
-
-
-def generate(
-    model: Any,
-    tokenizer: Any,
-    prompt: str,
-    *,
-    max_tokens: int = 100,
-    temperature: float = 0.0,
-    chat: bool = False,
-    seed: int = 0,
-    device: str = "auto",
-) -> str:
-    """Return the text that follows `prompt`, up to the end of a document or of the model's context.
-
-    Args:
-        max_tokens: The most tokens to add.
-        temperature: 0 takes the likeliest token each time.
-        chat: Send the prompt as a user's message, in the format that `prepare` gives to `messages`.
-    """
-    whole("max_tokens", max_tokens, least=1)
-    number("temperature", temperature, "Pass a finite number, zero or more.", least=0)
-    if tokenizer is None:
-        raise ValueError("The model has no tokenizer. Name one with --tokenizer.")
-    if chat:
-        prompt = chat_text(tokenizer, [{"role": "user", "content": prompt}], add_generation_prompt=True)
-    end, ids = end_of(tokenizer), tokenizer(prompt, add_special_tokens=False, verbose=False)["input_ids"]
-    ids = ([] if chat else opening_of(tokenizer)) + ids or [end or 0]
-    if (room := (context_of(model) or len(ids) + max_tokens) - len(ids)) < 1:
-        raise ValueError(f"The prompt has {len(ids):,} tokens, and the model takes {context_of(model):,}. Shorten it.")
-    if max(ids) >= model.get_input_embeddings().num_embeddings:
-        raise ValueError(f"The prompt has token {max(ids)}, which the model lacks. Pass the model's own tokenizer.")
-
-    accelerator = accelerator_on(device)
-    row = torch.tensor([ids], device=accelerator.device)
-    sampling = {"do_sample": True, "temperature": float(temperature)} if temperature else {"do_sample": False}
-    stops = model.generation_config.eos_token_id
-    stops = [stop for stop in [end, *(stops if isinstance(stops, list) else [stops])] if stop is not None]
-    with torch.random.fork_rng(devices=[row.device] * row.is_cuda), accelerator.autocast():
-        torch.manual_seed(seed % 2**63)
-        extended = (
-            model.to(row.device)
-            .eval()
-            .generate(
-                row,
-                attention_mask=torch.ones_like(row),
-                max_new_tokens=min(max_tokens, room),
-                eos_token_id=stops or None,
-                pad_token_id=end,
-                **sampling,
-            )
-        )
-    # Decoded alone, the new tokens could lose the space that they start with.
-    before, after = (tokenizer.decode(tokens, skip_special_tokens=True) for tokens in (ids, extended[0].tolist()))
-    return str(after[len(before) :])

@@ -1,4 +1,4 @@
-"""evenbatch's token file, which docs/language-models.md specifies."""
+"""evenbatch's token file, which docs/formats.md specifies."""
 
 import hashlib
 import json

@@ -1,6 +1,5 @@
 """Train a model to point at the answer in each window, or at no answer."""
 
-import hashlib
 import logging
 from collections.abc import Sequence
 from dataclasses import asdict
@@ -18,6 +17,7 @@ from evenbatch.tasks._pretrained import short_name
 from evenbatch.tasks.qa._model import WindowTask
 from evenbatch.tasks.qa._squad import Question, listed
 from evenbatch.tasks.qa._windows import Encoded, Window, Windowing
+from evenbatch.training._task import digest_of, mean_loss
 
 _log = logging.getLogger("evenbatch")
 _Label = tuple[int, int] | None  # the answer's first and last token in the context
@@ -68,17 +68,25 @@ class QuestionTask(WindowTask):
 
     def loss(self, batch: dict[str, Any]) -> tuple[Tensor, int]:
         """A window is one target: the mean of the losses of its start and its end."""
-        return cross_entropy(self._logits(batch), batch["places"], reduction="sum") / 2, len(batch["places"])
+        return self._losses(batch).sum(), len(batch["places"])
+
+    def predict(self, batch: dict[str, Any]) -> list[tuple[float, int]]:
+        """Each window's loss, and its count of targets."""
+        return [(loss, 1) for loss in self._losses(batch).tolist()]
+
+    def metric(self, results: list[tuple[float, int]]) -> dict[str, Any]:
+        return mean_loss(results)
 
     def identity(self) -> dict[str, Any]:
-        digest = hashlib.sha256()
-        for one in self._encoded.questions:
-            digest.update(ascii((one.question, one.context, one.span)).encode())
-        return {"data": digest.hexdigest()[:16], "model": short_name(self.model), "windows": asdict(self._windowing)}
+        data = digest_of((one.question, one.context, one.span) for one in self._encoded.questions)
+        return {"data": data, "model": short_name(self.model), "windows": asdict(self._windowing)}
 
     def export(self, folder: Path) -> None:
         self.model.save_pretrained(folder)
         self._tokenizer.save_pretrained(folder)
+
+    def _losses(self, batch: dict[str, Any]) -> Tensor:
+        return cross_entropy(self._logits(batch), batch["places"], reduction="none").mean(dim=1)
 
 
 def labelled(encoded: Encoded, cap: int | None) -> tuple[list[Window], list[_Label], list[str], int]:

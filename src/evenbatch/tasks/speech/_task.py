@@ -1,6 +1,5 @@
 """Fine-tune a CTC model."""
 
-import hashlib
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -16,7 +15,7 @@ from evenbatch.tasks.speech._manifest import Utterance, within, without
 from evenbatch.tasks.speech._model import Acoustics
 from evenbatch.training import Task
 from evenbatch.training._cost import known_cost
-from evenbatch.training._task import mean_loss
+from evenbatch.training._task import digest_of, mean_loss
 
 _Batch = tuple[list[Tensor], list[Tensor]]
 
@@ -77,10 +76,8 @@ class SpeechTask(Task):
         return mean_loss(results)
 
     def identity(self) -> dict[str, Any]:
-        digest = hashlib.sha256()
-        for one in self.utterances:
-            digest.update(ascii((one.path.name, one.offset, one.text)).encode())
-        return {"data": digest.hexdigest()[:16], "model": short_name(self.model)}
+        data = digest_of((one.path.name, one.offset, one.text) for one in self.utterances)
+        return {"data": data, "model": short_name(self.model)}
 
     def export(self, folder: Path) -> None:
         for part in (self.model, self._acoustics.extractor, self._tokenizer):
