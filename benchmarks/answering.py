@@ -6,8 +6,8 @@ import corpora
 import numpy as np
 import torch
 import transformers
+from clock import best_times
 from language import plain_epoch
-from speed import best_times
 
 from evenbatch.tasks import qa
 from evenbatch.tasks.qa._task import labelled

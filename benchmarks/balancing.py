@@ -9,6 +9,7 @@ import time
 from functools import partial
 
 import numpy as np
+from clock import best_times
 
 from evenbatch.planning._balance import destinations
 
@@ -17,8 +18,6 @@ SPLITS = ((14, 2), (8, 8))
 
 
 def assignment():
-    from speed import best_times
-
     from evenbatch.compat.mindspeed import dist_sort
 
     yield "ranks", "unbalanced", "by count", "`Balanced`", "its worst", "cost moved", "time ÷ `np.argsort`'s"

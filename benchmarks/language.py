@@ -10,7 +10,7 @@ import corpora
 import numpy as np
 import torch
 import transformers
-from speed import best_times
+from clock import best_times
 from transformers.trainer_pt_utils import get_length_grouped_indices
 
 from evenbatch.tasks import lm

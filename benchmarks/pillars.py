@@ -13,7 +13,7 @@ from pathlib import Path
 import corpora
 import numpy as np
 import torch
-from speed import best_times
+from clock import best_times
 
 from evenbatch.tasks import lidar
 from evenbatch.tasks.lidar._camera import camera_of

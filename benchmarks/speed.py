@@ -3,7 +3,6 @@
 import subprocess
 import sys
 import tempfile
-import time
 from functools import partial
 from pathlib import Path
 
@@ -11,22 +10,11 @@ import corpora
 import lightbinpack
 import numpy as np
 import peers
+from clock import best_times
 
 import evenbatch as eb
 
 LAYOUTS = ("padded", "packed")
-
-
-def best_times(*jobs, rounds=3):
-    """The shortest time of each job. They take turns, so that a slow spell of the machine falls on all of them."""
-    times = []
-    for _ in range(rounds):
-        for job in jobs:
-            start = time.perf_counter()
-            result = job()
-            times.append(time.perf_counter() - start)
-            del result  # a peer does not pay for freeing its lists
-    return np.reshape(times, (rounds, -1)).min(axis=0)
 
 
 def _beside(job, ours, peer, theirs):
