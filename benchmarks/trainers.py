@@ -15,6 +15,7 @@ import corpora
 import numpy as np
 import torch
 import transformers
+from clock import best_times
 from torch.utils.data import DataLoader
 from transformers.trainer_pt_utils import DistributedLengthGroupedSampler
 
@@ -46,14 +47,13 @@ def calibration():
     for layout, collate in (("padded", pad), ("packed", concat)):
 
         def step(indices, collate=collate):
-            start = time.perf_counter()
             model(**collate([dataset[index] for index in indices])).loss.backward()
-            return time.perf_counter() - start
 
-        cost, plan = calibrate(step, sizes, CONTEXT), eb.plan(sizes, CONTEXT, layout=layout)
+        plan = eb.plan(sizes, CONTEXT, layout=layout)
         batches = [plan.batch(number, 0) for number in range(8)]
-        rounds = np.array([[step(batch) for batch in batches] for _ in range(4)])
-        seconds, noise = np.median(rounds, axis=0), abs(rounds[:2].mean(axis=0) / rounds[2:].mean(axis=0) - 1).max()
+        jobs = [partial(step, batch) for batch in batches]
+        before, cost, after = best_times(*jobs, rounds=2), calibrate(step, sizes, CONTEXT), best_times(*jobs, rounds=2)
+        seconds, noise = np.minimum(before, after), abs(before / after - 1).max()
         padded = [len(batch) * cost(sizes[batch].max()) for batch in batches]
         errors = abs((padded if layout == "padded" else [cost(sizes[batch]).sum() for batch in batches]) / seconds - 1)
         yield layout, len(batches), f"{np.median(errors):.1%}", f"{errors.max():.1%}", f"{noise:.1%}"

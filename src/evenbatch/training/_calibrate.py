@@ -37,7 +37,8 @@ def calibrate(
         budget: The batches fill it. Pass the plan's, so that a step's fixed time is shared out as it will be. By
             default 8 × the mean size, or the largest size if that is more. Samples over it are not run.
         max_samples: The most samples in a batch.
-        rounds: How often each batch is timed, after one run that is not. The median counts.
+        rounds: How often each batch is timed, after one run that is not. The shortest time counts, since other work
+            on the machine only ever adds to it.
         group: The data-parallel process group, when that is not the whole world.
     """
     table = checked_sizes(np.asarray(sizes))
@@ -55,7 +56,7 @@ def calibrate(
     batches = [np.resize(np.flatnonzero(flat == size), int(count)) for size, count in zip(chosen, counts, strict=True)]
 
     times = [[_seconds(step, batch.tolist()) for batch in batches] for _ in range(1 + whole("rounds", rounds, least=1))]
-    seconds = np.array(summed(np.median(times[1:], axis=0).tolist(), group)) / rank_and_ranks(group)[1]
+    seconds = np.array(summed(np.min(times[1:], axis=0).tolist(), group)) / rank_and_ranks(group)[1]
     per_sample, linear, quadratic = _fitted(counts[:, None] * chosen[:, None] ** [0, 1, 2], seconds)
     return Cost(per_sample=per_sample, linear=linear, quadratic=quadratic)
 
