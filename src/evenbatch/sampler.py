@@ -189,9 +189,13 @@ class BatchSampler:
         epoch = self._epoch
         self._place.check_all_hold({"epoch": epoch.number, "plan": epoch.digest, "position": epoch.start})
 
+    def _batch_at(self, epoch: Epoch, turn: int) -> int:
+        """The plan's number for this rank's batch at a turn of a pass."""
+        return epoch.start * epoch.plan.slots + turn * self.ranks + self.rank
+
     def _samples_in(self, turn: int) -> int:
         """The count in a batch of this pass. A filler has none."""
-        batch = self._epoch.start * self.plan.slots + turn * self.ranks + self.rank
+        batch = self._batch_at(self._epoch, turn)
         return int(self.plan.offsets[batch + 1] - self.plan.offsets[batch])
 
     def _follow(self, epoch: Epoch) -> None:
@@ -247,7 +251,7 @@ class _Pass:
 
     def __next__(self) -> list[int]:
         sampler, epoch, plan = self._sampler, self._epoch, self._epoch.plan
-        batch = epoch.start * plan.slots + self._drawn * sampler.ranks + sampler.rank
+        batch = sampler._batch_at(epoch, self._drawn)
         if batch >= len(plan.offsets) - 1:
             self._end()
             raise StopIteration

@@ -79,10 +79,8 @@ class _Follower:
     def set_initial_training_values(self, args: Any, dataloader: "_Loader") -> tuple[Any, ...]:
         """After a resume under other ranks or another budget, the steps taken are not those that this plan counts."""
         epochs, an_epoch, *others, steps = self.plain.set_initial_training_values(args, dataloader)
-        self._loader, planned = (
-            dataloader,
-            dataloader.sampler.epoch * an_epoch + dataloader.start // dataloader.accumulate,
-        )
+        self._loader = dataloader
+        planned = dataloader.sampler.epoch * an_epoch + dataloader.start // dataloader.accumulate
         extra = self._resumed.global_step - planned if self._resumed else 0
         if args.max_steps > 0:
             return math.ceil((steps - extra) / an_epoch), an_epoch, *others, steps
@@ -194,20 +192,21 @@ class _Loader(Planned):
 
 def _check(trainer: Any) -> None:
     args = trainer.args
-    refused = {
-        'packing=True has joined or cut the samples already. Set it to False, and pass layout="packed" to attach.': (
-            getattr(args, "packing", False)
-        ),
-        "auto_find_batch_size cannot change a plan. Set it to False, and lower the budget.": args.auto_find_batch_size,
-        "DataParallel would split each batch again. Start a process for each GPU, with torchrun.": args.n_gpu > 1,
-        "attach does not support tensor, context or sequence parallelism. Use data parallelism alone, or "
-        "evenbatch.BatchSampler with group=.": trainer.get_tp_size() * trainer.get_cp_size() * trainer.get_sp_size()
-        > 1,
-        "The trainer has no train_dataset. Give it one before attach.": trainer.train_dataset is None,
-    }
-    for message, found in refused.items():
-        if found:
-            raise ValueError(message)
+    if getattr(args, "packing", False):
+        raise ValueError(
+            'packing=True has joined or cut the samples already. Set it to False, and pass layout="packed" to attach.'
+        )
+    if args.auto_find_batch_size:
+        raise ValueError("auto_find_batch_size cannot change a plan. Set it to False, and lower the budget.")
+    if args.n_gpu > 1:
+        raise ValueError("DataParallel would split each batch again. Start a process for each GPU, with torchrun.")
+    if trainer.get_tp_size() * trainer.get_cp_size() * trainer.get_sp_size() > 1:
+        raise ValueError(
+            "attach does not support tensor, context or sequence parallelism. Use data parallelism alone, or "
+            "evenbatch.BatchSampler with group=."
+        )
+    if trainer.train_dataset is None:
+        raise ValueError("The trainer has no train_dataset. Give it one before attach.")
     check_dataset(trainer.train_dataset)
     if getattr(trainer._get_train_sampler, "__func__", None) is not Trainer._get_train_sampler:
         check_sampler(trainer._get_train_sampler(), trainer.train_dataset)

@@ -168,8 +168,7 @@ def _tensors(step: Step[_Loading]) -> list[Any]:
 def _served(task: Task, step: Step[_Loading]) -> tuple[int, float]:
     """This rank's count of samples, and the sum of their sizes in the first dimension."""
     samples = [index for (indices, _), real in zip(step.batches, step.real, strict=True) if real for index in indices]
-    sizes = np.asarray(task.sizes)[samples]
-    return len(samples), float((sizes if sizes.ndim == 1 else sizes[:, 0]).sum(dtype=np.float64))
+    return len(samples), sum(float(np.ravel(task.sizes[index])[0]) for index in samples)
 
 
 def _advanced(result: Result, line: dict[str, Any]) -> Result:

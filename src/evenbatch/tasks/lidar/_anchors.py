@@ -54,11 +54,16 @@ def head_of(classes: Tensor, boxes: Tensor, directions: Tensor, config: Config) 
         raise ValueError(f"The model gives {channels} channels, but the config needs {wanted}. Pass its own config.")
 
     def at(anchors: Tensor) -> tuple[Tensor, Tensor]:
-        cells, rows = anchors // count, (torch.arange(len(anchors), device=anchors.device), anchors % count)
-        codes, turns = (one.flatten(1)[:, cells].T.unflatten(1, (count, -1))[rows] for one in (boxes, directions))
+        cells = anchors // count
+        codes, turns = (own_values(one.flatten(1)[:, cells].T, anchors, count) for one in (boxes, directions))
         return codes, turns
 
     return Head((classes.shape[1], classes.shape[2]), classes.permute(1, 2, 0).reshape(-1, len(config.classes)), at)
+
+
+def own_values(rows: Tensor, anchors: Tensor, count: int) -> Tensor:
+    """Each anchor's row has the values of all `count` anchors of its cell. Keep its own."""
+    return rows.unflatten(1, (count, -1))[torch.arange(len(anchors), device=anchors.device), anchors % count]
 
 
 def centres(anchors: Anchors, axis: int, cells: int) -> Floats:

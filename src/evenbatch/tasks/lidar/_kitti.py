@@ -93,9 +93,14 @@ def read_objects(path: Path, scored: bool) -> Objects:
     return Objects(names, np.array(rows, float).reshape(-1, 15))
 
 
+def one_word(name: str) -> str:
+    """A class's name as one field of a line."""
+    return "_".join(name.split())
+
+
 def result_text(objects: Objects) -> str:
     return "".join(
-        f"{'_'.join(name.split())} -1 -1 {' '.join(f'{value:.4f}' for value in row[2:SCORE])} {row[SCORE]:.6f}\n"
+        f"{one_word(name)} -1 -1 {' '.join(f'{value:.4f}' for value in row[2:SCORE])} {row[SCORE]:.6f}\n"
         for name, row in zip(objects.names, objects.values, strict=True)
     )
 

@@ -11,7 +11,7 @@ from evenbatch.tasks.lidar._anchors import Head
 from evenbatch.tasks.lidar._architecture import Norm
 from evenbatch.tasks.lidar._config import Config
 from evenbatch.tasks.lidar._encoder import PillarEncoder
-from evenbatch.tasks.lidar._pillars import Pillars, unpadded
+from evenbatch.tasks.lidar._pillars import Pillars, scans_in, unpadded
 from evenbatch.tasks.lidar._sparse import codes_at, sparse_head
 
 _RECENT = 10  # early on, batch norm's running statistics follow the last tenth of the batches
@@ -50,7 +50,7 @@ class PointPillars(nn.Module):
 
     def forward(self, voxels: Tensor, num_points: Tensor, coors: Tensor) -> tuple[Tensor, ...]:
         """An exported file's three outputs, for its three inputs."""
-        features = self._features(unpadded(voxels, num_points, coors, int(coors[:, 0].max()) + 1 if len(coors) else 1))
+        features = self._features(unpadded(voxels, num_points, coors, scans_in(coors)))
         return tuple(layer(features) for layer in self.bbox_head.values())
 
     def _heads(self, pillars: Pillars) -> list[Head]:

@@ -83,6 +83,11 @@ def unpadded(voxels: Tensor, counts: Tensor, coors: Tensor, scans: int) -> Pilla
     return Pillars(voxels[owners, places], owners, counts, coors, scans)
 
 
+def scans_in(coors: Tensor) -> int:
+    """How many scans an exported file's inputs hold. With no pillars, it is one empty scan."""
+    return int(coors[:, 0].max()) + 1 if len(coors) else 1
+
+
 def _plain(points: Points) -> Points:
     """Numba would compile a writable array's kernel apart from a read-only one's."""
     view = np.ascontiguousarray(points, np.float32).view()

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from evenbatch.tasks.lidar._anchors import Head, head_of
 from evenbatch.tasks.lidar._config import Config, stored_config
-from evenbatch.tasks.lidar._pillars import Pillars, padded
+from evenbatch.tasks.lidar._pillars import Pillars, padded, scans_in
 
 INPUTS, OUTPUTS = ("voxels", "num_points", "coors"), ("cls_score", "bbox_pred", "dir_cls_pred")
 CONFIG_KEY = "evenbatch.config"
@@ -68,7 +68,7 @@ class Exported(nn.Module):
 
     def forward(self, voxels: Tensor, num_points: Tensor, coors: Tensor) -> tuple[Tensor, ...]:
         """The three outputs, for the three inputs."""
-        return self._maps(voxels, num_points, coors, int(coors[:, 0].max()) + 1 if len(coors) else 1)
+        return self._maps(voxels, num_points, coors, scans_in(coors))
 
     def _heads(self, pillars: Pillars) -> list[Head]:
         voxels = padded(pillars, self.config._architecture.grid.places)

@@ -20,6 +20,7 @@ from evenbatch.tasks.lidar._kitti import (
     Frame,
     Objects,
     files_in,
+    one_word,
     read_frames,
     read_objects,
 )
@@ -65,9 +66,10 @@ def scored(labels: Sequence[Objects], results: Sequence[Objects], classes: Seque
     pairs, unlabelled = _overlapping(labels, results)
     (label_names, truth), (result_names, found) = _joined(labels), _joined(results)
     label_heights, result_heights = (np.diff(values[:, PICTURED][:, 1::2])[:, 0] for values in (truth, found))
+    scores = found[:, SCORE].copy()
     table: dict[str, Any] = {name: {view: {} for view in _VIEWS} for name in classes}
     for name in classes:
-        key = "_".join(name.lower().split())
+        key = one_word(name).lower()
         own, least = label_names == key, _CAR_OVERLAP if key == "car" else _LEAST_OVERLAP
         related = own | (label_names == _LOOK_ALIKES.get(key, key))
         for level, (height, occluded, truncated) in _LEVELS.items():
@@ -80,7 +82,7 @@ def scored(labels: Sequence[Objects], results: Sequence[Objects], classes: Seque
                 usable = (near.overlaps > least) & related[near.labels] & (counted | small)[near.results]
                 excused = (unlabelled > least) & (view == "2d")
                 near = _Pairs(*(part[usable] for part in near))
-                table[name][view][level] = _average_precision(near, wanted, counted, excused, found[:, SCORE].copy())
+                table[name][view][level] = _average_precision(near, wanted, counted, excused, scores)
     return {"ap40": table, "frames": len(labels)}
 
 

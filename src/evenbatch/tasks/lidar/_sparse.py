@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from evenbatch.planning._kernel import Codes, kernel
-from evenbatch.tasks.lidar._anchors import Head
+from evenbatch.tasks.lidar._anchors import Head, own_values
 from evenbatch.tasks.lidar._encoder import affine
 
 _CHUNK = 1 << 20  # values gathered at a time, so that they stay in cache
@@ -51,9 +51,9 @@ def sparse_head(model: Any, pillars: Tensor, coors: Tensor) -> Head:
 def codes_at(model: Any, features: Callable[[Tensor], Tensor], anchors: Tensor) -> tuple[Tensor, Tensor]:
     """Run the box and direction layers on the cells of `anchors`, whose rows `features` gives."""
     count, head = len(model.config._architecture.anchors), model.bbox_head
-    rows, own = features(anchors // count), (torch.arange(len(anchors), device=anchors.device), anchors % count)
+    rows = features(anchors // count)
     codes, turns = (
-        torch.addmm(layer.bias, rows, layer.weight.flatten(1).T).unflatten(1, (count, -1))[own]
+        own_values(torch.addmm(layer.bias, rows, layer.weight.flatten(1).T), anchors, count)
         for layer in (head.conv_reg, head.conv_dir_cls)
     )
     return codes, turns

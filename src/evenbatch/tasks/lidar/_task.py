@@ -17,7 +17,7 @@ from evenbatch.tasks.lidar._augment import augmented
 from evenbatch.tasks.lidar._camera import Camera
 from evenbatch.tasks.lidar._config import Config
 from evenbatch.tasks.lidar._frames import Scans, scan_cost
-from evenbatch.tasks.lidar._kitti import Frame, Objects
+from evenbatch.tasks.lidar._kitti import Frame, Objects, one_word
 from evenbatch.tasks.lidar._model import Model, store
 from evenbatch.tasks.lidar._network import PointPillars
 from evenbatch.tasks.lidar._pillars import Pillars, joined, sort
@@ -62,7 +62,7 @@ class PillarTask(Task):
             model.config, {name.lower() for name in ([without] if isinstance(without, str) else without)}
         )
         self._scans, labels = Scans(frames, model.config, camera_view), labels_of(frames)
-        self._classes = {"_".join(name.lower().split()): number for number, name in enumerate(model.config.classes)}
+        self._classes = {one_word(name).lower(): number for number, name in enumerate(model.config.classes)}
         self._labels = list(map(self._boxes, frames, self._scans.cameras, labels))
         others = Counter(
             name for objects in labels for name in objects.names if name.lower() not in {*self._classes, "dontcare"}
