@@ -1,15 +1,12 @@
 """Balancing an encoder. Each function yields a table's heading, then its rows. Under torchrun, this times a ViT."""
 
 import json
-import os
-import socket
-import subprocess
-import sys
 import time
 from functools import partial
 
 import numpy as np
 from clock import best_times
+from ranks import on_two_ranks
 
 from evenbatch.planning._balance import destinations
 
@@ -39,11 +36,7 @@ def assignment():
 
 def exchange():
     yield "images on the two ranks", "unwrapped", "`Balanced`", "speed-up"
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        place = ["--master-addr=127.0.0.1", f"--master-port={free.getsockname()[1]}"]
-    command = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", *place, __file__]
-    done = subprocess.run(command, env=os.environ | {"OMP_NUM_THREADS": "1"}, check=True, capture_output=True)
-    for split, (plain, balanced) in zip(SPLITS, json.loads(done.stdout), strict=True):
+    for split, (plain, balanced) in zip(SPLITS, json.loads(on_two_ranks(__file__)), strict=True):
         yield f"{split[0]} and {split[1]}", f"{plain:.2f} s", f"{balanced:.2f} s", f"{plain / balanced:.2f} ×"
 
 

@@ -1,5 +1,6 @@
-"""Real lists of sizes, from the `sizes` folder under `EVENBATCH_TEST_DATA`. docs/benchmarks.md credits them."""
+"""Real lists of sizes, and texts, from under `EVENBATCH_TEST_DATA`. docs/benchmarks.md credits them."""
 
+import json
 import os
 from functools import cache
 from pathlib import Path
@@ -22,6 +23,13 @@ def folder():
     """The folder of lists, or None if there is none."""
     named = os.environ.get("EVENBATCH_TEST_DATA")
     return Path(named, "sizes") if named and Path(named, "sizes").is_dir() else None
+
+
+def instructions():
+    """Each instruction with its answer, as one text."""
+    paths = sorted(folder().parent.glob("text/*.jsonl"))
+    records = [json.loads(line) for path in paths for line in path.read_text(encoding="utf-8").splitlines()]
+    return ["\n\n".join([record["instruction"], *record["instances"][0].values()]) for record in records]
 
 
 @cache

@@ -23,12 +23,7 @@ BATCH_SIZE, CONTEXT, LR = 8, 1024, 1e-4
 def fine_tuning():
     """One epoch on every third instruction. Every token is a target, for every method."""
     yield "batches", "steps", "useful tokens a second", "evenbatch ÷ this", "held-out loss"
-    records = [
-        json.loads(line)
-        for path in sorted(corpora.folder().parent.glob("text/*.jsonl"))
-        for line in path.read_text(encoding="utf-8").splitlines()
-    ]
-    texts = ["\n\n".join([record["instruction"], *record["instances"][0].values()]) for record in records]
+    texts = corpora.instructions()
     with tempfile.TemporaryDirectory() as folder:
         train, held_out = _tokens(texts[::3], Path(folder, "train")), _tokens(texts[1::12], Path(folder, "held"))
         task = lm.LanguageTask(train, *lm.load(MODEL), context=CONTEXT)

@@ -1,11 +1,10 @@
-"""Time mmdet3d from a scan to its boxes: `mmdet3d_peer.py CONFIG WEIGHTS THREADS`, with mmdet3d's own Python.
+"""Run mmdet3d from a scan to its boxes: `mmdet3d_peer.py CONFIG WEIGHTS THREADS`, with mmdet3d's own Python.
 
 For each scan's path on standard input, it prints one line of JSON.
 """
 
 import json
 import sys
-import time
 
 import torch
 from mmdet3d.registry import MODELS
@@ -25,10 +24,7 @@ pipeline = Compose(config.test_dataloader.dataset.pipeline)
 kind, mode = get_box_type("LiDAR")
 
 for line in sys.stdin:
-    start = time.perf_counter()
     sample = pipeline({"lidar_points": {"lidar_path": line.strip()}, "box_type_3d": kind, "box_mode_3d": mode})
     with torch.no_grad():
         found = model.test_step(pseudo_collate([sample]))[0].pred_instances_3d
-    seconds = time.perf_counter() - start
-    boxes = found.bboxes_3d.tensor.tolist()
-    print(json.dumps({"seconds": seconds, "scores": found.scores_3d.tolist(), "boxes": boxes}), flush=True)
+    print(json.dumps({"boxes": found.bboxes_3d.tensor.tolist()}), flush=True)

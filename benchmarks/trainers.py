@@ -4,7 +4,6 @@ Run as a script, by torchrun, it trains one epoch each way.
 """
 
 import json
-import subprocess
 import sys
 import tempfile
 import time
@@ -16,6 +15,7 @@ import numpy as np
 import torch
 import transformers
 from clock import best_times
+from ranks import on_two_ranks
 from torch.utils.data import DataLoader
 from transformers.trainer_pt_utils import DistributedLengthGroupedSampler
 
@@ -27,10 +27,7 @@ TOKENIZER, BATCH_SIZE, CONTEXT, VOCABULARY = "distilbert/distilgpt2", 8, 1024, 2
 
 
 def _dataset():
-    paths = sorted(corpora.folder().parent.glob("text/*.jsonl"))
-    records = [json.loads(line) for path in paths for line in path.read_text(encoding="utf-8").splitlines()]
-    texts = ["\n\n".join([record["instruction"], *record["instances"][0].values()]) for record in records]
-    rows = transformers.AutoTokenizer.from_pretrained(TOKENIZER)(texts)["input_ids"]
+    rows = transformers.AutoTokenizer.from_pretrained(TOKENIZER)(corpora.instructions())["input_ids"]
     return [{"input_ids": (ids := [token % VOCABULARY for token in row[:CONTEXT]]), "labels": ids} for row in rows]
 
 
@@ -62,8 +59,7 @@ def calibration():
 def libraries():
     yield "library", "batches", "steps", "useful tokens a second", "evenbatch ÷ this"
     with tempfile.TemporaryDirectory() as folder:
-        launcher = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1"]
-        subprocess.run([*launcher, __file__, folder], check=True, stdout=subprocess.DEVNULL)
+        on_two_ranks(__file__, folder)
         for library, rows in json.loads(Path(folder, "rows.json").read_text()).items():
             for name, (steps, speed) in rows.items():
                 ratio = "" if name == "evenbatch" else f"{rows['evenbatch'][1] / speed:.2f} ×"
