@@ -6,7 +6,7 @@ import pytest
 if "PYTEST_XDIST_WORKER" in os.environ:  # the workers share the cores
     os.environ.setdefault("OMP_NUM_THREADS", "1")
 
-pytest.register_assert_rewrite("oracle")
+pytest.register_assert_rewrite("support")
 
 
 @pytest.fixture

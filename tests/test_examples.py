@@ -2,7 +2,8 @@ from pathlib import Path
 
 import pytest
 import torch
-from launch import on_ranks, script, torchrun
+
+from support.launch import on_ranks, script, torchrun
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
 

@@ -3,7 +3,7 @@ import os
 import zipfile
 from pathlib import Path
 
-from launch import python
+from support.launch import python
 
 WITHOUT_TORCH = """
 import sys

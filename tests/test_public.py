@@ -1,6 +1,6 @@
 from pathlib import Path
 
-import public
+from support import public
 
 
 def test_the_public_names_signatures_and_flags_are_those_pinned():

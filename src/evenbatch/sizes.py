@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from evenbatch._reading import read_file
+from evenbatch._support.reading.sizes import read_file
 
 __all__ = ["read_sizes"]
 

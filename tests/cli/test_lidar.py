@@ -2,15 +2,16 @@ import json
 import shutil
 
 import pytest
-import streets
 import torch
+
+from support import synthetic_lidar
 
 
 @pytest.fixture
 def made(tmp_path):
-    streets.folder(tmp_path / "kitti/training")
-    (tmp_path / "c.json").write_text(json.dumps(streets.document() | {"class_names": ["Car", "<b>Bike</b>"]}))
-    torch.save({"state_dict": streets.model().state_dict()}, tmp_path / "m.pth")
+    synthetic_lidar.folder(tmp_path / "kitti/training")
+    (tmp_path / "c.json").write_text(json.dumps(synthetic_lidar.document() | {"class_names": ["Car", "<b>Bike</b>"]}))
+    torch.save({"state_dict": synthetic_lidar.model().state_dict()}, tmp_path / "m.pth")
     return "--config", "c.json", "--model", "m.pth"
 
 

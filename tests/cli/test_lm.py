@@ -4,7 +4,8 @@ from pathlib import Path
 
 import pytest
 import transformers
-from launch import python, torchrun
+
+from support.launch import python, torchrun
 
 TRAIN = ("lm", "train", "tokens", "--model", "tiny", "--budget", 256, "--json")
 

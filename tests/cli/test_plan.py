@@ -6,10 +6,11 @@ from pathlib import Path
 import corpora
 import numpy as np
 import pytest
-from launch import python
 from measures import step_efficiency
 
 import evenbatch as eb
+
+from support.launch import python
 
 SIZES = np.random.default_rng(0).lognormal(4, 0.7, 20_000).astype(int) + 1
 

@@ -1,7 +1,8 @@
 from pathlib import Path
 
 import transformers
-from riddles import encoder, squad
+
+from support.synthetic_qa import encoder, squad
 
 
 def test_a_model_learns_and_finds_an_answer_a_million_characters_in(cli):

@@ -3,7 +3,8 @@ from pathlib import Path
 import numpy as np
 import soundfile
 import transformers
-from voices import headless, tones
+
+from support.synthetic_speech import headless, tones
 
 
 def test_from_a_folder_to_transcripts_of_speech_that_it_has_not_heard(cli):

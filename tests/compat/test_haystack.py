@@ -3,11 +3,12 @@ import math
 
 import pytest
 import torch
-from riddles import encoder, squad
 
 from evenbatch.compat import haystack as hs
 from evenbatch.tasks import qa
 from evenbatch.training import evaluate
+
+from support.synthetic_qa import encoder, squad
 
 
 @pytest.fixture

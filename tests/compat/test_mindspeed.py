@@ -1,9 +1,10 @@
-import exchanges
 import numpy as np
 import pytest
-from launch import on_ranks
 
 from evenbatch.compat.mindspeed import dist_sort
+
+from support import balanced_jobs
+from support.launch import on_ranks
 
 
 def test_the_transfer_evens_the_counts_with_the_fewest_moves():
@@ -23,4 +24,4 @@ def test_the_last_rank_with_too_many_gives_to_the_last_with_too_few():
 
 @pytest.mark.parametrize(("counts", "even"), [([200, 0, 5], [69, 68, 68]), ([2, 2], [2, 2])])
 def test_rows_go_out_and_come_back_with_their_gradients_between_real_processes(counts, even):
-    assert on_ranks(len(counts), exchanges.mindspeed, counts) == even
+    assert on_ranks(len(counts), balanced_jobs.mindspeed, counts) == even

@@ -5,12 +5,13 @@ from pathlib import Path
 
 import onnx
 import pytest
-import streets
 import torch
 
 from evenbatch.compat import mmdeploy
 from evenbatch.tasks import lidar
 from evenbatch.training import evaluate
+
+from support import synthetic_lidar
 
 RUN = Path(__file__).parents[1] / "fixtures/pillars-1"
 NAMES = ["cls_score0", "bbox_pred0", "dir_cls_pred0"]
@@ -24,13 +25,13 @@ DEPLOY = {
 @pytest.fixture
 def processor(tmp_path):
     dataset = {"type": "KittiDataset", "data_root": str(tmp_path), "data_prefix": {"pts": "training/velodyne"}}
-    (tmp_path / "c.json").write_text(json.dumps(streets.document() | {"test_dataloader": {"dataset": dataset}}))
+    (tmp_path / "c.json").write_text(json.dumps(synthetic_lidar.document() | {"test_dataloader": {"dataset": dataset}}))
     mmdeploy.import_codebase(mmdeploy.Codebase.MMDET3D)
     return mmdeploy.build_task_processor(*mmdeploy.load_config(str(tmp_path / "c.json"), DEPLOY), "cpu")
 
 
 def test_the_usual_sequence_gives_our_boxes_from_both_kinds_of_model(processor, tmp_path):
-    (points := streets.scan(0)[0]).tofile(scan := tmp_path / "a.bin")
+    (points := synthetic_lidar.scan(0)[0]).tofile(scan := tmp_path / "a.bin")
     wanted = lidar.detect(points, lidar.load(RUN))
     foreign = onnx.compose.add_prefix(onnx.load(f"{RUN}.onnx"), "x", rename_inputs=False, rename_outputs=False)
     del foreign.metadata_props[:]
@@ -54,7 +55,7 @@ def test_the_runner_opens_data_late_and_gives_our_scores(processor, tmp_path):
     processor.build_test_runner(torch.nn.Identity(), tmp_path / "work")
     processor.model_cfg.test_dataloader.dataset.ann_file = "infos.pkl"
     runner = processor.build_test_runner(processor.build_backend_model([f"{RUN}.onnx"]), tmp_path / "work")
-    root, names = streets.folder(tmp_path / "training"), ["000000.bin", "000002.bin"]
+    root, names = synthetic_lidar.folder(tmp_path / "training"), ["000000.bin", "000002.bin"]
     infos = {"data_list": [{"lidar_points": {"lidar_path": name}, "other": shutil.rmtree} for name in names]}
     (tmp_path / "infos.pkl").write_bytes(pickle.dumps(infos))
     wanted = evaluate(lidar.DetectionTask(lidar.read_frames(root, names), lidar.load(RUN)), 3000)["ap40"]["Car"]
@@ -71,4 +72,4 @@ def test_what_is_not_supported_is_refused_by_name(processor):
         processor.build_backend_model([RUN / "config.json"])
     processor.model_cfg.model.voxel_encoder.legacy = False
     with pytest.raises(ValueError, match="encoder"):
-        processor.build_backend_model([f"{RUN}.onnx"]).test_step(processor.create_input(streets.scan(0)[0])[0])
+        processor.build_backend_model([f"{RUN}.onnx"]).test_step(processor.create_input(synthetic_lidar.scan(0)[0])[0])

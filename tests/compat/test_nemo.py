@@ -6,9 +6,10 @@ import pytest
 import soundfile
 import torch
 from torch.utils.data import DataLoader
-from voices import manifest_of
 
 from evenbatch.compat import nemo
+
+from support.synthetic_speech import manifest_of
 
 LABELS = [*" abcdefghijklmnopqrstuvwxyz'"]
 DURATIONS = np.random.default_rng(0).uniform(1, 17, 2003)

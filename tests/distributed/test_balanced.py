@@ -1,16 +1,17 @@
 import copy
 
-import exchanges
 import pytest
 import torch
-from launch import on_ranks
 
 from evenbatch.distributed import Balanced
+
+from support import balanced_jobs
+from support.launch import on_ranks
 
 
 @pytest.mark.parametrize("ranks", [2, 3, 4])
 def test_outputs_and_gradients_are_the_unwrapped_ones_and_the_work_is_level(ranks):
-    outcomes = on_ranks(ranks, exchanges.all_cases)
+    outcomes = on_ranks(ranks, balanced_jobs.all_cases)
     assert all(isinstance(outcome, dict) for outcome in outcomes), outcomes
     seen = {case: [outcome[case] for outcome in outcomes] for case in outcomes[0]}
     assert max(seen["rows"]) == {2: 5, 3: 4, 4: 3}[ranks]
@@ -22,7 +23,7 @@ def test_outputs_and_gradients_are_the_unwrapped_ones_and_the_work_is_level(rank
 
 @pytest.fixture(scope="module")
 def oddities():
-    return on_ranks(3, exchanges.oddities)
+    return on_ranks(3, balanced_jobs.oddities)
 
 
 @pytest.mark.parametrize(
@@ -47,8 +48,8 @@ def test_a_rank_with_an_empty_list_need_not_call_backward_and_unused_outputs_giv
 
 
 def test_without_a_group_it_is_the_encoder_with_the_same_names():
-    encoder = exchanges.Encoder()
-    plain, wrapped = torch.nn.Sequential(encoder), copy.deepcopy(torch.nn.Sequential(Balanced(exchanges.Encoder())))
+    encoder = balanced_jobs.Encoder()
+    plain, wrapped = torch.nn.Sequential(encoder), copy.deepcopy(torch.nn.Sequential(Balanced(balanced_jobs.Encoder())))
     assert list(wrapped.state_dict()) == list(plain.state_dict()) == [name for name, _ in wrapped.named_parameters()]
     wrapped.load_state_dict(plain.state_dict())
     rows = torch.ones(2, 3, dtype=torch.float64)

@@ -1,12 +1,13 @@
 import pytest
-import toy
-from launch import on_ranks
 
 from evenbatch.distributed import loss_scale
 
+from support import training_jobs
+from support.launch import on_ranks
+
 
 def test_ddp_then_gives_the_mean_over_all_targets():
-    gradients, in_pair, with_none = zip(*on_ranks(3, toy.scaled_gradient, [7, 3, 0]), strict=True)
+    gradients, in_pair, with_none = zip(*on_ranks(3, training_jobs.scaled_gradient, [7, 3, 0]), strict=True)
     assert gradients == pytest.approx([(sum(range(7)) + sum(range(3))) / 10] * 3)
     assert (in_pair, with_none) == ((0.2, 0.2, None), (0, 0, 0))
 

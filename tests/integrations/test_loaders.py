@@ -1,23 +1,24 @@
-import loops
 import pytest
 import torch
 from accelerate import Accelerator, skip_first_batches
-from launch import on_ranks
 from torch.utils import data
 
 import evenbatch as eb
 from evenbatch.integrations import accelerate, lightning
 
-EVERY = list(range(loops.COUNT))
+from support import loader_jobs
+from support.launch import on_ranks
+
+EVERY = list(range(loader_jobs.COUNT))
 
 
 def served(*shares):
     return sorted(number for share in shares for batch in share for number in batch)
 
 
-@pytest.mark.parametrize("job", [loops.accelerated, loops.lightning_runs, loops.stateful])
+@pytest.mark.parametrize("job", [loader_jobs.accelerated, loader_jobs.lightning_runs, loader_jobs.stateful])
 def test_two_ranks_serve_each_sample_once_an_epoch_and_resume_inside_one(job, tmp_path):
-    ranks = on_ranks(2, job, *[tmp_path] * (job is not loops.stateful))
+    ranks = on_ranks(2, job, *[tmp_path] * (job is not loader_jobs.stateful))
     assert all(isinstance(rank, dict) for rank in ranks), ranks
     length, done = ranks[0]["length"], ranks[0]["served"]
     for rank in ranks:
@@ -32,7 +33,7 @@ def test_two_ranks_serve_each_sample_once_an_epoch_and_resume_inside_one(job, tm
     assert served(*(rank["whole"][:done] + rank["other"] for rank in ranks)) == sorted(EVERY * 2)
 
 
-@pytest.mark.parametrize("job", [loops.accelerated_on_a_mesh, loops.lightning_on_a_mesh])
+@pytest.mark.parametrize("job", [loader_jobs.accelerated_on_a_mesh, loader_jobs.lightning_on_a_mesh])
 def test_tensor_parallel_peers_get_the_same_batches(job):
     first, its_peer, second, other_peer = on_ranks(4, job)
     assert (first, second) == (its_peer, other_peer)
@@ -40,13 +41,13 @@ def test_tensor_parallel_peers_get_the_same_batches(job):
 
 
 def test_sharding_twice_raises_and_a_filler_is_marked():
-    assert sorted(on_ranks(2, loops.sharded_twice)) == [[([0], False)], [([0], True)]]
+    assert sorted(on_ranks(2, loader_jobs.sharded_twice)) == [[([0], False)], [([0], True)]]
 
 
 @pytest.mark.parametrize(
     ("loader", "options", "words"),
     [
-        (data.DataLoader(EVERY, sampler=data.WeightedRandomSampler(loops.SIZES, 9)), {}, "WeightedRandomSampler"),
+        (data.DataLoader(EVERY, sampler=data.WeightedRandomSampler(loader_jobs.SIZES, 9)), {}, "WeightedRandomSampler"),
         (data.DataLoader(EVERY, sampler=data.RandomSampler(EVERY, num_samples=9)), {}, "RandomSampler"),
         (data.DataLoader(EVERY, batch_size=None), {}, "its own way"),
         (data.DataLoader(data.ChainDataset([])), {}, "can be indexed"),
@@ -57,34 +58,38 @@ def test_sharding_twice_raises_and_a_filler_is_marked():
 )
 def test_a_set_up_that_would_lose_or_repeat_data_is_refused(loader, options, words):
     with pytest.raises((ValueError, TypeError), match=words):
-        accelerate.prepare(Accelerator(cpu=True), loader, loops.SIZES, 60, **options)
+        accelerate.prepare(Accelerator(cpu=True), loader, loader_jobs.SIZES, 60, **options)
 
 
 def test_skipping_batches_after_a_load_is_refused():
     with pytest.raises(RuntimeError, match="Remove skip_first_batches"):
-        skip_first_batches(accelerate.prepare(Accelerator(cpu=True), loops.plain(), loops.SIZES, 60), 2)
+        skip_first_batches(accelerate.prepare(Accelerator(cpu=True), loader_jobs.plain(), loader_jobs.SIZES, 60), 2)
 
 
 @pytest.mark.filterwarnings("ignore")
 def test_lightning_sets_a_plain_samplers_epoch_and_its_checkpoint_cannot_resume_a_plan(tmp_path):
-    saver = loops.lightning.pytorch.callbacks.ModelCheckpoint(tmp_path, "{step}", every_n_train_steps=2, save_top_k=-1)
-    trainer = loops.lightning.Trainer(accelerator="cpu", max_epochs=2, logger=False, callbacks=[saver])
-    trainer.fit(module := loops.Recorder(), data.DataLoader(EVERY, batch_sampler=eb.BatchSampler(loops.SIZES, 60)))
-    assert module.seen == [batch for epoch in (0, 1) for batch in eb.BatchSampler(loops.SIZES, 60, epoch=epoch)]
+    saver = loader_jobs.lightning.pytorch.callbacks.ModelCheckpoint(
+        tmp_path, "{step}", every_n_train_steps=2, save_top_k=-1
+    )
+    trainer = loader_jobs.lightning.Trainer(accelerator="cpu", max_epochs=2, logger=False, callbacks=[saver])
+    trainer.fit(
+        module := loader_jobs.Recorder(), data.DataLoader(EVERY, batch_sampler=eb.BatchSampler(loader_jobs.SIZES, 60))
+    )
+    assert module.seen == [batch for epoch in (0, 1) for batch in eb.BatchSampler(loader_jobs.SIZES, 60, epoch=epoch)]
     with pytest.raises(ValueError, match="followed no plan"):
-        loops.lit(checkpoint=tmp_path / "step=2.ckpt", devices=1, strategy="auto")
+        loader_jobs.lit(checkpoint=tmp_path / "step=2.ckpt", devices=1, strategy="auto")
 
 
 @pytest.mark.filterwarnings("ignore")
 def test_lightning_takes_the_loader_from_its_hook_and_refuses_it_beside_another(tmp_path):
-    class Hooked(loops.Recorder):
+    class Hooked(loader_jobs.Recorder):
         def train_dataloader(self):
-            return lightning.prepare(self.trainer, loops.plain(), loops.SIZES, 60)
+            return lightning.prepare(self.trainer, loader_jobs.plain(), loader_jobs.SIZES, 60)
 
     options = {"accelerator": "cpu", "max_epochs": 2, "logger": False, "enable_checkpointing": False}
-    trainer = loops.lightning.Trainer(reload_dataloaders_every_n_epochs=1, **options)
+    trainer = loader_jobs.lightning.Trainer(reload_dataloaders_every_n_epochs=1, **options)
     trainer.fit(module := Hooked())
-    assert module.seen == [batch for epoch in (0, 1) for batch in eb.BatchSampler(loops.SIZES, 60, epoch=epoch)]
+    assert module.seen == [batch for epoch in (0, 1) for batch in eb.BatchSampler(loader_jobs.SIZES, 60, epoch=epoch)]
     trainer.save_checkpoint(tmp_path / "a.ckpt")
     assert (
         torch.load(tmp_path / "a.ckpt", weights_only=True)["loops"]["fit_loop"]["state_dict"]["combined_loader"][0][
@@ -92,6 +97,9 @@ def test_lightning_takes_the_loader_from_its_hook_and_refuses_it_beside_another(
         ]
         == 1
     )
-    trainer = loops.lightning.Trainer(**options)
+    trainer = loader_jobs.lightning.Trainer(**options)
     with pytest.raises(ValueError, match="ConcatDataset"):
-        trainer.fit(loops.Recorder(), [lightning.prepare(trainer, loops.plain(), loops.SIZES, 60), loops.plain()])
+        trainer.fit(
+            loader_jobs.Recorder(),
+            [lightning.prepare(trainer, loader_jobs.plain(), loader_jobs.SIZES, 60), loader_jobs.plain()],
+        )

@@ -1,14 +1,15 @@
 import datasets
-import hosts
 import pytest
 import torch
 import transformers
-from launch import on_ranks
 
 from evenbatch.integrations._examples import lengths_in
 from evenbatch.integrations.transformers import attach
 
-EVERY = list(range(hosts.COUNT))
+from support import trainer_jobs
+from support.launch import on_ranks
+
+EVERY = list(range(trainer_jobs.COUNT))
 
 
 def served(steps):
@@ -17,7 +18,7 @@ def served(steps):
 
 @pytest.mark.parametrize(("kind", "layout"), [("causal", "packed"), ("t5", "padded"), ("sft", "packed")])
 def test_two_ranks_train_as_one_sample_at_a_time_would_and_resume_anywhere(kind, layout, tmp_path):
-    found, other = on_ranks(2, hosts.two_epochs_and_resumes, kind, layout, str(tmp_path))
+    found, other = on_ranks(2, trainer_jobs.two_epochs_and_resumes, kind, layout, str(tmp_path))
     assert found == other
     steps, half = found["steps"], found["announced"] // 2
     assert len(steps) == found["announced"]
@@ -28,8 +29,8 @@ def test_two_ranks_train_as_one_sample_at_a_time_would_and_resume_anywhere(kind,
 
 
 def test_fillers_weigh_nothing_and_ranks_must_share_a_seed(tmp_path):
-    assert on_ranks(2, hosts.fewer_samples_than_slots, str(tmp_path)) == [2, 2]
-    assert all("same plan" in str(error) for error in on_ranks(2, hosts.other_seeds, str(tmp_path)))
+    assert on_ranks(2, trainer_jobs.fewer_samples_than_slots, str(tmp_path)) == [2, 2]
+    assert all("same plan" in str(error) for error in on_ranks(2, trainer_jobs.other_seeds, str(tmp_path)))
 
 
 @pytest.mark.parametrize(
@@ -43,21 +44,23 @@ def test_fillers_weigh_nothing_and_ranks_must_share_a_seed(tmp_path):
     ],
 )
 def test_other_heads_and_collators_get_the_mean_over_the_steps_targets(kind, layout, changes, tmp_path):
-    trainer, oracle = hosts.trainer_of(kind, tmp_path, **changes), hosts.model_of(kind)
-    steps = hosts.steps_of(attach(attach(trainer, budget=999), budget=56, layout=layout))
+    trainer, oracle = trainer_jobs.trainer_of(kind, tmp_path, **changes), trainer_jobs.model_of(kind)
+    steps = trainer_jobs.steps_of(attach(attach(trainer, budget=999), budget=56, layout=layout))
     assert 4 < len(steps) == trainer.state.max_steps
-    hosts.replayed(kind, oracle, steps)
+    trainer_jobs.replayed(kind, oracle, steps)
     torch.testing.assert_close(trainer.model.state_dict(), oracle.state_dict(), atol=2e-5, rtol=1e-4)
 
 
 def test_a_step_with_no_targets_makes_no_update(tmp_path):
-    trainer = hosts.trainer_of("causal", tmp_path, hosts.samples("causal")[5:6], optim="adamw_torch", weight_decay=0.5)
+    trainer = trainer_jobs.trainer_of(
+        "causal", tmp_path, trainer_jobs.samples("causal")[5:6], optim="adamw_torch", weight_decay=0.5
+    )
     assert attach(trainer, budget=56).train().training_loss == 0
-    torch.testing.assert_close(trainer.model.state_dict(), hosts.model_of("causal").state_dict(), rtol=0, atol=0)
+    torch.testing.assert_close(trainer.model.state_dict(), trainer_jobs.model_of("causal").state_dict(), rtol=0, atol=0)
 
 
 def test_evaluation_is_left_as_it_was(tmp_path):
-    trainer, held = hosts.trainer_of("causal", tmp_path), hosts.samples("causal")
+    trainer, held = trainer_jobs.trainer_of("causal", tmp_path), trainer_jobs.samples("causal")
     before = trainer.predict(held)
     after = attach(trainer, budget=56, layout="packed").predict(held)
     assert (after.predictions == before.predictions).all()
@@ -65,25 +68,27 @@ def test_evaluation_is_left_as_it_was(tmp_path):
 
 
 def test_lengths_come_by_column_through_a_shuffle_and_by_sample_through_a_transform():
-    table = datasets.Dataset.from_list(hosts.samples("causal")).shuffle(0).select(range(20)).with_format("torch")
+    table = datasets.Dataset.from_list(trainer_jobs.samples("causal")).shuffle(0).select(range(20)).with_format("torch")
     assert lengths_in(table).tolist() == [len(row["input_ids"]) for row in table]
     cut = table.with_transform(lambda rows: {"input_ids": [ids[:3] for ids in rows["input_ids"]]})
     assert lengths_in(cut).tolist() == [3] * 20
 
 
 def test_a_checkpoint_with_no_plan_or_other_data_needs_ignore_data_skip(tmp_path):
-    hosts.trainer_of("causal", tmp_path, max_steps=1, save_strategy="steps", save_steps=1).train()
+    trainer_jobs.trainer_of("causal", tmp_path, max_steps=1, save_strategy="steps", save_steps=1).train()
     with pytest.raises(ValueError, match="ignore_data_skip=True"):
-        attach(hosts.trainer_of("causal", tmp_path), budget=56).train(resume_from_checkpoint=True)
-    trainer = hosts.trainer_of("causal", tmp_path, ignore_data_skip=True, num_train_epochs=1, save_strategy="epoch")
-    assert served(hosts.steps_of(attach(trainer, budget=56), True)) == EVERY
+        attach(trainer_jobs.trainer_of("causal", tmp_path), budget=56).train(resume_from_checkpoint=True)
+    trainer = trainer_jobs.trainer_of(
+        "causal", tmp_path, ignore_data_skip=True, num_train_epochs=1, save_strategy="epoch"
+    )
+    assert served(trainer_jobs.steps_of(attach(trainer, budget=56), True)) == EVERY
     with pytest.raises(ValueError, match="other sizes"):
-        attach(hosts.trainer_of("causal", tmp_path, hosts.samples("causal", 30)), budget=56).train(True)
+        attach(trainer_jobs.trainer_of("causal", tmp_path, trainer_jobs.samples("causal", 30)), budget=56).train(True)
 
 
 def test_what_would_lose_or_repeat_data_is_refused(tmp_path):
     def refused(words, kind="causal", dataset=None, change=None, options=None, **changes):
-        trainer = hosts.trainer_of(kind, tmp_path, dataset, **changes)
+        trainer = trainer_jobs.trainer_of(kind, tmp_path, dataset, **changes)
         vars(trainer).update(change or {})
         with pytest.raises((ValueError, TypeError), match=words):
             attach(trainer, budget=56, **options or {}).train()
@@ -95,11 +100,13 @@ def test_what_would_lose_or_repeat_data_is_refused(tmp_path):
         "WeightedRandomSampler", change={"_get_train_sampler": lambda: torch.utils.data.WeightedRandomSampler([1], 1)}
     )
     refused(
-        "can be indexed", dataset=datasets.Dataset.from_list(hosts.samples("causal")).to_iterable_dataset(), max_steps=1
+        "can be indexed",
+        dataset=datasets.Dataset.from_list(trainer_jobs.samples("causal")).to_iterable_dataset(),
+        max_steps=1,
     )
     refused("Pass sizes=", dataset=[{"pixels": [1]}])
     refused("3 sizes for 41", options={"sizes": [1, 2, 3]})
     refused("the trainer's is 2", options={"accumulate": 3})
     refused("padded", "t5", options={"layout": "packed"})
-    labelled_padding = transformers.DataCollatorForSeq2Seq(hosts.tokenizer(), label_pad_token_id=0)
+    labelled_padding = transformers.DataCollatorForSeq2Seq(trainer_jobs.tokenizer(), label_pad_token_id=0)
     refused("label it -100", change={"data_collator": labelled_padding}, options={"layout": "packed"})

@@ -1,22 +1,23 @@
-import exchanges
 import pytest
 import torch
-from launch import on_ranks
 
 from evenbatch.integrations.transformers import balance_vision
+
+from support import balanced_jobs
+from support.launch import on_ranks
 
 
 @pytest.mark.parametrize(
     ("family", "counts", "rows"),
     [
-        (exchanges.llava, [6, 0], [[6, 3], [0, 3]]),
-        (exchanges.llava, [0, 0], [[0, 0], [0, 0]]),
-        (exchanges.qwen, [6, 0], [[96, 48], [0, 48]]),
-        (exchanges.qwen, [0, 1, 3], [[0, 16], [12, 20], [48, 24]]),
+        (balanced_jobs.llava, [6, 0], [[6, 3], [0, 3]]),
+        (balanced_jobs.llava, [0, 0], [[0, 0], [0, 0]]),
+        (balanced_jobs.qwen, [6, 0], [[96, 48], [0, 48]]),
+        (balanced_jobs.qwen, [0, 1, 3], [[0, 16], [12, 20], [48, 24]]),
     ],
 )
 def test_the_loss_and_gradients_are_unchanged_and_the_tower_is_shared(family, counts, rows):
-    outcomes = on_ranks(len(counts), exchanges.vision, family, counts)
+    outcomes = on_ranks(len(counts), balanced_jobs.vision, family, counts)
     assert all(isinstance(outcome, list) for outcome in outcomes), outcomes
     assert [before for before, _ in outcomes] == [before for before, _ in rows]
     assert max(after for _, after in outcomes) == max(after for _, after in rows)

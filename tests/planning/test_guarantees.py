@@ -8,9 +8,10 @@ import numba
 import numpy as np
 import pytest
 from measures import pairs_again, steps_of, unfairness
-from oracle import AWKWARD, batches_of, check, random_case
 
 import evenbatch as eb
+
+from support.oracle import AWKWARD, batches_of, check, random_case
 
 pytestmark = pytest.mark.parametrize("layout", ["padded", "packed"])
 

@@ -7,9 +7,10 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
-from launch import python
 
 import evenbatch as eb
+
+from support.launch import python
 
 SCRIPT = """
 import evenbatch as eb

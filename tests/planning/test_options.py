@@ -4,9 +4,10 @@ import pickle
 import numpy as np
 import pytest
 from measures import pairs_again, steps_of
-from oracle import batches_of, check
 
 import evenbatch as eb
+
+from support.oracle import batches_of, check
 
 SIZES = np.random.default_rng(0).integers(10, 500, 5000)
 

@@ -2,9 +2,10 @@ import bisect
 
 import numpy as np
 import pytest
-from oracle import AWKWARD
 
 import evenbatch as eb
+
+from support.oracle import AWKWARD
 
 
 def best_fit_decreasing(sizes, capacity):

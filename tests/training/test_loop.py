@@ -3,11 +3,12 @@ import json
 import numpy as np
 import pytest
 import torch
-import toy
-from launch import on_ranks
-from toy import Toy, weights
 
 from evenbatch.training import Settings, fit
+
+from support import training_jobs
+from support.launch import on_ranks
+from support.training_jobs import Toy, weights
 
 
 def lines_of(folder):
@@ -29,29 +30,29 @@ def test_a_steps_gradient_is_that_of_its_samples_run_one_by_one(clip):
 
 @pytest.mark.parametrize("task", [{"dropout": 0.3, "silent": 60}, {"samples": 3}])
 def test_the_same_steps_give_the_same_training_on_any_ranks(tmp_path, task):
-    _, expected, _ = toy.train(task, {"accumulate": 4, "epochs": 3, "out": tmp_path / "1"})
+    _, expected, _ = training_jobs.train(task, {"accumulate": 4, "epochs": 3, "out": tmp_path / "1"})
     for ranks in (2, 4):
         settings = {"accumulate": 4 // ranks, "epochs": 3, "out": tmp_path / str(ranks)}
-        for _, found, _ in on_ranks(ranks, toy.train, task, settings):
+        for _, found, _ in on_ranks(ranks, training_jobs.train, task, settings):
             assert torch.allclose(found, expected, atol=1e-5)
         for line, other in zip(lines_of(tmp_path / "1"), lines_of(settings["out"]), strict=True):
             assert line | {"seconds": 0} == pytest.approx(other | {"seconds": 0}, rel=1e-4)
 
 
 def test_a_filler_weighs_nothing():
-    _, filled, served = toy.train({"samples": 3}, {"accumulate": 8})
+    _, filled, served = training_jobs.train({"samples": 3}, {"accumulate": 8})
     assert len(served) == 8
-    assert torch.allclose(filled, toy.train({"samples": 3}, {"accumulate": 3})[1], atol=1e-6)
+    assert torch.allclose(filled, training_jobs.train({"samples": 3}, {"accumulate": 3})[1], atol=1e-6)
 
 
 def test_a_step_with_no_targets_makes_no_update():
-    result, found, _ = toy.train({"silent": 120}, {})
+    result, found, _ = training_jobs.train({"silent": 120}, {})
     assert (result.samples, result.loss) == (120, None)
     assert torch.equal(found, weights(Toy()))
 
 
 def test_it_learns_with_a_warm_up_and_a_decay(tmp_path):
-    result, _, served = toy.train({}, {"epochs": 8, "warmup": 0.1, "lr": 0.05, "out": tmp_path})
+    result, _, served = training_jobs.train({}, {"epochs": 8, "warmup": 0.1, "lr": 0.05, "out": tmp_path})
     lines = lines_of(tmp_path)
     rates, losses = (np.array([line[name] for line in lines]) for name in ("lr", "loss"))
     assert [line["step"] for line in lines] == list(range(1, result.steps + 1))
@@ -64,7 +65,9 @@ def test_it_learns_with_a_warm_up_and_a_decay(tmp_path):
 
 @pytest.mark.parametrize(("epochs", "steps", "taken"), [(None, 30, 30), (2, 5, 5), (2, 99, 24), (None, None, 12)])
 def test_a_run_ends_at_its_epochs_or_its_steps(epochs, steps, taken):
-    assert toy.train({}, {"epochs": epochs, "steps": steps, "budget": None, "max_samples": 10})[0].steps == taken
+    assert (
+        training_jobs.train({}, {"epochs": epochs, "steps": steps, "budget": None, "max_samples": 10})[0].steps == taken
+    )
 
 
 def test_evaluation_is_periodic_and_does_not_change_the_training(tmp_path):
@@ -73,23 +76,26 @@ def test_evaluation_is_periodic_and_does_not_change_the_training(tmp_path):
     result = fit(task, Settings(budget=64, lr=0.01, steps=10, evaluate_every=4, out=tmp_path), validation=held_out)
     assert [line["step"] for line in lines_of(tmp_path) if "validation" in line] == [4, 8, 10]
     assert result.validation == {"in order": True, "training": True}
-    assert torch.equal(weights(task), toy.train({"dropout": 0.3}, {"steps": 10})[1])
+    assert torch.equal(weights(task), training_jobs.train({"dropout": 0.3}, {"steps": 10})[1])
 
 
 @pytest.mark.parametrize("samples", [2, 50])
 def test_evaluation_counts_each_sample_once_on_any_ranks(samples):
-    assert [result["in order"] for result in on_ranks(3, toy.evaluated, samples)] == [True] * 3
+    assert [result["in order"] for result in on_ranks(3, training_jobs.evaluated, samples)] == [True] * 3
 
 
 def test_progress_gives_the_loss_and_the_rate(capsys):
-    toy.train({}, {"steps": 2})
+    training_jobs.train({}, {"steps": 2})
     printed = capsys.readouterr()
     assert printed.out == ""
     assert "2/2 loss" in printed.err and "samples/s" in printed.err
 
 
 def test_a_bad_sample_on_one_rank_stops_all_with_its_message():
-    assert list(map(str, on_ranks(2, toy.train, {}, {}, toy.unreadable, 7))) == ["a.wav cannot be read"] * 2
+    assert (
+        list(map(str, on_ranks(2, training_jobs.train, {}, {}, training_jobs.unreadable, 7)))
+        == ["a.wav cannot be read"] * 2
+    )
 
 
 @pytest.mark.parametrize(
@@ -106,4 +112,4 @@ def test_a_bad_sample_on_one_rank_stops_all_with_its_message():
 )
 def test_a_bad_setting_is_named(settings):
     with pytest.raises(ValueError, match=f"^{next(iter(settings))} is"):
-        toy.train({}, settings)
+        training_jobs.train({}, settings)

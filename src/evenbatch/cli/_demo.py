@@ -46,7 +46,7 @@ def demo(
 
 def _raced(functions: list[bytes]) -> dict[str, Any] | None:
     try:
-        from evenbatch.tasks.lm._race import race
+        from evenbatch.tasks.lm._internal import race
     except ModuleNotFoundError as error:
         print(f"The demo can also train a small model, and time the speed-up. {error}", file=sys.stderr)
         return None

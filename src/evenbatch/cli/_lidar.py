@@ -6,11 +6,11 @@ from typing import Annotated, Any
 
 import typer
 
-from evenbatch._files import write_whole
+from evenbatch._support.files import write_whole
 from evenbatch.cli import _options as options
 from evenbatch.cli._common import is_first_rank, printable, report, settings_of
 from evenbatch.cli._show import progress
-from evenbatch.tasks import _defaults as defaults
+from evenbatch.tasks._internal import defaults
 
 app = typer.Typer(help="3D boxes in LiDAR scans, with PointPillars.", no_args_is_help=True)
 
@@ -44,7 +44,7 @@ def detect(
 ) -> None:
     """Print the boxes in a scan, or write KITTI result files for a folder."""
     from evenbatch.tasks import lidar
-    from evenbatch.tasks.lidar._page import page
+    from evenbatch.tasks.lidar._internal import page
 
     if scan.is_dir():
         if out is None or html is not None:

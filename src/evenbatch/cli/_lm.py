@@ -9,7 +9,7 @@ import typer
 from evenbatch.cli import _options as options
 from evenbatch.cli._common import quieten, report, settings_of
 from evenbatch.cli._show import progress
-from evenbatch.tasks import _defaults as defaults
+from evenbatch.tasks._internal import defaults
 
 app = typer.Typer(help="Language models.", no_args_is_help=True)
 
@@ -78,7 +78,7 @@ def train(
     """Train on whole documents, packed with no padding. --lr is 0.002 for tiny, and otherwise 0.00005."""
     from evenbatch.tasks import lm  # isort: skip - first, so that a missing package names this extra
     from evenbatch import training
-    from evenbatch.tasks.lm._task import usual_context
+    from evenbatch.tasks.lm._internal import usual_context
 
     quieten()
     if budget and context and context > budget:

@@ -5,12 +5,12 @@ from typing import Annotated
 
 import typer
 
-from evenbatch._reading import read_file
+from evenbatch._support.errors import OversizeError
+from evenbatch._support.reading.sizes import read_file
 from evenbatch.cli import _options as options
 from evenbatch.cli._common import report
 from evenbatch.cli._show import progress, show
 from evenbatch.planning import Cost
-from evenbatch.planning._errors import OversizeError
 
 
 def plan(

@@ -6,10 +6,10 @@ from typing import Annotated
 
 import typer
 
-from evenbatch._reading._text import checked_text, opened, text_of
+from evenbatch._support.reading.text import checked_text, opened, text_of
 from evenbatch.cli import _options as options
 from evenbatch.cli._common import quieten, report, settings_of
-from evenbatch.tasks import _defaults as defaults
+from evenbatch.tasks._internal import defaults
 
 app = typer.Typer(help="Extractive question answering.", no_args_is_help=True)
 
@@ -106,7 +106,7 @@ def ask(
 ) -> None:
     """Print the best answers, each with its score and its offsets in characters."""
     from evenbatch.tasks import qa
-    from evenbatch.tasks.qa._windows import LONGEST
+    from evenbatch.tasks.qa._internal import LONGEST
 
     quieten()
     with opened(context) as stream:

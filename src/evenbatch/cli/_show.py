@@ -11,12 +11,11 @@ from rich.console import Console
 from rich.status import Status
 from rich.table import Column, Table
 
-from evenbatch._files import write_whole
+from evenbatch._support.checks import whole
+from evenbatch._support.files import write_whole
 from evenbatch.cli._common import printable
-from evenbatch.planning._request import checked_request, whole
-from evenbatch.report import _summary
-from evenbatch.report._compare import Comparison, compare
-from evenbatch.report._page import page
+from evenbatch.planning._internal import checked_request
+from evenbatch.report._internal import Comparison, compare, page, summary
 
 
 def progress(doing: str) -> Status:
@@ -41,17 +40,17 @@ def show(
         Console(stderr=True).out(f"Wrote {html}", highlight=False)
     if not as_json:
         _print(title, comparison, accumulate)
-    return _summary.as_json(comparison)
+    return summary.as_json(comparison)
 
 
 def _print(title: str, comparison: Comparison, accumulate: int) -> None:
-    first, *others = _summary.HEADINGS
+    first, *others = summary.HEADINGS
     figures = (Column(heading, justify="right", overflow="fold") for heading in others)
     table = Table(first, *figures, box=box.SIMPLE_HEAD, padding=(0, 1, 0, 0), pad_edge=False)
-    *usual, planned = _summary.rows(comparison)
+    *usual, planned = summary.rows(comparison)
     for row in usual:
         table.add_row(*row)
     table.add_row(*planned, style="bold")
     console = Console(markup=False, emoji=False, highlight=False)
     console.print(title, style="bold", soft_wrap=True)
-    console.print(*_summary.settings(comparison, accumulate), table, *_summary.notes(comparison), sep="\n")
+    console.print(*summary.settings(comparison, accumulate), table, *summary.notes(comparison), sep="\n")

@@ -9,7 +9,7 @@ import typer
 from evenbatch.cli import _options as options
 from evenbatch.cli._common import quieten, report, settings_of
 from evenbatch.cli._show import progress
-from evenbatch.tasks import _defaults as defaults
+from evenbatch.tasks._internal import defaults
 
 app = typer.Typer(help="Speech recognition with CTC models.", no_args_is_help=True)
 

@@ -12,17 +12,25 @@ from accelerate.utils import send_to_device
 from mmengine.structures import BaseDataElement, InstanceData
 from torch import Tensor
 
-from evenbatch._files import write_whole
+from evenbatch._support.files import write_whole
 from evenbatch.tasks import lidar
-from evenbatch.tasks.lidar._detect import boxes_in, check_result_folder, finite_points, pillars_of, write_objects
-from evenbatch.tasks.lidar._frames import Scans
-from evenbatch.tasks.lidar._pickles import plain_values
-from evenbatch.tasks.lidar._pillars import padded, unpadded
-from evenbatch.tasks.lidar._pipeline import dataset_of
-from evenbatch.tasks.lidar._runtime import INPUTS
-from evenbatch.tasks.lidar._score import labels_of, scored
-from evenbatch.tasks.lidar._section import kind_of
-from evenbatch.training._progress import progress
+from evenbatch.tasks.lidar._internal import (
+    INPUTS,
+    Scans,
+    boxes_in,
+    check_result_folder,
+    dataset_of,
+    finite_points,
+    kind_of,
+    labels_of,
+    padded,
+    pillars_of,
+    plain_values,
+    scored,
+    unpadded,
+    write_objects,
+)
+from evenbatch.training._internal import progress
 
 
 @dataclass(frozen=True)

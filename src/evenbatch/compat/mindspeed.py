@@ -10,7 +10,7 @@ import torch.distributed as dist
 from numpy.typing import ArrayLike
 from torch import Tensor
 
-from evenbatch.planning._kernel import Ints
+from evenbatch._support.types import Ints
 
 __all__ = ["EncoderBalanceComm", "dist_sort"]
 

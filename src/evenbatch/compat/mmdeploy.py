@@ -12,16 +12,21 @@ import mmengine
 import torch
 from torch import Tensor
 
-from evenbatch._reading._text import named
+from evenbatch._support.checks import one_of
+from evenbatch._support.reading.text import named
 from evenbatch.compat._mmdet3d import DeployTestRunner, Detector, packed
 from evenbatch.compat._refuse import refuse
-from evenbatch.planning._request import one_of
-from evenbatch.tasks.lidar._config import check_same_model
-from evenbatch.tasks.lidar._documents import read_document
-from evenbatch.tasks.lidar._model import load_weights
-from evenbatch.tasks.lidar._network import PointPillars
-from evenbatch.tasks.lidar._runtime import INPUTS, OUTPUTS, Exported, Session
-from evenbatch.tasks.lidar._section import Section
+from evenbatch.tasks.lidar._internal import (
+    INPUTS,
+    OUTPUTS,
+    Exported,
+    PointPillars,
+    Section,
+    Session,
+    check_same_model,
+    load_weights,
+    read_document,
+)
 
 __all__ = [
     "Base3DDetector",

@@ -18,13 +18,13 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 from torch.utils.data import Dataset, DistributedSampler
 
-from evenbatch._ranks import find_place
+from evenbatch._support.checks import checked_sizes, number, one_of, whole
+from evenbatch._support.random import key_of
+from evenbatch._support.types import Source
 from evenbatch.compat._refuse import refuse
-from evenbatch.planning._random import key_of
-from evenbatch.planning._request import checked_sizes, number, one_of, whole
 from evenbatch.sampler import BatchSampler
-from evenbatch.tasks._pretrained import Source
-from evenbatch.tasks.speech._manifest import records_in, utterances_in, within, without, write_records
+from evenbatch.sampler._internal import find_place
+from evenbatch.tasks.speech._internal import records_in, utterances_in, within, without, write_records
 
 __all__ = ["AudioToCharDataset", "SemiSortBatchSampler", "_speech_collate_fn", "read_manifest", "write_manifest"]
 

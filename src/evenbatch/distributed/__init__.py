@@ -1,6 +1,6 @@
 """Work that spans ranks."""
 
-from evenbatch._extras import require
+from evenbatch._support.extras import require
 
 require("train", "torch")
 

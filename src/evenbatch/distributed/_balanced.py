@@ -14,7 +14,7 @@ from evenbatch.distributed._collectives import device_for, gathered, rank_and_ra
 from evenbatch.distributed._exchange import Spec, exchange
 from evenbatch.distributed._items import ItemCost, Offer, check_alike, offer_of, parts_of
 from evenbatch.distributed._nesting import Path, at, columns_of, leaves_of, outline_of, records_of, replaced
-from evenbatch.planning._balance import destinations
+from evenbatch.planning._internal import destinations
 
 _Job = tuple[int, int, bool]  # an item's home rank, its number there, and whether its output is wanted
 

@@ -7,10 +7,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from evenbatch.planning._kernel import Ints
+from evenbatch._support.types import Ints
 from evenbatch.tensors import concat
-from evenbatch.tensors._collate import IGNORED
-from evenbatch.training._cost import is_causal
+from evenbatch.tensors._internal import IGNORED
+from evenbatch.training._internal import is_causal
 
 _ROWS = 1 << 14  # read at a time
 _OF_A_FLAT_ROW = ("cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k", "seq_idx")

@@ -10,8 +10,9 @@ import numpy as np
 from numpy.typing import ArrayLike
 from torch.utils import data
 
-from evenbatch.planning._request import Budget
+from evenbatch._support.types import Budget
 from evenbatch.sampler import BatchSampler
+from evenbatch.sampler._internal import check_ranks_agree, sample_count, samples_in
 
 _KEPT = (
     *("num_workers", "pin_memory", "timeout", "worker_init_fn", "multiprocessing_context"),
@@ -30,14 +31,14 @@ class Planned:
     """`taken` counts this pass's batches so far. `samples` is the last one's count, or 0 for a filler."""
 
     def __init__(self, loader: Any, sampler: BatchSampler, collate: Any = None) -> None:
-        if len(loader.dataset) != (count := len(sampler._request.sizes)):
+        if len(loader.dataset) != (count := sample_count(sampler)):
             raise ValueError(
                 f"There are {count:,} sizes for {len(loader.dataset):,} samples. Give each sample of the dataset a "
                 "size, in its order."
             )
         if not len(sampler):
             raise ValueError("The plan has no steps. Give the dataset samples that fit the budget.")
-        sampler._check_ranks_agree()
+        check_ranks_agree(sampler)
         self.sampler, self.dataset, self.taken, self.samples = sampler, loader.dataset, 0, 1
         kept = {name: getattr(loader, name) for name in _KEPT}
         self._loader = data.DataLoader(
@@ -50,7 +51,7 @@ class Planned:
     def __iter__(self) -> Iterator[Any]:
         self.taken = 0
         for turn, batch in enumerate(self._loader):
-            self.taken, self.samples = turn + 1, self.sampler._samples_in(turn)
+            self.taken, self.samples = turn + 1, samples_in(self.sampler, turn)
             yield batch
 
     @property

@@ -14,12 +14,13 @@ from transformers import Trainer, TrainerState
 from transformers.trainer import TRAINER_STATE_NAME
 from transformers.trainer_utils import unwrap_peft_model
 
+from evenbatch._support.types import Budget
 from evenbatch.distributed import loss_scale
 from evenbatch.integrations._examples import Flattened, lengths_in, targets_in
 from evenbatch.integrations._loader import Planned, check_dataset, check_sampler, sampler_for
-from evenbatch.planning._request import Budget
-from evenbatch.tensors import _attention, padding_free
-from evenbatch.training._cost import default_cost
+from evenbatch.tensors import padding_free
+from evenbatch.tensors._internal import is_installed
+from evenbatch.training._internal import default_cost
 
 _log = logging.getLogger("evenbatch")
 _Trainer = TypeVar("_Trainer")
@@ -174,7 +175,7 @@ class _Follower:
         sampler = sampler_for(sizes, self._budget, options, "trainer", epoch=0, **place)
         if packed and getattr(getattr(trainer.model, "active_peft_config", None), "is_prompt_learning", False):
             raise ValueError('Virtual tokens would join only the first sample of a row. Pass layout="padded".')
-        if packed and not _attention.is_installed(model):
+        if packed and not is_installed(model):
             padding_free(model)
         return _Loader(trainer, plain, sampler, Flattened(plain.collate_fn, model) if packed else None)
 

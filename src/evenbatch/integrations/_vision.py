@@ -7,7 +7,7 @@ from torch import Tensor, nn
 from transformers.modeling_outputs import BaseModelOutputWithPooling
 
 from evenbatch.distributed import Balanced
-from evenbatch.distributed._collectives import rank_and_ranks
+from evenbatch.distributed._internal import rank_and_ranks
 
 _Model = TypeVar("_Model", bound=nn.Module)
 _LLAVA_TOWERS = ("clip_vision_model", "siglip_vision_model")

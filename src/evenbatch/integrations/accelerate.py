@@ -3,15 +3,15 @@
 from collections.abc import Iterator, Mapping
 from typing import Any, NoReturn
 
-from evenbatch._extras import require
+from evenbatch._support.extras import require
 
 require("train", "torch", "accelerate")
 
 from accelerate.utils import send_to_device
 from numpy.typing import ArrayLike
 
+from evenbatch._support.types import Budget
 from evenbatch.integrations._loader import Planned, check_loader, sampler_for
-from evenbatch.planning._request import Budget
 from evenbatch.sampler import BatchSampler
 
 __all__ = ["prepare"]

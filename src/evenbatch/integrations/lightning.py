@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from functools import cached_property, partial
 from typing import Any
 
-from evenbatch._extras import require
+from evenbatch._support.extras import require
 
 require("train", "torch")
 
@@ -12,8 +12,8 @@ import torch
 from numpy.typing import ArrayLike
 from torch import Tensor
 
+from evenbatch._support.types import Budget
 from evenbatch.integrations._loader import Planned, check_loader, sampler_for
-from evenbatch.planning._request import Budget
 
 __all__ = ["prepare"]
 

@@ -1,6 +1,6 @@
 """evenbatch for transformers: `attach` for its trainers, and `balance_vision` for its vision-language models."""
 
-from evenbatch._extras import require
+from evenbatch._support.extras import require
 
 require("train", "torch", "accelerate", "transformers")
 

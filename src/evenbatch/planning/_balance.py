@@ -8,7 +8,8 @@ import heapq
 
 import numpy as np
 
-from evenbatch.planning._kernel import Floats, Ints, helper, kernel
+from evenbatch._support.kernels import helper, kernel
+from evenbatch._support.types import Floats, Ints
 
 _NOT_WORTH = 0.02  # of the busiest rank's time
 

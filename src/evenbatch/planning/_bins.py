@@ -10,7 +10,8 @@ from typing import Self
 
 import numpy as np
 
-from evenbatch.planning._kernel import Floats, Ints, helper, kernel
+from evenbatch._support.kernels import helper, kernel
+from evenbatch._support.types import Floats, Ints
 
 _MANY_KINDS = 1 << 13  # past this, only two gaps are tried
 _ONLY_COUNT = np.empty(0, np.int64)

@@ -6,8 +6,9 @@ budget, and level the costs.
 
 import numpy as np
 
-from evenbatch.planning._kernel import Floats, Ints, helper
-from evenbatch.planning._random import draw
+from evenbatch._support.kernels import helper
+from evenbatch._support.random import draw
+from evenbatch._support.types import Floats, Ints
 from evenbatch.planning._trade import Block, Table, excess, level, mend
 
 _SCAN = 64  # batches to search for room, when the cheapest has none

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from numbers import Real
 from typing import TypeVar
 
-from evenbatch.planning._kernel import Floats
+from evenbatch._support.types import Floats
 
 _Size = TypeVar("_Size", float, Floats)
 

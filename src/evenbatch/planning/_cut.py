@@ -8,7 +8,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from evenbatch.planning._kernel import Flags, Floats, Ints, kernel
+from evenbatch._support.kernels import kernel
+from evenbatch._support.types import Flags, Floats, Ints
 
 _ONLY_COUNT = np.empty(0, np.int64)
 

@@ -6,9 +6,10 @@ column, the tightest one. What does not fit stays in the stream, at the front of
 
 import numpy as np
 
+from evenbatch._support.kernels import each, helper, kernel
+from evenbatch._support.random import key_of
+from evenbatch._support.types import Ints
 from evenbatch.planning._block import fill_block
-from evenbatch.planning._kernel import Ints, each, helper, kernel
-from evenbatch.planning._random import key_of
 from evenbatch.planning._trade import Table
 
 SHARD = 1 << 19  # samples that one thread deals at a time

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from evenbatch._support.types import Floats
 from evenbatch.planning._cost import Cost
-from evenbatch.planning._kernel import Floats
 
 
 @dataclass(frozen=True)

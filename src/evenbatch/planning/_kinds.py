@@ -10,8 +10,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from evenbatch._support.kernels import each, kernel, spans
+from evenbatch._support.types import Codes, Flags, Floats, Ints
 from evenbatch.planning._dimension import Dimension
-from evenbatch.planning._kernel import Codes, Flags, Floats, Ints, each, kernel, spans
 
 _SORT_UP_TO = 1 << 18  # more samples than this are counted into buckets, not sorted
 _BUCKETS = 24 << 16  # 65,536 in each of the 24 octaves below the largest size

@@ -9,11 +9,11 @@ import math
 
 import numpy as np
 
+from evenbatch._support.random import key_of
+from evenbatch._support.types import Ints
 from evenbatch.planning._bins import Bins, fewest_bins
 from evenbatch.planning._deal import SHARD, deal
-from evenbatch.planning._kernel import Ints
 from evenbatch.planning._kinds import Kinds
-from evenbatch.planning._random import key_of
 from evenbatch.planning._stir import split, stir
 from evenbatch.planning._tickets import refill, shuffled
 from evenbatch.planning._trade import Table

@@ -10,10 +10,11 @@ fixed keys need, and an epoch draws again until it needs no more.
 
 import numpy as np
 
+from evenbatch._support.kernels import kernel
+from evenbatch._support.random import key_of
+from evenbatch._support.types import Floats, Ints
 from evenbatch.planning._cut import Runs, cut_evenly
-from evenbatch.planning._kernel import Floats, Ints, kernel
 from evenbatch.planning._kinds import Kinds
-from evenbatch.planning._random import key_of
 from evenbatch.planning._tickets import grouped, refill
 
 _FIXED_DRAWS = 3

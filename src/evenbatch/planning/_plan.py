@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from evenbatch.planning._kernel import Ints
+from evenbatch._support.types import Ints
 from evenbatch.planning._request import Request
 from evenbatch.planning._stats import Stats, usage
 

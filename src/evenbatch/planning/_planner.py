@@ -13,14 +13,15 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import ArrayLike
 
+from evenbatch._support.checks import whole
+from evenbatch._support.random import key_of
+from evenbatch._support.types import Budget, Flags, Ints, Layout, Oversize
 from evenbatch.planning._cost import Cost
-from evenbatch.planning._kernel import Flags, Ints
 from evenbatch.planning._kinds import kinds_of
 from evenbatch.planning._packed import Packed
 from evenbatch.planning._padded import Padded
 from evenbatch.planning._plan import Plan, Rows
-from evenbatch.planning._random import key_of
-from evenbatch.planning._request import Budget, Layout, Oversize, Request, checked_request, whole
+from evenbatch.planning._request import Request, checked_request
 from evenbatch.planning._steps import by_cost, by_cost_while_fair, drift_from_mean, shuffled_steps
 from evenbatch.planning._tickets import INDEX, indices_in_order, totals
 

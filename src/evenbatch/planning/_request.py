@@ -1,28 +1,21 @@
 """Check the arguments of a plan, once. Everything after this file trusts them."""
 
 import logging
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from numbers import Integral, Real
-from typing import Any, Literal
+from numbers import Real
+from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+from evenbatch._support.checks import LARGEST_SIZE, MOST_SAMPLES, checked_sizes, number, one_of, whole
+from evenbatch._support.errors import OversizeError, SampleError
+from evenbatch._support.types import Budget, Flags, Layout, Oversize
 from evenbatch.planning._cost import Cost
 from evenbatch.planning._dimension import Dimension
-from evenbatch.planning._errors import OversizeError, SampleError
-from evenbatch.planning._kernel import Flags
 
-Layout = Literal["padded", "packed"]
-Oversize = Literal["error", "drop", "alone"]
-Budget = float | Sequence[float | None] | None
-
-MOST_SAMPLES = 2**31 - 1
-MOST_DIMENSIONS = 16
 MOST_SLOTS = 2**20
-LARGEST_SIZE = 1e15  # below 2**53, so that a float holds any whole size exactly
 
 _log = logging.getLogger("evenbatch")
 
@@ -91,49 +84,6 @@ def checked_request(
     )
 
 
-def whole(name: str, value: object, least: int | None = None) -> int:
-    if isinstance(value, bool) or not isinstance(value, Integral):
-        raise TypeError(f"{name} is {value!r}. Pass a whole number.")
-    if least is not None and int(value) < least:
-        raise ValueError(f"{name} is {value}. Pass {least} or more.")
-    return int(value)
-
-
-def one_of(name: str, value: object, choices: tuple[str, ...]) -> str:
-    if not isinstance(value, str) or value not in choices:
-        raise ValueError(f"{name} is {value!r}. Pass {' or '.join(map(repr, choices))}.")
-    return value
-
-
-def checked_sizes(given: NDArray[Any]) -> NDArray[Any]:
-    """Return a read-only copy of shape (n, d), in the narrowest type that loses nothing."""
-    if given.ndim not in (1, 2) or given.shape[1:] == (0,):
-        raise ValueError(f"sizes has shape {given.shape}. Pass one size a sample: shape (n,), or (n, d).")
-    table = given[:, None] if given.ndim == 1 else given
-    if len(table) > MOST_SAMPLES or table.shape[1] > MOST_DIMENSIONS:
-        raise ValueError(
-            f"sizes has shape {given.shape}, and the limits are {MOST_SAMPLES:,} samples and {MOST_DIMENSIONS} "
-            "dimensions. Pass one row a sample, holding its size and not its data."
-        )
-    if table.dtype.kind not in "iuf":
-        raise TypeError(f"sizes holds {table.dtype} values. Pass integers or floats.")
-    largest = float(table.max(initial=0))
-    if not (table.min(initial=0) >= 0 and largest <= LARGEST_SIZE):
-        sample, column = np.argwhere(~((table >= 0) & (table <= np.float64(LARGEST_SIZE))))[0]
-        raise SampleError(
-            int(sample),
-            f"the size is {table[sample, column]}, but must be a number from 0 to {LARGEST_SIZE:g}. "
-            "Correct it, or remove the sample.",
-        )
-    if table.dtype.kind == "f":
-        table = table.astype(np.float32 if table.itemsize <= 4 else np.float64)
-        table += 0  # turns -0.0 into 0.0
-    else:
-        table = table.astype(np.min_scalar_type(int(largest)))
-    table.setflags(write=False)
-    return table
-
-
 def _array(sizes: Any) -> NDArray[Any]:
     if isinstance(sizes, str | bytes | dict | set) or not hasattr(sizes, "__len__"):
         raise TypeError(f"sizes is a {type(sizes).__name__}. Pass a list or an array with every sample's size.")
@@ -151,14 +101,6 @@ def _array(sizes: Any) -> NDArray[Any]:
                 raise TypeError(f"sizes[{sample}] is {row!r}. Pass integers or floats.")
         return given.astype(np.float64)
     return given
-
-
-def number(name: str, value: object, remedy: str, least: float) -> float:
-    if isinstance(value, bool) or not isinstance(value, Real):
-        raise TypeError(f"{name} is {value!r}. {remedy}")
-    if not least <= float(value) < math.inf:
-        raise ValueError(f"{name} is {value}. {remedy}")
-    return float(value)
 
 
 def _per_dimension(name: str, value: Any, count: int) -> list[Any]:

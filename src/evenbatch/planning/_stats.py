@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from evenbatch._support.types import Floats, Ints
 from evenbatch.planning._dimension import Dimension
-from evenbatch.planning._kernel import Floats, Ints
 
 _CHUNK = 1 << 20
 

@@ -5,9 +5,9 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from evenbatch.planning._kernel import Floats, Ints
+from evenbatch._support.random import key_of, permutation, shuffle_between
+from evenbatch._support.types import Floats, Ints
 from evenbatch.planning._kinds import Kinds
-from evenbatch.planning._random import key_of, permutation, shuffle_between
 from evenbatch.planning._tickets import INDEX, totals
 
 _FAIR = 1.5  # how much more than under a plain shuffle a packed step's mean size may vary

@@ -2,9 +2,10 @@
 
 import numpy as np
 
-from evenbatch.planning._kernel import Ints, kernel
+from evenbatch._support.kernels import kernel
+from evenbatch._support.random import draw
+from evenbatch._support.types import Ints
 from evenbatch.planning._kinds import Kinds
-from evenbatch.planning._random import draw
 from evenbatch.planning._tickets import refill, totals
 from evenbatch.planning._trade import Table, excess, replace
 

@@ -5,9 +5,10 @@ A ticket carries its kind with it, so no pass needs to look a size up in an arra
 
 import numpy as np
 
-from evenbatch.planning._kernel import Codes, Flags, Floats, Ints, each, kernel, spans
+from evenbatch._support.kernels import each, kernel, spans
+from evenbatch._support.random import draw, key_of, shuffle_between
+from evenbatch._support.types import Codes, Flags, Floats, Ints
 from evenbatch.planning._kinds import Kinds
-from evenbatch.planning._random import draw, key_of, shuffle_between
 
 INDEX = (1 << 32) - 1
 _PILE = 1 << 15  # tickets that fit a core's cache

@@ -7,8 +7,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from evenbatch.planning._kernel import Floats, Ints, helper
-from evenbatch.planning._random import draw
+from evenbatch._support.kernels import helper
+from evenbatch._support.random import draw
+from evenbatch._support.types import Floats, Ints
 
 _CANDIDATES = 32  # samples of each batch that a trade looks at
 _PARTNERS = 64

@@ -4,13 +4,10 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from evenbatch._support.random import key_of, permutation
+from evenbatch._support.types import Floats, Ints
 from evenbatch.planning import Stats
-from evenbatch.planning._dimension import Dimension
-from evenbatch.planning._kernel import Floats, Ints
-from evenbatch.planning._planner import plan_epoch
-from evenbatch.planning._random import key_of, permutation
-from evenbatch.planning._request import Request
-from evenbatch.planning._stats import usage
+from evenbatch.planning._internal import Dimension, Request, plan_epoch, usage
 
 _GROUP = 50  # batches that are sorted together, as in the LengthGroupedSampler of transformers
 _STEPS_SHOWN = 12

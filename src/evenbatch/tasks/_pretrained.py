@@ -1,7 +1,6 @@
 """Load transformers models from a hub name, a folder or a run, and say what is wrong when that fails."""
 
 import logging
-import os
 from pathlib import Path
 from typing import Any
 
@@ -9,14 +8,13 @@ import torch
 import transformers
 from safetensors import SafetensorError
 
-from evenbatch.planning._request import Layout
+from evenbatch._support.types import Layout, Source
 from evenbatch.tasks._weights import check_finished, seeded
-from evenbatch.tensors import _attention, padding_free
-from evenbatch.training._run import SETTINGS
+from evenbatch.tensors import padding_free
+from evenbatch.tensors._internal import is_installed
+from evenbatch.training._internal import SETTINGS
 
 _log = logging.getLogger("evenbatch")
-
-Source = str | os.PathLike[str]
 
 
 def load(kind: Any, source: Source, **options: Any) -> Any:
@@ -62,7 +60,7 @@ def short_name(model: Any) -> str:
 def layout_for(model: Any) -> Layout:
     """Make the model padding-free and pack its batches, or else pad them."""
     try:
-        if not _attention.is_installed(model):
+        if not is_installed(model):
             padding_free(model)
     except ValueError as refusal:
         _log.warning(

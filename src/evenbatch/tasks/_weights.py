@@ -6,7 +6,7 @@ from pathlib import Path
 
 import torch
 
-from evenbatch.training._run import SETTINGS
+from evenbatch.training._internal import SETTINGS
 
 
 @contextmanager

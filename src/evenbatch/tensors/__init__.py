@@ -1,6 +1,6 @@
 """Turn samples into padded or flat tensors, and run models on flat ones."""
 
-from evenbatch._extras import require
+from evenbatch._support.extras import require
 
 require("train", "torch")
 

@@ -16,20 +16,20 @@ from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedM
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.masking_utils import sdpa_mask
 
-NAME = "evenbatch"
+ATTENTION = "evenbatch"
 
 # For each model that has been entered, whether it has a flat row. Masks are made with no sight of the keywords.
 _flat: ContextVar[tuple[bool, ...]] = ContextVar("flat", default=())
 
 
-def register() -> None:
-    AttentionInterface.register(NAME, _attend)
-    AttentionMaskInterface.register(NAME, _mask)
+def register_attention() -> None:
+    AttentionInterface.register(ATTENTION, _attend)
+    AttentionMaskInterface.register(ATTENTION, _mask)
 
 
 def install(model: nn.Module) -> list[torch.utils.hooks.RemovableHandle]:
     """Hook every transformers model inside `model`, as callers enter at any of them."""
-    register()
+    register_attention()
     hooks = []
     for module in model.modules():
         if isinstance(module, PreTrainedModel) and _enter not in module._forward_pre_hooks.values():
@@ -40,7 +40,7 @@ def install(model: nn.Module) -> list[torch.utils.hooks.RemovableHandle]:
 
 def is_installed(model: Any) -> bool:
     """A config that is shared with another model can have the name without the hooks."""
-    return _enter in model._forward_pre_hooks.values() and model.config._attn_implementation == NAME
+    return _enter in model._forward_pre_hooks.values() and model.config._attn_implementation == ATTENTION
 
 
 def _enter(model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[tuple[Any, ...], dict[str, Any]] | None:
@@ -48,7 +48,7 @@ def _enter(model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[t
     _flat.set((*_flat.get(), bounds is not None))
     if bounds is None or "sample_lengths" in kwargs:
         return None
-    if model.config._attn_implementation != NAME:
+    if model.config._attn_implementation != ATTENTION:
         raise ValueError("The model's attention was changed after padding_free. Call padding_free(model) again.")
     if kwargs.get("attention_mask") is not None or kwargs.get("position_ids") is None:
         raise ValueError("A flat row needs position_ids and no attention_mask. Pass what tensors.concat returns.")

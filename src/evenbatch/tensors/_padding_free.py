@@ -5,9 +5,9 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, nn
 
-from evenbatch._extras import require
+from evenbatch._support.extras import require
+from evenbatch._support.modes import evaluating
 from evenbatch.tensors._collate import concat
-from evenbatch.tensors._modes import evaluating
 
 _Model = TypeVar("_Model", bound=nn.Module)
 _LENGTHS = (5, 4, 6)
@@ -33,7 +33,7 @@ def padding_free(model: _Model) -> _Model:
             samples = _samples(given)
             alone = torch.cat([given(input_ids=ids[None])[0].detach() for ids in samples], dim=1)
             hooks = _attention.install(model)
-            given.set_attn_implementation(_attention.NAME)
+            given.set_attn_implementation(_attention.ATTENTION)
             _compare(given, samples, alone)
     except Exception as error:  # a model may fail in any way on a row that it was not written for
         for hook in hooks:

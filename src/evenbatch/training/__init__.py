@@ -1,6 +1,6 @@
 """The one training loop, and evaluation. Start reading at `_loop.py`."""
 
-from evenbatch._extras import require
+from evenbatch._support.extras import require
 
 require("train", "torch", "accelerate")
 

@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from evenbatch.planning._random import key_of
+from evenbatch._support.random import key_of
 from evenbatch.training._task import Task
 
 _THREADS = 4

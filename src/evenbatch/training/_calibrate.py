@@ -9,10 +9,10 @@ import numpy as np
 import torch
 from numpy.typing import ArrayLike
 
-from evenbatch.distributed._collectives import rank_and_ranks, summed
+from evenbatch._support.checks import checked_sizes, number, whole
+from evenbatch._support.types import Floats
+from evenbatch.distributed._internal import rank_and_ranks, summed
 from evenbatch.planning import Cost
-from evenbatch.planning._kernel import Floats
-from evenbatch.planning._request import checked_sizes, number, whole
 
 _SHARES = (0.02, 0.1, 0.25, 0.45, 0.65, 0.8, 0.92, 1.0)  # of the work, from the smallest samples up
 

@@ -5,10 +5,10 @@ from typing import Any
 import torch
 from accelerate.utils import send_to_device
 
-from evenbatch.distributed._collectives import gathered, together
-from evenbatch.planning._request import Budget
+from evenbatch._support.modes import evaluating
+from evenbatch._support.types import Budget
+from evenbatch.distributed._internal import gathered, together
 from evenbatch.sampler import BatchSampler
-from evenbatch.tensors._modes import evaluating
 from evenbatch.training._batches import loaded
 from evenbatch.training._cost import default_cost
 from evenbatch.training._devices import accelerator_on

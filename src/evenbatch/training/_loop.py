@@ -16,9 +16,10 @@ import numpy as np
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
-from evenbatch.distributed._collectives import gathered, summed, together
-from evenbatch.planning._random import key_of
+from evenbatch._support.random import key_of
+from evenbatch.distributed._internal import gathered, summed, together
 from evenbatch.sampler import BatchSampler, Step
+from evenbatch.sampler._internal import sizes_hash
 from evenbatch.training._batches import loaded
 from evenbatch.training._cost import default_cost
 from evenbatch.training._devices import accelerator_on
@@ -118,7 +119,7 @@ def fit(
 def _shapes(task: Task, sampler: BatchSampler) -> dict[str, str]:
     shapes = sorted((name, tuple(tensor.shape), tensor.requires_grad) for name, tensor in task.model.named_parameters())
     return {
-        "sizes": sampler._fingerprint[:16],
+        "sizes": sizes_hash(sampler)[:16],
         "parameters": hashlib.sha256(repr(shapes).encode()).hexdigest()[:16],
     }
 

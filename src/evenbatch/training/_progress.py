@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 
-from evenbatch.distributed._collectives import rank_and_ranks
+from evenbatch.distributed._internal import rank_and_ranks
 
 _SECONDS_A_LINE = 10
 

@@ -17,8 +17,8 @@ import torch
 from filelock import FileLock, Timeout
 from safetensors import SafetensorError
 
-from evenbatch._files import DRAFT, unwritable, whole_file, write_whole
-from evenbatch.distributed._collectives import gathered, rank_and_ranks, together
+from evenbatch._support.files import DRAFT, unwritable, whole_file, write_whole
+from evenbatch.distributed._internal import gathered, rank_and_ranks, together
 
 FORMAT = 1
 SETTINGS, CHECKPOINT, METRICS, _LOCK = "settings.json", "checkpoint.pt", "metrics.jsonl", ".lock"

@@ -3,7 +3,8 @@
 import os
 from dataclasses import dataclass
 
-from evenbatch.planning._request import Budget, number, whole
+from evenbatch._support.checks import number, whole
+from evenbatch._support.types import Budget
 
 
 @dataclass(frozen=True, kw_only=True)

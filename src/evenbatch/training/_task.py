@@ -11,8 +11,8 @@ from numpy.typing import NDArray
 from safetensors.torch import save_model
 from torch import Tensor, nn
 
+from evenbatch._support.types import Layout
 from evenbatch.planning import Cost
-from evenbatch.planning._request import Layout
 
 
 class Task:

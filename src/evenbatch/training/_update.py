@@ -14,8 +14,8 @@ from torch import Tensor, nn
 from torch.optim import AdamW, Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
-from evenbatch.distributed._collectives import summed
-from evenbatch.planning._random import key_of
+from evenbatch._support.random import key_of
+from evenbatch.distributed._internal import summed
 from evenbatch.training._settings import Settings
 from evenbatch.training._task import Task
 

@@ -1,10 +1,11 @@
 import json
 
 import pytest
-import streets
 import yaml
 
 from evenbatch.tasks import lidar
+
+from support import synthetic_lidar
 
 LOAD = {"type": "LoadPointsFromFile", "coord_type": "LIDAR", "load_dim": 4, "use_dim": 4}
 
@@ -12,7 +13,7 @@ LOAD = {"type": "LoadPointsFromFile", "coord_type": "LIDAR", "load_dim": 4, "use
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 def test_python_json_and_yaml_read_alike_through_their_bases(tmp_path, encoding):
     texts = {
-        "base/model.json": json.dumps(streets.document(), indent=1),
+        "base/model.json": json.dumps(synthetic_lidar.document(), indent=1),
         "base/more.yaml": yaml.safe_dump({"_base_": "model.json", "model": {"test_cfg": {"max_num": 7}}}),
         "mine/last.PY": "_base_ = ['../base/more.yaml']  # é\nmodel = dict(voxel_encoder=dict(legacy=1 > 2))\n",
     }
@@ -20,7 +21,7 @@ def test_python_json_and_yaml_read_alike_through_their_bases(tmp_path, encoding)
         (tmp_path / name).parent.mkdir(exist_ok=True)
         (tmp_path / name).write_text(text, encoding=encoding, newline="\r\n")
     found = lidar.read_config(tmp_path / "mine/last.PY")
-    wanted = streets.document(test_cfg__max_num=7, voxel_encoder__legacy=False)
+    wanted = synthetic_lidar.document(test_cfg__max_num=7, voxel_encoder__legacy=False)
     assert json.loads(found._stored) == json.loads(lidar.read_config(wanted)._stored)
     assert (found._selection.most_boxes, found._architecture.encoder.legacy) == (7, False)
 
@@ -70,7 +71,7 @@ def test_a_bad_file_is_named_with_its_cause(tmp_path, monkeypatch, name, text, w
 )
 def test_what_would_be_ignored_is_refused_by_name(path, value):
     with pytest.raises(ValueError, match=f"model.{path.replace('__', '.')}"):
-        lidar.read_config(streets.document(**{path: value}))
+        lidar.read_config(synthetic_lidar.document(**{path: value}))
 
 
 @pytest.mark.parametrize(
@@ -85,7 +86,7 @@ def test_what_would_be_ignored_is_refused_by_name(path, value):
 )
 def test_so_are_pipelines_and_classes_that_do_not_fit(extra, words):
     with pytest.raises(ValueError, match=words):
-        lidar.read_config(streets.document() | extra)
+        lidar.read_config(synthetic_lidar.document() | extra)
 
 
 def test_the_built_in_config_is_mmdet3ds_and_has_its_names_and_shapes(data):

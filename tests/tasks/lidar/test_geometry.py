@@ -4,7 +4,6 @@ from itertools import product
 import numpy as np
 import pytest
 import shapely
-import streets
 from shapely import affinity
 
 from evenbatch.tasks import lidar
@@ -13,6 +12,8 @@ from evenbatch.tasks.lidar._augment import augmented
 from evenbatch.tasks.lidar._overlap import intersections, suppress
 from evenbatch.tasks.lidar._pipeline import Augmentation
 from evenbatch.tasks.lidar._targets import targets_of
+
+from support import synthetic_lidar
 
 
 def polygon(x, y, length, width, turn):
@@ -47,12 +48,12 @@ def test_suppression_is_greedy(limit):
 @pytest.mark.parametrize("most", [999, 40])
 def test_pillars_come_in_the_order_met_each_with_its_first_points(most):
     edges = [[0, -12, -3, 1], [24, 0, 0, 1], [1, 12, 0, 1], [1, 1, 1, 1], [-1e-6, 0, 0, 1], [3e38, -3e38, 0, 1]]
-    points, cells = np.concatenate([edges, streets.scan(0)[0]], dtype=np.float32), {}
+    points, cells = np.concatenate([edges, synthetic_lidar.scan(0)[0]], dtype=np.float32), {}
     for point in points:
-        x, y, z = np.floor((point[:3].astype(float) - streets.RANGE[:3]) / streets.CELL)
+        x, y, z = np.floor((point[:3].astype(float) - synthetic_lidar.RANGE[:3]) / synthetic_lidar.CELL)
         if 0 <= x < 48 and 0 <= y < 48 and z == 0 and ((0, 0, y, x) in cells or len(cells) < most):
             cells.setdefault((0, 0, y, x), []).append(point)
-    config = lidar.read_config(streets.document(data_preprocessor__voxel_layer__max_voxels=most))
+    config = lidar.read_config(synthetic_lidar.document(data_preprocessor__voxel_layer__max_voxels=most))
     voxels, counts, coors = lidar.voxelize(points, config)
     assert list(map(tuple, coors)) == list(cells)
     assert counts.tolist() == [min(len(held), 6) for held in cells.values()]
@@ -61,7 +62,7 @@ def test_pillars_come_in_the_order_met_each_with_its_first_points(most):
 
 @pytest.mark.parametrize("seed", range(6))
 def test_augmentation_moves_points_and_boxes_together(seed):
-    points, boxes = streets.scan(seed)
+    points, boxes = synthetic_lidar.scan(seed)
     nose = boxes[:, :3] + np.column_stack([np.cos(boxes[:, 6]), np.sin(boxes[:, 6]), [0] * 3]) * boxes[:, 3:4]
     points[:3, :3] = nose
     how = Augmentation((0.5, 0.5), (-2, 2), (0.5, 2), (1, 1, 1))
@@ -74,7 +75,7 @@ def test_augmentation_moves_points_and_boxes_together(seed):
 
 @pytest.mark.parametrize("seed", range(4))
 def test_targets_are_those_of_a_table_of_every_anchor_against_every_box(seed):
-    config, rng = lidar.read_config(streets.document()), np.random.default_rng(seed)
+    config, rng = lidar.read_config(synthetic_lidar.document()), np.random.default_rng(seed)
     boxes = rng.uniform([0, -6, -2, 1.5, 0.6, 1, -4], [12, 6, -1, 4.5, 2, 2, 4], (12, 7))
     classes, anchors = (
         (boxes[:, 3] < 2.5).astype(int),

@@ -3,17 +3,18 @@ import json
 
 import numpy as np
 import pytest
-import streets
 
 from evenbatch.tasks import lidar
 from evenbatch.tasks.lidar._camera import camera_of
 from evenbatch.tasks.lidar._kitti import read_objects
 
+from support import synthetic_lidar
+
 
 @pytest.fixture
 def perfect(tmp_path):
     """A folder of 20 frames with 60 cars, and results that are its labels."""
-    streets.folder(tmp_path, 20)
+    synthetic_lidar.folder(tmp_path, 20)
     (tmp_path / "results").mkdir()
     for number, path in enumerate(sorted(tmp_path.glob("label_2/*"))):
         (tmp_path / "results" / path.name).write_text(path.read_text().replace("\n", f" 0.{number + 50}\n"))

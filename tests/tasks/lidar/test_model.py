@@ -7,12 +7,13 @@ import numpy as np
 import onnx
 import onnxruntime
 import pytest
-import streets
 import torch
 
 from evenbatch.tasks import lidar
 from evenbatch.tasks.lidar import _export
 from evenbatch.tasks.lidar._detect import boxes_in, pillars_of
+
+from support import synthetic_lidar
 
 FIXTURES = Path(__file__).parents[2] / "fixtures"
 VARIANTS = [
@@ -35,7 +36,7 @@ def padded_encoder(encoder, voxels, counts, coors):
     """The paper's encoder, with every empty place present."""
     rule, place = encoder.settings, voxels[..., :3]
     off_centre = place - (
-        (coors[:, None, [3, 2, 1]] + 0.5) * torch.tensor(streets.CELL) + torch.tensor(streets.RANGE[:3])
+        (coors[:, None, [3, 2, 1]] + 0.5) * torch.tensor(synthetic_lidar.CELL) + torch.tensor(synthetic_lidar.RANGE[:3])
     )
     off_mean = place - place.sum(1, keepdim=True) / counts[:, None, None]
     place = off_centre if rule.legacy else place
@@ -57,7 +58,7 @@ def padded_encoder(encoder, voxels, counts, coors):
 @pytest.mark.parametrize("changes", VARIANTS[:3])
 @pytest.mark.parametrize("training", [False, True])
 def test_the_encoder_acts_as_if_empty_places_were_there(changes, training):
-    model, points = streets.model(**changes).train(training), streets.scan(0)[0]
+    model, points = synthetic_lidar.model(**changes).train(training), synthetic_lidar.scan(0)[0]
     ours, theirs = model.voxel_encoder, copy.deepcopy(model.voxel_encoder)
     found = ours(pillars_of([points], model.config))
     wanted = padded_encoder(theirs, *map(torch.from_numpy, lidar.voxelize(points, model.config)))
@@ -69,7 +70,10 @@ def test_the_encoder_acts_as_if_empty_places_were_there(changes, training):
 
 @pytest.mark.parametrize(("changes", "opset"), [*zip(VARIANTS, (11, 11, 13, 18, 22), strict=True)])
 def test_sparse_dense_and_exported_models_agree_on_a_batch_of_scans(tmp_path, changes, opset):
-    model, scans = streets.model(**changes), [streets.scan(0)[0], np.zeros((0, 4), "f"), streets.scan(1)[0][-1:]]
+    model, scans = (
+        synthetic_lidar.model(**changes),
+        [synthetic_lidar.scan(0)[0], np.zeros((0, 4), "f"), synthetic_lidar.scan(1)[0][-1:]],
+    )
     assert lidar.export(model, tmp_path / "a.onnx", opset=opset) < 1e-4
     assert onnx.load(tmp_path / "a.onnx").opset_import[0].version == opset
     batch, anchors = pillars_of(scans, model.config), torch.arange(0, 500, 7)
@@ -84,10 +88,10 @@ def test_sparse_dense_and_exported_models_agree_on_a_batch_of_scans(tmp_path, ch
 
 
 def test_an_exported_file_has_mmdeploys_names_and_takes_any_number_of_pillars(tmp_path):
-    lidar.export(model := streets.model(), tmp_path / "a.onnx", opset=11)
+    lidar.export(model := synthetic_lidar.model(), tmp_path / "a.onnx", opset=11)
     session, inputs = (
         onnxruntime.InferenceSession(tmp_path / "a.onnx"),
-        lidar.voxelize(streets.scan(0)[0], model.config),
+        lidar.voxelize(synthetic_lidar.scan(0)[0], model.config),
     )
     for count in (0, 1, 300):
         feed = {name: part[:count] for name, part in zip(("voxels", "num_points", "coors"), inputs, strict=True)}
@@ -97,21 +101,21 @@ def test_an_exported_file_has_mmdeploys_names_and_takes_any_number_of_pillars(tm
 
 
 def test_a_file_that_disagrees_with_pytorch_is_not_written(tmp_path, monkeypatch):
-    other = _export.graph_of(streets.model(voxel_encoder__legacy=False), 11)
+    other = _export.graph_of(synthetic_lidar.model(voxel_encoder__legacy=False), 11)
     monkeypatch.setattr(_export, "graph_of", lambda *_: other)
     with pytest.raises(ValueError, match="differs from PyTorch"):
-        lidar.export(streets.model(), tmp_path / "a.onnx")
+        lidar.export(synthetic_lidar.model(), tmp_path / "a.onnx")
     assert not any(tmp_path.iterdir())
 
 
 def test_another_config_may_change_a_files_thresholds_and_not_its_anchors(tmp_path):
-    lidar.export(streets.model(), path := tmp_path / "a.onnx")
-    fewer = lidar.load(path, lidar.read_config(streets.document(test_cfg__max_num=2)))
-    assert len(lidar.detect(streets.scan(0)[0], fewer).labels) == 2
+    lidar.export(synthetic_lidar.model(), path := tmp_path / "a.onnx")
+    fewer = lidar.load(path, lidar.read_config(synthetic_lidar.document(test_cfg__max_num=2)))
+    assert len(lidar.detect(synthetic_lidar.scan(0)[0], fewer).labels) == 2
     with pytest.raises(ValueError, match="differ in the model's anchors"):
-        lidar.load(path, lidar.read_config(streets.document(bbox_head__anchor_generator__rotations=[0, 1])))
+        lidar.load(path, lidar.read_config(synthetic_lidar.document(bbox_head__anchor_generator__rotations=[0, 1])))
     with pytest.raises(ValueError, match="classes"):
-        lidar.load(path, lidar.read_config(streets.document() | {"class_names": ["Cyclist", "Car"]}))
+        lidar.load(path, lidar.read_config(synthetic_lidar.document() | {"class_names": ["Cyclist", "Car"]}))
 
 
 class Trap:
@@ -125,7 +129,7 @@ def test_a_published_checkpoint_loads_and_nothing_in_it_runs(tmp_path, monkeypat
     from mmengine.logging import HistoryBuffer
 
     monkeypatch.chdir(tmp_path)
-    model, meta = streets.model(), {"cfg": "import os; os.mkdir('ran')", "trap": Trap(), "seed": np.int64(3)}
+    model, meta = synthetic_lidar.model(), {"cfg": "import os; os.mkdir('ran')", "trap": Trap(), "seed": np.int64(3)}
     weights = {f"module.{name}": tensor for name, tensor in model.state_dict().items()}
     logs = {"loss": HistoryBuffer([1.0], [1]), "config": ConfigDict(a=1), "seen": {1}}
     torch.save(
@@ -138,7 +142,7 @@ def test_a_published_checkpoint_loads_and_nothing_in_it_runs(tmp_path, monkeypat
 
 
 def test_weights_that_do_not_fit_are_named(tmp_path):
-    model, path = streets.model(), tmp_path / "a.pth"
+    model, path = synthetic_lidar.model(), tmp_path / "a.pth"
     weights, name = model.state_dict(), "bbox_head.conv_reg.bias"
     for stored, words in [
         (weights | {name: torch.zeros(3)}, r"conv_reg.bias is \[3\] in the file, and \[28\]"),
@@ -157,7 +161,7 @@ def test_weights_that_do_not_fit_are_named(tmp_path):
 
 @pytest.mark.parametrize("name", ["pillars-1", "pillars-1.onnx"])
 def test_stored_models_of_format_1_still_find_their_cars(name):
-    points, cars = streets.scan(0)
+    points, cars = synthetic_lidar.scan(0)
     found = lidar.detect(points, lidar.load(FIXTURES / name))
     assert np.abs(cars[:, None] - found.boxes[found.scores > 0.4]).max(axis=2).min(axis=1).max() < 0.3
 

@@ -1,11 +1,12 @@
 import numpy as np
 import pytest
-import streets
 
 from evenbatch.tasks import lidar
 
-CONFIG = lidar.read_config(streets.document())
-POINTS = streets.scan(0)[0][:600]
+from support import synthetic_lidar
+
+CONFIG = lidar.read_config(synthetic_lidar.document())
+POINTS = synthetic_lidar.scan(0)[0][:600]
 
 
 def test_bin_and_npy_agree_and_points_that_are_not_finite_are_counted(tmp_path):
@@ -25,7 +26,7 @@ def test_the_config_chooses_among_five_values_a_point(tmp_path):
         lidar.read_scan(path, CONFIG)
     load = {"type": "LoadPointsFromFile", "load_dim": 5, "use_dim": [0, 1, 2, 4]}
     assert np.array_equal(
-        lidar.read_scan(path, lidar.read_config(streets.document() | {"test_pipeline": [load]})).points, POINTS
+        lidar.read_scan(path, lidar.read_config(synthetic_lidar.document() | {"test_pipeline": [load]})).points, POINTS
     )
 
 

@@ -1,24 +1,24 @@
 import json
 
-import launch
 import numpy as np
 import pillars
 import pytest
-import streets
 import torch
 
 from evenbatch.tasks import lidar
 from evenbatch.training import Settings, fit
 
+from support import launch, synthetic_lidar
+
 
 @pytest.fixture
 def frames(tmp_path):
-    return lidar.read_frames(streets.folder(tmp_path / "kitti"))
+    return lidar.read_frames(synthetic_lidar.folder(tmp_path / "kitti"))
 
 
 def test_two_ranks_learn_the_cars_and_the_run_scores_as_its_result_files_do(tmp_path):
-    root = streets.folder(tmp_path / "kitti", 15)
-    first, second = launch.on_ranks(2, streets.train, root, tmp_path / "run", 200)
+    root = synthetic_lidar.folder(tmp_path / "kitti", 15)
+    first, second = launch.on_ranks(2, synthetic_lidar.train, root, tmp_path / "run", 200)
     assert first == second
     assert first["ap40"]["Car"]["bev"]["hard"] > 85
     lidar.write_results(lidar.read_frames(root), lidar.load(tmp_path / "run"), tmp_path / "results")
@@ -27,7 +27,7 @@ def test_two_ranks_learn_the_cars_and_the_run_scores_as_its_result_files_do(tmp_
 
 def test_a_resumed_run_with_augmentation_ends_as_an_unbroken_one(frames, tmp_path):
     def run(out, stop=None):
-        task = lidar.PillarTask(frames, streets.model())
+        task = lidar.PillarTask(frames, synthetic_lidar.model())
         calls, loss = iter(range(99)), task.loss
         task.loss = lambda batch: loss(batch) if next(calls) != stop else 1 / 0
         fit(task, Settings(out=tmp_path / out, budget=800, steps=7, lr=0.01, save_every=1))
@@ -43,15 +43,15 @@ def test_a_resumed_run_with_augmentation_ends_as_an_unbroken_one(frames, tmp_pat
 def test_sizes_are_pillars_and_empty_scans_and_labels_train(frames, caplog):
     frames[0].velodyne.write_bytes(b"")
     frames[1].label_2.write_text("Tram 0 0 0 0 0 9 9 1 1 1 0 0 9 0\n")
-    np.concatenate([streets.scan(2)[0], np.full((3, 4), np.nan, "f")]).tofile(frames[2].velodyne)
-    task = lidar.PillarTask(frames, model := streets.model(), camera_view=False)
+    np.concatenate([synthetic_lidar.scan(2)[0], np.full((3, 4), np.nan, "f")]).tofile(frames[2].velodyne)
+    task = lidar.PillarTask(frames, model := synthetic_lidar.model(), camera_view=False)
     assert task.sizes.tolist() == [lidar.detect(frame.velodyne, model).pillars for frame in frames]
     assert "Dropped 3 points that are not finite, from 1 scans" in caplog.text
     assert np.isfinite(fit(task, Settings(max_samples=1)).loss)
 
 
 def test_the_loss_is_focal_box_and_direction(frames):
-    task = lidar.PillarTask(frames, model := streets.model(), augment=False)
+    task = lidar.PillarTask(frames, model := synthetic_lidar.model(), augment=False)
     batch = task.batch([0], None)
     (head,), (targets,) = model._heads(batch[0]), batch[1]
     wanted = torch.zeros_like(head.logits)
@@ -68,7 +68,7 @@ def test_the_loss_is_focal_box_and_direction(frames):
 
 def test_a_training_step_that_is_not_supported_must_be_left_out_by_name(frames):
     steps = [{"type": "ObjectSample", "db_sampler": {}}, {"type": "RandomFlip3D", "flip_ratio_bev_horizontal": 1}]
-    model = lidar.load(None, lidar.read_config(streets.document() | {"train_pipeline": steps}))
+    model = lidar.load(None, lidar.read_config(synthetic_lidar.document() | {"train_pipeline": steps}))
     with pytest.raises(ValueError, match="--without ObjectSample"):
         lidar.PillarTask(frames, model)
     task = lidar.PillarTask(frames, model, without=["ObjectSample"])
@@ -81,15 +81,15 @@ def test_a_training_step_that_is_not_supported_must_be_left_out_by_name(frames):
     [
         ("label_2", "Car 0 0 0 0 0 9 9 1 1 1 0 0 -9 0", "--whole-scans"),
         ("label_2", "Car 0 0 0 0 0 9 9 0 1 1 0 0 9 0", "no height"),
-        ("calib", streets.CALIB.replace("P2", "P3"), "P2 has 0 values"),
-        ("calib", streets.CALIB.replace("700", "0"), "line 1: P2 has no inverse"),
+        ("calib", synthetic_lidar.CALIB.replace("P2", "P3"), "P2 has 0 values"),
+        ("calib", synthetic_lidar.CALIB.replace("700", "0"), "line 1: P2 has no inverse"),
         ("velodyne", None, "missing"),
     ],
 )
 def test_a_bad_frame_is_named_before_training(frames, part, text, words):
     getattr(frames[1], part).write_text(text) if text else getattr(frames[1], part).unlink()
     with pytest.raises(ValueError, match=f"000001.*{words}"):
-        lidar.PillarTask(lidar.read_frames(frames[0].folder), streets.model())
+        lidar.PillarTask(lidar.read_frames(frames[0].folder), synthetic_lidar.model())
 
 
 def test_the_narrow_model_learns_the_cars_of_a_real_frame_from_scratch(data):

@@ -2,11 +2,8 @@ import copy
 
 import numpy as np
 import pytest
-import riddles
 import torch
 import transformers
-from launch import on_ranks
-from riddles import encoder, squad
 from torchmetrics.functional.text import squad as squad_score
 
 from evenbatch.tasks import qa
@@ -14,6 +11,10 @@ from evenbatch.tasks.qa._score import scores_of
 from evenbatch.tasks.qa._task import labelled
 from evenbatch.tasks.qa._windows import Encoded
 from evenbatch.training import evaluate
+
+from support import synthetic_qa
+from support.launch import on_ranks
+from support.synthetic_qa import encoder, squad
 
 SHORT = qa.Windowing(length=16, stride=4, question_length=4)
 
@@ -125,9 +126,9 @@ def test_no_answer_is_scored_as_in_squad_2(gold, answer, score):
 
 def test_each_question_counts_once_on_any_ranks(tmp_path):
     arguments = squad(tmp_path / "file.json", 21, longest=40), encoder(tmp_path / "model")
-    alone = riddles.scored(*arguments)
+    alone = synthetic_qa.scored(*arguments)
     assert [alone["questions"], alone["answerable"]["questions"], alone["unanswerable"]["questions"]] == [21, 15, 6]
-    assert on_ranks(3, riddles.scored, *arguments) == [alone] * 3
+    assert on_ranks(3, synthetic_qa.scored, *arguments) == [alone] * 3
 
 
 def test_a_real_reader_answers_real_questions(data):

@@ -4,9 +4,10 @@ import json
 import numpy as np
 import pytest
 import soundfile
-from voices import tones
 
 from evenbatch.tasks import speech
+
+from support.synthetic_speech import tones
 
 
 def write(path, seconds=1.0, rate=16_000, channels=1):

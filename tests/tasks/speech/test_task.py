@@ -8,13 +8,14 @@ import pytest
 import soundfile
 import torch
 import transformers
-import voices
-from launch import on_ranks
-from voices import headless, manifest_of, tones
 
 from evenbatch.tasks import speech
 from evenbatch.tasks.speech import _transcribe
 from evenbatch.training import Settings, evaluate, fit
+
+from support import synthetic_speech
+from support.launch import on_ranks
+from support.synthetic_speech import headless, manifest_of, tones
 
 TEXTS = ["a", "abc cab", "b a c b a c", "ca", "abcabcabc ba cb ac abc"]
 REAL = "facebook/wav2vec2-base-960h"
@@ -101,8 +102,8 @@ def test_an_hour_is_never_held_in_memory(tmp_path):
 
 def test_error_rates_are_the_same_on_any_ranks(tmp_path):
     arguments = manifest_of(tmp_path, TEXTS), headless(tmp_path / "model")
-    alone = voices.scored(*arguments)
-    assert on_ranks(3, voices.scored, *arguments) == [alone] * 3
+    alone = synthetic_speech.scored(*arguments)
+    assert on_ranks(3, synthetic_speech.scored, *arguments) == [alone] * 3
     assert alone["utterances"] == 5
 
 

@@ -7,12 +7,11 @@ from typing import Any
 import transformers
 from torch.utils.data import DataLoader
 
+from evenbatch._support.checks import one_of, whole
+from evenbatch._support.types import Source
 from evenbatch.compat._refuse import refuse
-from evenbatch.planning._request import one_of, whole
-from evenbatch.tasks._pretrained import Source, load
 from evenbatch.tasks.qa import Question, Windowing, read_questions
-from evenbatch.tasks.qa._task import labelled
-from evenbatch.tasks.qa._windows import Encoded, Window
+from evenbatch.tasks.qa._internal import Encoded, Window, labelled, load
 from evenbatch.tensors import pad
 
 

@@ -7,8 +7,9 @@ import torch
 import transformers
 from torch import Tensor, nn
 
+from evenbatch._support.types import Source
 from evenbatch.compat._refuse import refuse
-from evenbatch.tasks._pretrained import Source, load_model
+from evenbatch.tasks.qa._internal import load_model
 
 
 class LanguageModel(nn.Module):

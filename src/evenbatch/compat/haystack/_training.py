@@ -11,10 +11,10 @@ import transformers
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
+from evenbatch._support.types import Source
 from evenbatch.compat._refuse import refuse
 from evenbatch.compat.haystack._data import DataSilo
 from evenbatch.compat.haystack._model import AdaptiveModel, one_device
-from evenbatch.tasks._pretrained import Source
 from evenbatch.tasks.qa import AnswerTask, QuestionTask
 from evenbatch.training import Settings, evaluate, fit
 

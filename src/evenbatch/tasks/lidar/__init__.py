@@ -1,6 +1,6 @@
 """LiDAR: PointPillars from mmdet3d's configs and checkpoints, trained, scored by KITTI's rules, and run as ONNX."""
 
-from evenbatch._extras import require
+from evenbatch._support.extras import require
 
 require("lidar", "torch", "accelerate", "mmengine", "onnx", "onnxruntime")
 

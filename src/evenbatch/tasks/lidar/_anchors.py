@@ -13,7 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from evenbatch.planning._kernel import Floats, Ints
+from evenbatch._support.types import Floats, Ints
 from evenbatch.tasks.lidar._architecture import Anchors
 from evenbatch.tasks.lidar._config import Config
 from evenbatch.tasks.lidar._overlap import suppress

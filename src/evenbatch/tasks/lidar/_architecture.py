@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass, field
 
-from evenbatch._reading._text import Fault
+from evenbatch._support.reading.text import Fault
 from evenbatch.tasks.lidar._section import Section
 
 Row = tuple[float, ...]

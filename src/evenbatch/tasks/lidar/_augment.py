@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from evenbatch.planning._kernel import Floats
+from evenbatch._support.types import Floats
 from evenbatch.tasks.lidar._anchors import wrapped
 from evenbatch.tasks.lidar._pipeline import Augmentation
 from evenbatch.tasks.lidar._scans import Points

@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from evenbatch._reading._text import Fault, opened, text_of
-from evenbatch.planning._kernel import Flags, Floats
+from evenbatch._support.reading.text import Fault, opened, text_of
+from evenbatch._support.types import Flags, Floats
 from evenbatch.tasks.lidar._anchors import Detections, wrapped
 from evenbatch.tasks.lidar._kitti import PLACE, SIZE, TURN, Frame, Objects, fields_of, numbers_of
 from evenbatch.tasks.lidar._scans import Points

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from evenbatch._reading._records import document_of
-from evenbatch._reading._text import Fault, named, shown
+from evenbatch._support.reading.records import document_of
+from evenbatch._support.reading.text import Fault, named, shown
 from evenbatch.tasks.lidar._architecture import Architecture, architecture_of
 from evenbatch.tasks.lidar._documents import read_document
 from evenbatch.tasks.lidar._pipeline import Reading, dataset_of, pipeline_of, reading_of

@@ -10,8 +10,9 @@ import torch
 from accelerate.utils import send_to_device
 from numpy.typing import NDArray
 
-from evenbatch._files import write_whole
-from evenbatch.distributed._collectives import rank_and_ranks, together
+from evenbatch._support.files import write_whole
+from evenbatch._support.modes import evaluating
+from evenbatch.distributed._internal import rank_and_ranks, together
 from evenbatch.tasks import _defaults
 from evenbatch.tasks.lidar._anchors import Detections, selected
 from evenbatch.tasks.lidar._config import Config
@@ -21,10 +22,8 @@ from evenbatch.tasks.lidar._model import Model
 from evenbatch.tasks.lidar._pillars import Pillars, joined, sort
 from evenbatch.tasks.lidar._scans import Points, Scan, read_scan, scan_of
 from evenbatch.tasks.lidar._score import labels_of, scored
-from evenbatch.tensors._modes import evaluating
 from evenbatch.training import Task
-from evenbatch.training._devices import accelerator_on
-from evenbatch.training._evaluate import predictions
+from evenbatch.training._internal import accelerator_on, predictions
 
 Given = Scan | NDArray[Any] | str | os.PathLike[str]
 

@@ -14,8 +14,8 @@ from typing import Any
 import mmengine
 import yaml
 
-from evenbatch._reading._records import document_of
-from evenbatch._reading._text import Fault, checked_text, opened, text_of
+from evenbatch._support.reading.records import document_of
+from evenbatch._support.reading.text import Fault, checked_text, opened, text_of
 
 _MOST_FILES, _MOST_CHARACTERS, _MOST_VALUES = 100, 1 << 22, 1 << 20
 

@@ -7,8 +7,9 @@ import numpy as np
 import onnx
 import torch
 
-from evenbatch._files import whole_file
-from evenbatch.planning._request import whole
+from evenbatch._support.checks import whole
+from evenbatch._support.files import whole_file
+from evenbatch._support.modes import evaluating
 from evenbatch.tasks.lidar._config import Config
 from evenbatch.tasks.lidar._graph import graph_of
 from evenbatch.tasks.lidar._model import Model
@@ -16,7 +17,6 @@ from evenbatch.tasks.lidar._network import PointPillars
 from evenbatch.tasks.lidar._pillars import voxelize
 from evenbatch.tasks.lidar._runtime import Exported, Session
 from evenbatch.tasks.lidar._scans import Points
-from evenbatch.tensors._modes import evaluating
 
 _OPSETS, _TOLERANCE = range(11, 23), 1e-3
 

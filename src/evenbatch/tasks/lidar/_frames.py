@@ -5,8 +5,9 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from evenbatch._support.kernels import each
+from evenbatch._support.types import Ints
 from evenbatch.planning import Cost
-from evenbatch.planning._kernel import Ints, each
 from evenbatch.tasks.lidar._camera import camera_of
 from evenbatch.tasks.lidar._config import Config
 from evenbatch.tasks.lidar._kitti import Frame

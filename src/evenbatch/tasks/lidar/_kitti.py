@@ -10,8 +10,8 @@ from pathlib import Path
 
 import numpy as np
 
-from evenbatch._reading._text import Fault, blocks_of, checked_text, lines_of, opened, shown, text_of
-from evenbatch.planning._kernel import Floats
+from evenbatch._support.reading.text import Fault, blocks_of, checked_text, lines_of, opened, shown, text_of
+from evenbatch._support.types import Floats
 
 _MOST_OBJECTS = 5000  # in a frame
 _PARTS = {"label_2": (".txt",), "velodyne": (".bin", ".npy"), "calib": (".txt",), "image_2": (".png",)}

@@ -11,7 +11,7 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 
-from evenbatch._reading._text import opened, text_of
+from evenbatch._support.reading.text import opened, text_of
 from evenbatch.tasks._weights import check_finished, seeded
 from evenbatch.tasks.lidar._config import Config, check_same_model, read_config, stored_config
 from evenbatch.tasks.lidar._network import PointPillars

@@ -7,7 +7,8 @@ import math
 
 import numpy as np
 
-from evenbatch.planning._kernel import Floats, Ints, helper, kernel
+from evenbatch._support.kernels import helper, kernel
+from evenbatch._support.types import Floats, Ints
 
 
 @kernel

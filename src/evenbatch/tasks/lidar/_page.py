@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from evenbatch.report._templates import rendered
+from evenbatch.report._internal import rendered
 from evenbatch.tasks.lidar._anchors import Detections
 from evenbatch.tasks.lidar._config import Config
 from evenbatch.tasks.lidar._scans import Scan

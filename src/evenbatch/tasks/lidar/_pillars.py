@@ -11,7 +11,8 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from evenbatch.planning._kernel import Codes, kernel
+from evenbatch._support.kernels import kernel
+from evenbatch._support.types import Codes
 from evenbatch.tasks.lidar._architecture import Grid, Row
 from evenbatch.tasks.lidar._config import Config
 from evenbatch.tasks.lidar._scans import Points

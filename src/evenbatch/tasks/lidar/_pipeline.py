@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
-from evenbatch._reading._text import Fault
+from evenbatch._support.reading.text import Fault
 from evenbatch.tasks.lidar._architecture import Row
 from evenbatch.tasks.lidar._section import Section, kind_of
 

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from evenbatch._reading._text import Fault, named, opened
+from evenbatch._support.reading.text import Fault, named, opened
 from evenbatch.tasks.lidar._config import Config
 from evenbatch.tasks.lidar._pipeline import Reading
 

@@ -11,7 +11,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from evenbatch.planning._kernel import Flags, Floats, Ints, kernel
+from evenbatch._support.kernels import kernel
+from evenbatch._support.types import Flags, Floats, Ints
 from evenbatch.tasks.lidar._kitti import (
     OCCLUDED,
     PICTURED,

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any, Self
 
-from evenbatch._reading._text import Fault, shown
+from evenbatch._support.reading.text import Fault, shown
 
 NEEDED: Any = object()
 

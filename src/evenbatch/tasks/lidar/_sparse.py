@@ -13,7 +13,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from evenbatch.planning._kernel import Codes, kernel
+from evenbatch._support.kernels import kernel
+from evenbatch._support.types import Codes
 from evenbatch.tasks.lidar._anchors import Head, own_values
 from evenbatch.tasks.lidar._encoder import affine
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import cross_entropy, smooth_l1_loss, softplus
 
-from evenbatch.planning._kernel import Floats, Ints
+from evenbatch._support.types import Floats, Ints
 from evenbatch.tasks.lidar._anchors import Head, anchors_at, centres, encode, wrapped
 from evenbatch.tasks.lidar._architecture import Architecture
 from evenbatch.tasks.lidar._config import Config, Matcher, Objective

@@ -11,8 +11,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from evenbatch._reading._text import Fault, named
-from evenbatch.planning._kernel import Floats, Ints
+from evenbatch._support.reading.text import Fault, named
+from evenbatch._support.types import Floats, Ints
 from evenbatch.tasks.lidar._augment import augmented
 from evenbatch.tasks.lidar._camera import Camera
 from evenbatch.tasks.lidar._config import Config
@@ -25,7 +25,7 @@ from evenbatch.tasks.lidar._pipeline import Augmentation, augmentation_of, refus
 from evenbatch.tasks.lidar._score import labels_of
 from evenbatch.tasks.lidar._targets import Targets, loss_of, targets_of
 from evenbatch.training import Task
-from evenbatch.training._task import digest_of, mean_loss
+from evenbatch.training._internal import digest_of, mean_loss
 
 _log = logging.getLogger("evenbatch")
 _Batch = tuple[Pillars, list[Targets]]

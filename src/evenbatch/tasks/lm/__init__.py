@@ -1,6 +1,6 @@
 """Language models: token files, training on whole documents, evaluation and generation."""
 
-from evenbatch._extras import require
+from evenbatch._support.extras import require
 
 require("lm", "torch", "accelerate", "transformers")
 

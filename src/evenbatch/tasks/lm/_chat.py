@@ -10,7 +10,7 @@ from typing import Any
 
 import jinja2
 
-from evenbatch._reading._text import Fault, shown
+from evenbatch._support.reading.text import Fault, shown
 from evenbatch.tasks.lm._tokenizer import chat_text
 
 _MARKER = "\U0010fffd\U0010fffc"  # private-use characters

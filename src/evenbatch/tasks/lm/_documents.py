@@ -8,8 +8,8 @@ from itertools import chain
 from pathlib import Path
 from typing import Any
 
-from evenbatch._reading._records import records_of
-from evenbatch._reading._text import BLOCK, Fault, blocks_of, checked_text, opened, shown, text_of
+from evenbatch._support.reading.records import records_of
+from evenbatch._support.reading.text import BLOCK, Fault, blocks_of, checked_text, opened, shown, text_of
 from evenbatch.tasks.lm._chat import Chat
 
 _PASSAGE = 1 << 15  # characters. The tokenizer needs some hundred bytes for each.

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from evenbatch.planning._kernel import Ints
+from evenbatch._support.types import Ints
 from evenbatch.tasks.lm._token_file import MAGIC, Tokens, read_own
 
 _MEGATRON = struct.Struct("<9sQBQQ")  # the magic, the version, the type's code, sequences, documents + 1

@@ -4,10 +4,10 @@ from typing import Any
 
 import torch
 
-from evenbatch.planning._request import number, whole
+from evenbatch._support.checks import number, whole
 from evenbatch.tasks.lm._model import context_of
 from evenbatch.tasks.lm._tokenizer import chat_text, end_of, opening_of
-from evenbatch.training._devices import accelerator_on
+from evenbatch.training._internal import accelerator_on
 
 
 def generate(

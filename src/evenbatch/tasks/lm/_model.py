@@ -6,7 +6,8 @@ from typing import Any
 import torch
 import transformers
 
-from evenbatch.tasks._pretrained import Source, load_model, load_tokenizer
+from evenbatch._support.types import Source
+from evenbatch.tasks._pretrained import load_model, load_tokenizer
 from evenbatch.tasks._weights import seeded
 from evenbatch.tasks.lm._formats import open_tokens
 from evenbatch.tasks.lm._tokenizer import BYTES, end_of, tokenizer_named

@@ -10,7 +10,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from evenbatch.tasks._pretrained import Source, local_folder
+from evenbatch._support.types import Source
+from evenbatch.tasks._pretrained import local_folder
 from evenbatch.tasks.lm._chat import Chat
 from evenbatch.tasks.lm._documents import Passage, passages_in
 from evenbatch.tasks.lm._token_file import Writer, token_writer

@@ -14,18 +14,17 @@ import numpy as np
 from torch import Tensor
 from torch.nn.functional import cross_entropy
 
-from evenbatch.planning._kernel import Ints
-from evenbatch.planning._request import MOST_SAMPLES, whole
-from evenbatch.tasks._pretrained import Source, layout_for, short_name
+from evenbatch._support.checks import MOST_SAMPLES, whole
+from evenbatch._support.types import Ints, Source
+from evenbatch.tasks._pretrained import layout_for, short_name
 from evenbatch.tasks.lm._formats import open_tokens, places_of
 from evenbatch.tasks.lm._model import context_of
 from evenbatch.tasks.lm._token_file import Tokens
 from evenbatch.tasks.lm._tokenizer import end_of, vocabulary_hash
 from evenbatch.tensors import concat, pad
-from evenbatch.tensors._collate import IGNORED
+from evenbatch.tensors._internal import IGNORED
 from evenbatch.training import Task
-from evenbatch.training._cost import known_cost
-from evenbatch.training._task import mean_loss
+from evenbatch.training._internal import known_cost, mean_loss
 
 _USUAL_CONTEXT = 2048
 _log = logging.getLogger("evenbatch")

@@ -14,8 +14,8 @@ from typing import IO, Any
 import numpy as np
 from numpy.typing import NDArray
 
-from evenbatch._files import whole_file
-from evenbatch.planning._kernel import Ints
+from evenbatch._support.files import whole_file
+from evenbatch._support.types import Ints
 
 MAGIC = b"EVENTOKS"
 FORMAT = 1

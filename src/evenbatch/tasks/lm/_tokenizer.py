@@ -7,7 +7,8 @@ from typing import Any
 import transformers
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
-from evenbatch.tasks._pretrained import Source, load_tokenizer
+from evenbatch._support.types import Source
+from evenbatch.tasks._pretrained import load_tokenizer
 
 BYTES = "bytes"
 # For a tokenizer that has no chat template.

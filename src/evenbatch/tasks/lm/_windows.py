@@ -5,7 +5,7 @@ import torch
 from numpy.typing import ArrayLike
 from torch import Tensor
 
-from evenbatch.planning._request import whole
+from evenbatch._support.checks import whole
 
 
 def get_batch(

@@ -1,6 +1,6 @@
 """Extractive question answering: training with no padding, SQuAD's scores, and answers from any length of context."""
 
-from evenbatch._extras import require
+from evenbatch._support.extras import require
 
 require("qa", "torch", "accelerate", "transformers")
 

@@ -7,13 +7,13 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
-from evenbatch.planning._request import whole
+from evenbatch._support.checks import whole
 from evenbatch.tasks import _defaults
 from evenbatch.tasks.qa._model import WindowTask
 from evenbatch.tasks.qa._score import scores_of
 from evenbatch.tasks.qa._squad import Question
 from evenbatch.tasks.qa._windows import Windowing
-from evenbatch.training._evaluate import predictions
+from evenbatch.training._internal import predictions
 
 _CANDIDATES = 20  # spans a window
 

@@ -8,13 +8,14 @@ import torch
 import transformers
 from torch import Tensor
 
-from evenbatch.tasks._pretrained import Source, layout_for, load_model, load_tokenizer
+from evenbatch._support.types import Source
+from evenbatch.tasks._pretrained import layout_for, load_model, load_tokenizer
 from evenbatch.tasks.qa._squad import Question
 from evenbatch.tasks.qa._windows import Encoded, Window, Windowing
 from evenbatch.tensors import concat, pad
-from evenbatch.tensors._attention import padding_position
+from evenbatch.tensors._internal import padding_position
 from evenbatch.training import Task
-from evenbatch.training._cost import known_cost
+from evenbatch.training._internal import known_cost
 
 
 def load(model: Source, *, seed: int = 0) -> tuple[Any, Any]:

@@ -8,9 +8,9 @@ from itertools import chain
 from pathlib import Path
 from typing import Any
 
-from evenbatch._reading._records import document_of, records_of
-from evenbatch._reading._text import Fault, blocks_of, checked_text, opened, shown, text_of
-from evenbatch.tasks._pretrained import Source
+from evenbatch._support.reading.records import document_of, records_of
+from evenbatch._support.reading.text import Fault, blocks_of, checked_text, opened, shown, text_of
+from evenbatch._support.types import Source
 
 _log = logging.getLogger("evenbatch")
 _RECORD_ON_A_LINE = re.compile(r'\s*\{(?!.*"paragraphs"\s*:)(?!.*"data"\s*:\s*\[).*\}[ \t]*(\n|$)')

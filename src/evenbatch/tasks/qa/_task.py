@@ -11,13 +11,13 @@ import torch
 from torch import Tensor
 from torch.nn.functional import cross_entropy
 
-from evenbatch.planning._random import key_of
-from evenbatch.planning._request import whole
+from evenbatch._support.checks import whole
+from evenbatch._support.random import key_of
 from evenbatch.tasks._pretrained import short_name
 from evenbatch.tasks.qa._model import WindowTask
 from evenbatch.tasks.qa._squad import Question, listed
 from evenbatch.tasks.qa._windows import Encoded, Window, Windowing
-from evenbatch.training._task import digest_of, mean_loss
+from evenbatch.training._internal import digest_of, mean_loss
 
 _log = logging.getLogger("evenbatch")
 _Label = tuple[int, int] | None  # the answer's first and last token in the context

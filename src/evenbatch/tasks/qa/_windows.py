@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from evenbatch.planning._request import whole
+from evenbatch._support.checks import whole
 from evenbatch.tasks.qa._squad import Question
 
 LONGEST = 1 << 24  # characters in a context. The tokenizer needs a few hundred bytes for each.

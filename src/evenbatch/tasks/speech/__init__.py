@@ -1,6 +1,6 @@
 """Speech: manifests, and CTC training, evaluation and transcription that batching cannot change."""
 
-from evenbatch._extras import require
+from evenbatch._support.extras import require
 
 require("speech", "torch", "accelerate", "transformers", "soundfile", "soxr", "jiwer")
 

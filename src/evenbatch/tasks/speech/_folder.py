@@ -7,10 +7,10 @@ from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
 
-from evenbatch._reading._dialect import Dialect
-from evenbatch._reading._numbers import bare
-from evenbatch._reading._text import Fault, blocks_of, checked_text, lines_of, opened, text_of
-from evenbatch.tasks._pretrained import Source
+from evenbatch._support.reading.dialect import Dialect
+from evenbatch._support.reading.numbers import bare
+from evenbatch._support.reading.text import Fault, blocks_of, checked_text, lines_of, opened, text_of
+from evenbatch._support.types import Source
 from evenbatch.tasks.speech._audio import SUFFIXES, seconds_in
 from evenbatch.tasks.speech._manifest import Utterance, transcript_in, without, write_records
 

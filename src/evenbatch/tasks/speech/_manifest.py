@@ -14,10 +14,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from evenbatch._files import whole_file
-from evenbatch._reading._records import records_of
-from evenbatch._reading._text import Fault, blocks_of, checked_text, opened, shown, text_of
-from evenbatch.tasks._pretrained import Source
+from evenbatch._support.files import whole_file
+from evenbatch._support.reading.records import records_of
+from evenbatch._support.reading.text import Fault, blocks_of, checked_text, opened, shown, text_of
+from evenbatch._support.types import Source
 from evenbatch.tasks.speech._audio import samples_of, seconds_in
 
 _ROUNDING = 0.011  # seconds. A duration this close to the end of its file means the end.

@@ -18,12 +18,12 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 from torch.nn.utils import parametrize
 
+from evenbatch._support.types import Source
 from evenbatch.tasks import _pretrained
-from evenbatch.tasks._pretrained import Source
 from evenbatch.tasks._weights import seeded
 from evenbatch.tasks.speech._alphabet import tokenizer_for
 from evenbatch.tasks.speech._convolutions import features_of
-from evenbatch.tensors import _attention
+from evenbatch.tensors._internal import ATTENTION, register_attention
 
 _FLAT = ("wav2vec2", "hubert")  # the families whose encoders `_flat` follows
 _SHORTEST = 0.05  # seconds. Less is filled up with silence, as the convolutions would refuse it.
@@ -72,8 +72,8 @@ class Acoustics:
         config = self.model.config
         self._is_flat = config.model_type in _FLAT and not getattr(config, "add_adapter", False)
         if self._is_flat:
-            _attention.register()
-            self.model.set_attn_implementation(_attention.NAME)
+            register_attention()
+            self.model.set_attn_implementation(ATTENTION)
 
     def inputs(self, samples: NDArray[np.float32]) -> Tensor:
         samples = np.pad(samples, (0, max(0, round(_SHORTEST * self.rate) - len(samples))))

@@ -14,8 +14,7 @@ from evenbatch.tasks.speech._alphabet import Alphabet
 from evenbatch.tasks.speech._manifest import Utterance, within, without
 from evenbatch.tasks.speech._model import Acoustics
 from evenbatch.training import Task
-from evenbatch.training._cost import known_cost
-from evenbatch.training._task import digest_of, mean_loss
+from evenbatch.training._internal import digest_of, known_cost, mean_loss
 
 _Batch = tuple[list[Tensor], list[Tensor]]
 

@@ -14,15 +14,14 @@ import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor
 
+from evenbatch._support.types import Source
 from evenbatch.tasks import _defaults
-from evenbatch.tasks._pretrained import Source
 from evenbatch.tasks.speech._alphabet import Alphabet
 from evenbatch.tasks.speech._audio import seconds_in
 from evenbatch.tasks.speech._manifest import Utterance
 from evenbatch.tasks.speech._model import Acoustics
 from evenbatch.training import Task
-from evenbatch.training._cost import known_cost
-from evenbatch.training._evaluate import predictions
+from evenbatch.training._internal import known_cost, predictions
 
 _WHOLE = 40  # seconds. Up to this, an utterance is one window.
 _MIDDLE, _MARGIN = 24, 2  # seconds

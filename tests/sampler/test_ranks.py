@@ -3,16 +3,17 @@
 import json
 
 import pytest
-import ranks_script
-from launch import torchrun
-from oracle import batches_of
-from ranks_script import SIZES
 
 import evenbatch as eb
 
+from support import sampler_script
+from support.launch import torchrun
+from support.oracle import batches_of
+from support.sampler_script import SIZES
+
 
 def results(ranks, job, folder, **settings):
-    torchrun(ranks, ranks_script.__file__, job, folder, json.dumps(settings))
+    torchrun(ranks, sampler_script.__file__, job, folder, json.dumps(settings))
     return [json.loads((folder / f"{rank}.json").read_text()) for rank in range(ranks)]
 
 

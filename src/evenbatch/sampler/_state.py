@@ -14,8 +14,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from evenbatch._support.types import Flags
 from evenbatch.planning import Plan
-from evenbatch.planning._kernel import Flags
 
 FORMAT = 1
 _MARKS = 32

@@ -1,4 +1,4 @@
-"""Runs under torchrun for test_ranks.py: `ranks_script.py JOB FOLDER [SETTINGS]`. Each rank writes its result."""
+"""Runs under torchrun for test_ranks.py: `sampler_script.py JOB FOLDER [SETTINGS]`. Each rank writes its result."""
 
 import json
 import os

@@ -1,6 +1,6 @@
 """Every public name, argument and flag, one a line.
 
-To pin new ones, run: python tests/public.py > tests/fixtures/public.txt
+To pin new ones, run: python tests/support/public.py > tests/fixtures/public.txt
 """
 
 import importlib

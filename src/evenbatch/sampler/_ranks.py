@@ -8,7 +8,7 @@ import sys
 from dataclasses import dataclass
 from typing import Any
 
-from evenbatch.planning._request import whole
+from evenbatch._support.checks import whole
 
 
 @dataclass(frozen=True)

@@ -12,14 +12,14 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from evenbatch._reading._binary import read_npy, read_parquet
-from evenbatch._reading._delimited import read_delimited
-from evenbatch._reading._json import read_json
-from evenbatch._reading._table import Choice, Table
-from evenbatch._reading._text import Fault, Stream, blocks_of, lines_of, opened, text_of
-from evenbatch.planning._errors import SampleError
-from evenbatch.planning._kernel import Ints
-from evenbatch.planning._request import MOST_SAMPLES, checked_sizes
+from evenbatch._support.checks import MOST_SAMPLES, checked_sizes
+from evenbatch._support.errors import SampleError
+from evenbatch._support.reading.binary import read_npy, read_parquet
+from evenbatch._support.reading.delimited import read_delimited
+from evenbatch._support.reading.json import read_json
+from evenbatch._support.reading.table import Choice, Table
+from evenbatch._support.reading.text import Fault, Stream, blocks_of, lines_of, opened, text_of
+from evenbatch._support.types import Ints
 
 _JSON = re.compile(r'\s*([\[{]|.*\n\{"[^"])')  # perhaps under a title, which is then refused as not JSON
 _EMPTY = "there are no sizes in it. Give each sample a line with its size."

@@ -6,11 +6,10 @@ from functools import cached_property
 
 import numpy as np
 
-from evenbatch._state import Ledger, Saved
+from evenbatch._support.types import Flags
 from evenbatch.planning import Plan
-from evenbatch.planning._kernel import Flags
-from evenbatch.planning._planner import plan_epoch
-from evenbatch.planning._request import Request
+from evenbatch.planning._internal import Request, plan_epoch
+from evenbatch.sampler._state import Ledger, Saved
 
 
 @dataclass(eq=False)

@@ -7,7 +7,8 @@ import hashlib
 
 import numpy as np
 
-from evenbatch.planning._kernel import Ints, helper, kernel
+from evenbatch._support.kernels import helper, kernel
+from evenbatch._support.types import Ints
 
 
 def key_of(*labels: int | str) -> int:

@@ -7,7 +7,7 @@ from typing import Any
 
 from numpy.typing import NDArray
 
-from evenbatch._reading._text import Fault, shown
+from evenbatch._support.reading.text import Fault, shown
 
 _NEVER_A_SIZE = re.compile(
     r"(.* )?(id|idx|index|key|label|class|speaker|channel|offset|start|end|rate|sr|year|date|timestamp)"

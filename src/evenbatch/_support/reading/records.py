@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from itertools import chain
 from typing import Any
 
-from evenbatch._reading._text import LONGEST_LINE, Fault, lines_of
+from evenbatch._support.reading.text import LONGEST_LINE, Fault, lines_of
 
 _RECORDS = "one object a line, or one list"
 

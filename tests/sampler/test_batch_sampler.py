@@ -4,10 +4,11 @@ import warnings
 import numpy as np
 import pytest
 import torch
-from oracle import batches_of
 from torch.utils.data import DataLoader
 
 import evenbatch as eb
+
+from support.oracle import batches_of
 
 SIZES = np.random.default_rng(0).integers(1, 100, 600)
 

@@ -7,10 +7,10 @@ from collections.abc import Iterator
 from itertools import islice
 from pathlib import Path
 
-from evenbatch._reading._dialect import Shape, shape_of
-from evenbatch._reading._numbers import Numbers, is_number
-from evenbatch._reading._table import Choice, Table
-from evenbatch._reading._text import LONGEST_LINE, Fault
+from evenbatch._support.reading.dialect import Shape, shape_of
+from evenbatch._support.reading.numbers import Numbers, is_number
+from evenbatch._support.reading.table import Choice, Table
+from evenbatch._support.reading.text import LONGEST_LINE, Fault
 
 _KALDI = re.compile(r"(.*[._-])?(utt2dur|utt2num_frames|reco2dur)(\.txt)?(\.gz)?", re.IGNORECASE)
 _TOTAL = re.compile(r"\W*(grand |sub)?(total|sum)s?\W*", re.IGNORECASE)

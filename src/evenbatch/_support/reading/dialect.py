@@ -14,9 +14,9 @@ from dataclasses import dataclass
 from itertools import islice
 from typing import Literal
 
-from evenbatch._reading._numbers import bare, is_number
-from evenbatch._reading._table import numbered, words
-from evenbatch._reading._text import Fault
+from evenbatch._support.reading.numbers import bare, is_number
+from evenbatch._support.reading.table import numbered, words
+from evenbatch._support.reading.text import Fault
 
 _ROWS = 200
 _SIZE_WORD = re.compile(r"size|len|dur|sec|token|frame|count|word|char|patch|point", re.IGNORECASE)

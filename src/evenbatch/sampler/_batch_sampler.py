@@ -11,14 +11,13 @@ from typing import Any, Generic, Literal, Self, TypeVar
 import numpy as np
 from numpy.typing import ArrayLike
 
-from evenbatch._epoch import Epoch, resumed
-from evenbatch._ranks import find_place
-from evenbatch._state import Ledger, fingerprint_of, read_state
+from evenbatch._support.checks import one_of, whole
+from evenbatch._support.types import Budget, Layout, Oversize
 from evenbatch.planning import Cost, Plan
-from evenbatch.planning._planner import plan_epoch
-from evenbatch.planning._request import Budget, Layout, Oversize, checked_request, one_of, whole
-
-__all__ = ["BatchSampler", "Step"]
+from evenbatch.planning._internal import checked_request, plan_epoch
+from evenbatch.sampler._epoch import Epoch, resumed
+from evenbatch.sampler._ranks import find_place
+from evenbatch.sampler._state import Ledger, fingerprint_of, read_state
 
 _Batch = TypeVar("_Batch")
 
@@ -147,7 +146,7 @@ class BatchSampler:
             raise ValueError("The loader has in_order=False, which mixes up the steps. Build it with in_order=True.")
         batches = iter(loader)  # comes first, because a StatefulDataLoader loads its state here
         epoch, ranks, remaining = self._epoch, self.ranks, self.remaining
-        self._check_ranks_agree()
+        check_ranks_agree(self)
         epoch.stepped, epoch.stepping = 0, True
         try:
             for step in range(epoch.start, len(epoch.plan)):
@@ -185,18 +184,9 @@ class BatchSampler:
         self._follow(resumed(self._request, saved, self._epoch))
         self._loaded_epoch = saved.epoch
 
-    def _check_ranks_agree(self) -> None:
-        epoch = self._epoch
-        self._place.check_all_hold({"epoch": epoch.number, "plan": epoch.digest, "position": epoch.start})
-
     def _batch_at(self, epoch: Epoch, turn: int) -> int:
         """The plan's number for this rank's batch at a turn of a pass."""
         return epoch.start * epoch.plan.slots + turn * self.ranks + self.rank
-
-    def _samples_in(self, turn: int) -> int:
-        """The count in a batch of this pass. A filler has none."""
-        batch = self._batch_at(self._epoch, turn)
-        return int(self.plan.offsets[batch + 1] - self.plan.offsets[batch])
 
     def _follow(self, epoch: Epoch) -> None:
         plan = epoch.plan
@@ -227,6 +217,27 @@ class BatchSampler:
         if over is not None and not over.all():
             relative[over] = np.inf
         return int(relative.argmin())
+
+
+def check_ranks_agree(sampler: BatchSampler) -> None:
+    """Raise on every rank unless all are at the same place in the same plan."""
+    epoch = sampler._epoch
+    sampler._place.check_all_hold({"epoch": epoch.number, "plan": epoch.digest, "position": epoch.start})
+
+
+def samples_in(sampler: BatchSampler, turn: int) -> int:
+    """The count in one of this pass's batches. A filler has none."""
+    batch = sampler._batch_at(sampler._epoch, turn)
+    return int(sampler.plan.offsets[batch + 1] - sampler.plan.offsets[batch])
+
+
+def sample_count(sampler: BatchSampler) -> int:
+    """How many sizes the sampler was given, dropped ones included."""
+    return len(sampler._request.sizes)
+
+
+def sizes_hash(sampler: BatchSampler) -> str:
+    return sampler._fingerprint
 
 
 class _Pass:

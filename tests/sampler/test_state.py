@@ -7,13 +7,14 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from oracle import AWKWARD, random_case
 from torchdata.stateful_dataloader import StatefulDataLoader
 
 import evenbatch as eb
 
+from support.oracle import AWKWARD, random_case
+
 SIZES = np.random.default_rng(0).integers(1, 100, 600)
-FIXTURES = Path(__file__).parent / "fixtures"
+FIXTURES = Path(__file__).parents[1] / "fixtures"
 
 
 def run(sizes, budget, state, stop, ranks, **options):

@@ -13,13 +13,6 @@ from itertools import pairwise
 from typing import TypeVar, cast
 
 import numba
-import numpy as np
-from numpy.typing import NDArray
-
-Ints = NDArray[np.int64]
-Codes = NDArray[np.int32]
-Floats = NDArray[np.float64]
-Flags = NDArray[np.bool_]
 
 _Function = TypeVar("_Function", bound=Callable[..., object])
 _Job = TypeVar("_Job")

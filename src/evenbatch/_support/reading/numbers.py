@@ -6,8 +6,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from evenbatch._reading._text import Fault, shown
-from evenbatch.planning._kernel import Floats
+from evenbatch._support.reading.text import Fault, shown
+from evenbatch._support.types import Floats
 
 _DECIMAL_COMMA = re.compile(r"[-+]?\d+,\d+([eE][-+]?\d+)?")
 _COULD_BE_THOUSANDS = re.compile(r"[-+]?[1-9]\d{0,2},\d{3}")

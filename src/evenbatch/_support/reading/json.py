@@ -6,10 +6,10 @@ from collections.abc import Iterator
 from itertools import chain, islice
 from typing import Any
 
-from evenbatch._reading._numbers import Numbers, is_number, not_a_size
-from evenbatch._reading._records import records_of
-from evenbatch._reading._table import Choice, Table, words
-from evenbatch._reading._text import Fault
+from evenbatch._support.reading.numbers import Numbers, is_number, not_a_size
+from evenbatch._support.reading.records import records_of
+from evenbatch._support.reading.table import Choice, Table, words
+from evenbatch._support.reading.text import Fault
 
 _HEAD = 200
 _CHUNK = 1 << 14

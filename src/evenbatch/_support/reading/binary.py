@@ -10,9 +10,9 @@ from pathlib import Path
 
 import numpy as np
 
-from evenbatch._reading._numbers import not_a_size
-from evenbatch._reading._table import Choice, Table, numbered
-from evenbatch._reading._text import Fault, shown
+from evenbatch._support.reading.numbers import not_a_size
+from evenbatch._support.reading.table import Choice, Table, numbered
+from evenbatch._support.reading.text import Fault, shown
 
 _NUMERIC = ("tinyint", "smallint", "integer", "bigint", "hugeint", "float", "double", "decimal")
 

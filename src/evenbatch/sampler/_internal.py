@@ -1,0 +1,6 @@
+"""What other layers need of this package, and users do not."""
+
+from evenbatch.sampler._batch_sampler import check_ranks_agree, sample_count, samples_in, sizes_hash
+from evenbatch.sampler._ranks import find_place
+
+__all__ = ["check_ranks_agree", "find_place", "sample_count", "samples_in", "sizes_hash"]

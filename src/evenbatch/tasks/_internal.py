@@ -1,0 +1,5 @@
+"""What other layers need of the tasks as a whole. It loads without PyTorch."""
+
+from evenbatch.tasks import _defaults as defaults
+
+__all__ = ["defaults"]

@@ -1,0 +1,6 @@
+"""What other layers need of this package, and users do not."""
+
+from evenbatch.tasks.lm._race import race
+from evenbatch.tasks.lm._task import usual_context
+
+__all__ = ["race", "usual_context"]

@@ -1,0 +1,6 @@
+"""What other layers need of this package, and users do not. It needs transformers."""
+
+from evenbatch.tensors._attention import ATTENTION, is_installed, padding_position, register_attention
+from evenbatch.tensors._collate import IGNORED
+
+__all__ = ["ATTENTION", "IGNORED", "is_installed", "padding_position", "register_attention"]
