@@ -3,7 +3,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test bench
+.PHONY: demo test test-long bench
 
 demo: $(VENV)/.with-lm
 	$(BIN)/evenbatch demo --html demo.html
@@ -14,6 +14,9 @@ test: $(VENV)/.with-dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 	$(BIN)/pytest -n 2
+
+test-long: $(VENV)/.with-dev
+	$(BIN)/pytest -n 2 -m long
 
 bench: $(VENV)/.with-bench
 	$(BIN)/python benchmarks/run.py $(ARGS)

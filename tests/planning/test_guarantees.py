@@ -21,9 +21,10 @@ def lengths(samples, seed=0):
 
 
 @pytest.mark.parametrize("shape", AWKWARD)
-def test_every_plan_is_whole_within_budget_and_as_long_in_any_epoch(layout, shape):
+@pytest.mark.parametrize("cases", [15, pytest.param(200, marks=pytest.mark.long)])
+def test_every_plan_is_whole_within_budget_and_as_long_in_any_epoch(layout, shape, cases):
     rng = np.random.default_rng(zlib.crc32(f"{layout} {shape}".encode()))
-    for _ in range(60):
+    for _ in range(cases):
         sizes, budget, options = random_case(rng, shape, layout)
         plan = eb.plan(sizes, budget, **options)
         check(plan, sizes, budget, **options)

@@ -14,7 +14,7 @@ from support.launch import python
 
 SCRIPT = """
 import evenbatch as eb
-from evenbatch.planning._cut import _cut
+from evenbatch.planning.padded._cut import _cut
 print(eb.plan(range(40), 100, ranks=2).indices.tolist(), eb.__file__, len(_cut.stats.cache_hits), sep="|")
 """
 EXPECTED = str(eb.plan(range(40), 100, ranks=2).indices.tolist())
@@ -43,8 +43,24 @@ def test_planning_needs_nowhere_to_write(tmp_path):
     copy = tmp_path / "evenbatch"
     shutil.copytree(Path(eb.__file__).parent, copy, ignore=shutil.ignore_patterns("__pycache__"))
     # A file in a folder's place stops root too, which permissions do not.
-    blocked = copy / "planning" / "__pycache__"
+    blocked = copy / "planning" / "padded" / "__pycache__"
     blocked.touch()
     places = dict.fromkeys(["HOME", "XDG_CACHE_HOME", "NUMBA_CACHE_DIR"], str(blocked / "below"))
     printed = python("-c", SCRIPT, cwd=tmp_path, env=os.environ | places).stdout.strip().split("|")
     assert printed == [EXPECTED, str(copy / "__init__.py"), "0"]
+
+
+def test_an_edited_helper_is_compiled_again(tmp_path):
+    (library := tmp_path / "library").mkdir()
+    (library / "outer.py").write_text(
+        "from evenbatch._support.kernels import kernel\nfrom library.inner import step\n"
+        "@kernel\ndef run(x):\n    return step(x)\n"
+    )
+
+    def printed(added):
+        inner = f"from evenbatch._support.kernels import helper\n@helper\ndef step(x):\n    return x + {added}\n"
+        (library / "inner.py").write_text(inner)
+        script = "from library.outer import run; print(run(1), len(run.stats.cache_hits))"
+        return python("-B", "-c", script, cwd=tmp_path).stdout.strip()
+
+    assert [printed(1), printed(1), printed(2)] == ["2 0", "2 1", "3 0"]

@@ -37,9 +37,10 @@ def test_packed_plans_are_efficient_short_varied_and_fair(real, name, budget, ra
 
 @pytest.mark.parametrize("layout", ["padded", "packed"])
 @pytest.mark.parametrize("budget", [2048, 4096, 8192])
-def test_two_hundred_shuffles_take_the_same_number_of_steps(real, layout, budget):
+@pytest.mark.parametrize("shuffles", [5, pytest.param(200, marks=pytest.mark.long)])
+def test_every_shuffle_takes_the_same_number_of_steps(real, layout, budget, shuffles):
     sizes, lengths, orders = real("openchat"), set(), set()
-    for seed in range(200):
+    for seed in range(shuffles):
         plan = eb.plan(sizes, budget, layout=layout, ranks=8, seed=seed)
         held, starts, counts = sizes[plan.indices], plan.offsets[:-1], np.diff(plan.offsets)
         occupied = np.add.reduceat(held, starts) if layout == "packed" else np.maximum.reduceat(held, starts) * counts
@@ -48,4 +49,4 @@ def test_two_hundred_shuffles_take_the_same_number_of_steps(real, layout, budget
         assert occupied.max() <= budget
         lengths.add(len(plan))
         orders.add(plan.indices.tobytes())
-    assert (len(lengths), len(orders)) == (1, 200)
+    assert (len(lengths), len(orders)) == (1, shuffles)

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 import torch
 
+import evenbatch as eb
 from evenbatch.training import Settings, fit
 
 from support import training_jobs
@@ -113,3 +114,22 @@ def test_a_bad_sample_on_one_rank_stops_all_with_its_message():
 def test_a_bad_setting_is_named(settings):
     with pytest.raises(ValueError, match=f"^{next(iter(settings))} is"):
         training_jobs.train({}, settings)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"oversize": "drop", "budget": 20},
+        {"oversize": "alone", "budget": 20},
+        {"layout": "padded", "jitter": 0.5, "multiple_of": 8},
+        {"shuffle": False, "cost": eb.Cost(per_sample=30), "max_samples": 5},
+    ],
+)
+def test_fit_follows_the_plan_of_any_options(options):
+    planned = eb.BatchSampler(Toy().sizes, **{"budget": 64, "layout": "packed"} | options)
+    assert training_jobs.train({}, options)[2] == list(planned)
+
+
+def test_a_run_with_every_sample_dropped_is_refused():
+    with pytest.raises(ValueError, match="Raise the budget"):
+        training_jobs.train({}, {"budget": 0.5, "oversize": "drop", "steps": 3})

@@ -2,9 +2,6 @@
 
 Kernels release the GIL and run on a pool that lives for one call. Numba's `parallel=True` is not used, because GNU
 OpenMP is not safe across the `fork` that starts loader workers.
-
-Each kernel is called with one set of argument types only. Numba numbers a function's cached variants in the order that
-it meets them, so ranks that compile different variants at once could overwrite each other's.
 """
 
 from collections.abc import Callable, Sequence
@@ -13,28 +10,32 @@ from itertools import pairwise
 from typing import TypeVar, cast
 
 import numba
+from numba.extending import register_jitable
+
+from evenbatch._support.kernel_cache import with_cache
 
 _Function = TypeVar("_Function", bound=Callable[..., object])
 _Job = TypeVar("_Job")
 _Result = TypeVar("_Result")
 
+_OPTIONS = {"error_model": "numpy", "no_cfunc_wrapper": True}
 _MOST_THREADS = 8  # every rank plans at the same moment
 _SAMPLES_PER_THREAD = 1 << 17
 
 
 def kernel(function: _Function) -> _Function:
     """Compile `function` on first use, and cache it on disk if there is anywhere to write."""
-    options = {"nogil": True, "error_model": "numpy", "no_cfunc_wrapper": True}
-    try:
-        return cast(_Function, numba.njit(cache=True, **options)(function))
-    except RuntimeError:  # neither the package's folder nor the user's cache folder is writable
-        return cast(_Function, numba.njit(**options)(function))
+    return cast(_Function, with_cache(numba.njit(nogil=True, **_OPTIONS)(function)))
 
 
 def helper(function: _Function) -> _Function:
     """Compile `function` into the kernels that call it, and cache it with them. Python cannot call it."""
-    options = {"forceinline": True, "error_model": "numpy", "no_cfunc_wrapper": True, "no_cpython_wrapper": True}
-    return cast(_Function, numba.njit(**options)(function))
+    return cast(_Function, numba.njit(forceinline=True, no_cpython_wrapper=True, **_OPTIONS)(function))
+
+
+def inlined(function: _Function) -> _Function:
+    """A one-line function that both kernels and Python, with whole arrays, may call."""
+    return cast(_Function, register_jitable(inline="always")(function))
 
 
 def _threads() -> int:

@@ -14,7 +14,7 @@ from rich.table import Column, Table
 from evenbatch._support.checks import whole
 from evenbatch._support.files import write_whole
 from evenbatch.cli._common import printable
-from evenbatch.planning._internal import checked_request
+from evenbatch.planning._internal import Options, problem_of
 from evenbatch.report._internal import Comparison, compare, page, summary
 
 
@@ -31,19 +31,19 @@ def show(
         budget = math.ceil(max(32 * float(sizes.mean(dtype=np.float64)), float(sizes.max()), 1) / multiple) * multiple
     elif not 0 < budget < math.inf:
         raise ValueError(f"--budget is {budget:g}. Pass a finite number above zero.")
-    request, accumulate = checked_request(sizes, budget, **options), options.get("accumulate", 1)
+    problem = problem_of(sizes, Options(budget=budget, **options))
     with progress("Planning. The first run also compiles, which takes some seconds."):
-        comparison = compare(request)
+        comparison = compare(problem)
     title = printable(title)
     if html is not None:
-        write_whole(html, page(comparison, title, accumulate).encode())
+        write_whole(html, page(comparison, title).encode())
         Console(stderr=True).out(f"Wrote {html}", highlight=False)
     if not as_json:
-        _print(title, comparison, accumulate)
+        _print(title, comparison)
     return summary.as_json(comparison)
 
 
-def _print(title: str, comparison: Comparison, accumulate: int) -> None:
+def _print(title: str, comparison: Comparison) -> None:
     first, *others = summary.HEADINGS
     figures = (Column(heading, justify="right", overflow="fold") for heading in others)
     table = Table(first, *figures, box=box.SIMPLE_HEAD, padding=(0, 1, 0, 0), pad_edge=False)
@@ -53,4 +53,4 @@ def _print(title: str, comparison: Comparison, accumulate: int) -> None:
     table.add_row(*planned, style="bold")
     console = Console(markup=False, emoji=False, highlight=False)
     console.print(title, style="bold", soft_wrap=True)
-    console.print(*summary.settings(comparison, accumulate), table, *summary.notes(comparison), sep="\n")
+    console.print(*summary.settings(comparison), table, *summary.notes(comparison), sep="\n")

@@ -2,8 +2,9 @@
 
 from evenbatch.planning._balance import destinations
 from evenbatch.planning._dimension import Dimension
+from evenbatch.planning._options import Options, options_among
 from evenbatch.planning._planner import plan_epoch
-from evenbatch.planning._request import Request, checked_request
+from evenbatch.planning._problem import Problem, problem_of
 from evenbatch.planning._stats import usage
 
-__all__ = ["Dimension", "Request", "checked_request", "destinations", "plan_epoch", "usage"]
+__all__ = ["Dimension", "Options", "Problem", "destinations", "options_among", "plan_epoch", "problem_of", "usage"]

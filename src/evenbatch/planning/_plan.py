@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from evenbatch._support.types import Ints
-from evenbatch.planning._request import Request
+from evenbatch.planning._problem import Problem
 from evenbatch.planning._stats import Stats, usage
 
 
@@ -41,14 +41,14 @@ class Plan:
     indices: Ints
     offsets: Ints
     slots: int
-    _request: Request
+    _problem: Problem
 
     def __post_init__(self) -> None:
         self.indices.setflags(write=False)
         self.offsets.setflags(write=False)
 
     def __reduce__(self) -> tuple[object, ...]:
-        return Plan, (self.indices, self.offsets, self.slots, self._request)
+        return Plan, (self.indices, self.offsets, self.slots, self._problem)
 
     def __len__(self) -> int:
         return (len(self.offsets) - 1) // self.slots
@@ -65,18 +65,18 @@ class Plan:
 
     def stats(self) -> Stats:
         """Measure the plan. This takes a pass over the samples."""
-        request, batches = self._request, len(self.offsets) - 1
-        used = usage(request.sizes, request.dimensions, self.indices, self.offsets)
+        problem, batches = self._problem, len(self.offsets) - 1
+        used = usage(problem.sizes, problem.dimensions, self.indices, self.offsets)
         fill = tuple(
             None if dimension.budget is None else held / (max(batches, 1) * dimension.budget)
-            for dimension, held in zip(request.dimensions, used.held.sum(axis=1).tolist(), strict=True)
+            for dimension, held in zip(problem.dimensions, used.held.sum(axis=1).tolist(), strict=True)
         )
         return Stats(
             samples=len(self.indices),
             steps=len(self),
-            fill=fill[0] if request.flat or all(share is None for share in fill) else fill,
-            padding=used.padding()[0] if request.flat else used.padding(),
+            fill=fill[0] if problem.flat or all(share is None for share in fill) else fill,
+            padding=used.padding()[0] if problem.flat else used.padding(),
             step_efficiency=used.step_efficiency(self.slots),
-            dropped=int(request.over.sum()) if request.drop and request.over is not None else 0,
+            dropped=int(problem.over.sum()) if problem.options.oversize == "drop" and problem.over is not None else 0,
             empty_slots=int(np.count_nonzero(np.diff(self.offsets) == 0)),
         )

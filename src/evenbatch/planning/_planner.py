@@ -1,11 +1,11 @@
-"""The planner, from top to bottom.
+"""The planner, from top to bottom. docs/planner.md follows a dozen samples through it.
 
-1. Check the arguments (`_request`), and sort the samples into kinds of one size (`_kinds`).
-2. Fix the number of steps, with no seed (`_padded` or `_packed`).
+1. Check the arguments (`_options`, `_problem`), and sort the samples into classes of one size (`_size_classes`).
+2. Fix the number of steps, with no seed (`padded/` or `packed/`).
 3. Make exactly that many steps' worth of batches, with the epoch's key (the same two).
 4. Group batches of like cost into steps, and shuffle those (`_steps`).
 
-Only the number of slots is known here, not the ranks, so 8 × 1 and 2 × 4 take the same steps.
+Only the number of slots is used here, not the ranks, so 8 × 1 and 2 × 4 take the same steps.
 """
 
 from collections.abc import Sequence
@@ -17,13 +17,14 @@ from evenbatch._support.checks import whole
 from evenbatch._support.random import key_of
 from evenbatch._support.types import Budget, Flags, Ints, Layout, Oversize
 from evenbatch.planning._cost import Cost
-from evenbatch.planning._kinds import kinds_of
-from evenbatch.planning._packed import Packed
-from evenbatch.planning._padded import Padded
+from evenbatch.planning._items import index_of, indices_in_order, totals
+from evenbatch.planning._options import Options
 from evenbatch.planning._plan import Plan, Rows
-from evenbatch.planning._request import Request, checked_request
+from evenbatch.planning._problem import Problem, problem_of
+from evenbatch.planning._size_classes import size_classes
 from evenbatch.planning._steps import by_cost, by_cost_while_fair, drift_from_mean, shuffled_steps
-from evenbatch.planning._tickets import INDEX, indices_in_order, totals
+from evenbatch.planning.packed._internal import PackedLayout
+from evenbatch.planning.padded._internal import PaddedLayout
 
 
 def plan(
@@ -64,22 +65,8 @@ def plan(
         multiple_of: A padded length, or a packed row, is rounded up to this and still fits the budget.
         oversize: A sample over the budget is an "error", or is left out ("drop"), or gets a batch "alone".
     """
-    epoch = whole("epoch", epoch, least=0)
-    request = checked_request(
-        sizes,
-        budget,
-        layout=layout,
-        ranks=ranks,
-        accumulate=accumulate,
-        seed=seed,
-        cost=cost,
-        max_samples=max_samples,
-        shuffle=shuffle,
-        jitter=jitter,
-        multiple_of=multiple_of,
-        oversize=oversize,
-    )
-    return plan_epoch(request, epoch)
+    options = Options.among(locals())
+    return plan_epoch(problem_of(sizes, options), whole("epoch", epoch, least=0))
 
 
 def pack(sizes: ArrayLike, capacity: Budget) -> Rows:
@@ -88,60 +75,65 @@ def pack(sizes: ArrayLike, capacity: Budget) -> Rows:
     >>> len(pack([3, 5, 2, 6, 4, 4], 8))
     3
     """
-    request = checked_request(sizes, capacity, layout="packed", budget_name="capacity")
-    if not len(request.sizes):
+    problem = problem_of(sizes, Options(budget=capacity, layout="packed"), budget_name="capacity")
+    if not len(problem.sizes):
         return Rows(np.empty(0, np.int64), np.zeros(1, np.int64))
-    tickets, offsets = Packed(kinds_of(request.sizes, request.dimensions, None), slots=1, shuffle=False).tightest()
-    tickets &= INDEX
-    return Rows(tickets, offsets)
+    items, offsets = PackedLayout(
+        size_classes(problem.sizes, problem.dimensions, None), slots=1, shuffle=False
+    ).reference()
+    return Rows(index_of(items), offsets)
 
 
-def plan_epoch(request: Request, epoch: int, served: Flags | None = None) -> Plan:
+def plan_epoch(problem: Problem, epoch: int, served: Flags | None = None) -> Plan:
     """Plan the samples that have not been `served`."""
-    alone = np.empty(0, np.int64)
-    left_out = served
-    if request.over is not None:
-        left_out = request.over if served is None else request.over | served
-        if not request.drop:
-            alone = np.flatnonzero(request.over if served is None else request.over & ~served)
+    options, alone, left_out = problem.options, np.empty(0, np.int64), served
+    if problem.over is not None:
+        left_out = problem.over if served is None else problem.over | served
+        if options.oversize == "alone":
+            alone = np.flatnonzero(problem.over if served is None else problem.over & ~served)
     kept = None if left_out is None else np.flatnonzero(~left_out)
 
-    key = key_of(request.seed, epoch) if request.shuffle else 0
-    tickets, offsets, order = _steps(request, kept, alone, key)
-    indices, offsets = indices_in_order(tickets, offsets, order)
-    del tickets
+    key = key_of(options.seed, epoch) if options.shuffle else 0
+    items, offsets, order = _steps(problem, kept, alone, key)
+    indices, offsets = indices_in_order(items, offsets, order)
+    del items
     if kept is not None:
         indices = np.concatenate([kept, alone])[indices]
-    return Plan(indices, offsets, request.slots, request)
+    return Plan(indices, offsets, options.slots, problem)
 
 
-def _steps(request: Request, kept: Ints | None, alone: Ints, key: int) -> tuple[Ints, Ints, Ints]:
-    """Return tickets, the offsets of their batches, and the order that makes steps of those.
+def _steps(problem: Problem, kept: Ints | None, alone: Ints, key: int) -> tuple[Ints, Ints, Ints]:
+    """Return items, the offsets of their batches, and the order that makes steps of those.
 
-    The tickets number the `kept` samples, followed by those that go `alone`.
+    The items number the `kept` samples, followed by those that go `alone`.
     """
-    table, slots = request.sizes if kept is None else request.sizes[kept], request.slots
-    tickets, offsets, paid, drift = np.empty(0, np.int64), np.zeros(1, np.int64), np.empty(0), []
+    options = problem.options
+    table, slots = problem.sizes if kept is None else problem.sizes[kept], options.slots
+    items, offsets, paid, drift = np.empty(0, np.int64), np.zeros(1, np.int64), np.empty(0), []
     count = -(-len(alone) // slots) * slots
     if len(table):
-        kinds = kinds_of(table, request.dimensions, request.max_samples)
-        padded = bool(kinds.padded.any())
-        layout = Padded(kinds, request.jitter, request.shuffle) if padded else Packed(kinds, slots, request.shuffle)
+        classes = size_classes(table, problem.dimensions, options.max_samples)
+        padded = bool(classes.padded.any())
+        layout = (
+            PaddedLayout(classes, options.jitter, options.shuffle)
+            if padded
+            else PackedLayout(classes, slots, options.shuffle)
+        )
         count = -(-(layout.wanted + len(alone)) // slots) * slots
-        tickets, offsets = layout.batches(min(count - len(alone), len(table)), key)
-        paid = totals(tickets, offsets, kinds.costs, kinds.padded) * kinds.unit
-        if request.shuffle and not padded:
-            drift = drift_from_mean(kinds, tickets, offsets)
+        items, offsets = layout.batches(min(count - len(alone), len(table)), key)
+        paid = totals(items, offsets, classes.costs, classes.padded) * classes.unit
+        if options.shuffle and not padded:
+            drift = drift_from_mean(classes, items, offsets)
     if not count:
-        return tickets, offsets, np.empty(0, np.int64)
+        return items, offsets, np.empty(0, np.int64)
 
     if len(paid) < count:  # then come the oversize samples, and last the empty slots
-        giants = request.sizes[alone].astype(np.float64)
-        giant_costs = sum(dimension.paid(sizes) for dimension, sizes in zip(request.dimensions, giants.T, strict=True))
-        tickets = np.append(tickets, len(table) + np.arange(len(alone)))
-        offsets = np.append(offsets, np.minimum(len(table) + np.arange(1, count - len(paid) + 1), len(tickets)))
+        giants = problem.sizes[alone].astype(np.float64)
+        giant_costs = sum(dimension.paid(sizes) for dimension, sizes in zip(problem.dimensions, giants.T, strict=True))
+        items = np.append(items, len(table) + np.arange(len(alone)))
+        offsets = np.append(offsets, np.minimum(len(table) + np.arange(1, count - len(paid) + 1), len(items)))
         drift = [np.pad(column, (0, count - len(paid))) for column in drift]
         paid = np.pad(np.append(paid, giant_costs), (0, count - len(paid) - len(alone)))
 
     order = by_cost_while_fair(paid, np.diff(offsets), drift, slots, key) if drift else by_cost(paid)
-    return tickets, offsets, shuffled_steps(order, slots, key) if request.shuffle else order
+    return items, offsets, shuffled_steps(order, slots, key) if options.shuffle else order

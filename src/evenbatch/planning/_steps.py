@@ -7,8 +7,8 @@ import numpy as np
 
 from evenbatch._support.random import key_of, permutation, shuffle_between
 from evenbatch._support.types import Floats, Ints
-from evenbatch.planning._kinds import Kinds
-from evenbatch.planning._tickets import INDEX, totals
+from evenbatch.planning._items import index_of, item_of, totals
+from evenbatch.planning._size_classes import SizeClasses
 
 _FAIR = 1.5  # how much more than under a plain shuffle a packed step's mean size may vary
 _WINDOWS = (64, 16, 4, 2, 1)  # steps
@@ -18,25 +18,23 @@ _NEARLY_FREE = 1.002
 
 def by_cost(paid: Floats, window: int | None = None) -> Ints:
     """Order the batches from the dearest down, within each `window` of consecutive ones."""
-    order = (paid / (paid.max() or 1)).astype(np.float32).view(np.int32).astype(np.int64)
-    order *= -1 << 32
-    order += np.arange(len(paid))  # no two keys are equal, so every sort gives the same result
+    sortable = (paid / (paid.max() or 1)).astype(np.float32).view(np.int32).astype(np.int64)
+    order = item_of(-sortable, np.arange(len(paid)))  # no two keys are equal, so every sort gives the same result
     window = window or len(paid)
     whole = len(paid) // window * window
     order[:whole].reshape(-1, window).sort()
     order[whole:].sort()
-    order &= INDEX
-    return order
+    return index_of(order)
 
 
-def drift_from_mean(kinds: Kinds, tickets: Ints, offsets: Ints) -> list[Floats]:
+def drift_from_mean(classes: SizeClasses, items: Ints, offsets: Ints) -> list[Floats]:
     """For each column that varies, each batch's sum of (size − mean size), in standard deviations."""
     drift = []
-    for sizes in kinds.sizes.T:
+    for sizes in classes.sizes.T:
         if np.ptp(sizes):
-            centred = sizes / sizes.max() - np.average(sizes / sizes.max(), weights=kinds.counts)
-            standard = centred / np.sqrt(np.average(centred * centred, weights=kinds.counts))
-            drift.append(totals(tickets, offsets, standard[:, None].copy(), np.zeros(1, bool)))
+            centred = sizes / sizes.max() - np.average(sizes / sizes.max(), weights=classes.counts)
+            standard = centred / np.sqrt(np.average(centred * centred, weights=classes.counts))
+            drift.append(totals(items, offsets, standard[:, None].copy(), np.zeros(1, bool)))
     return drift
 
 

@@ -7,7 +7,7 @@ import numpy as np
 from evenbatch._support.random import key_of, permutation
 from evenbatch._support.types import Floats, Ints
 from evenbatch.planning import Stats
-from evenbatch.planning._internal import Dimension, Request, plan_epoch, usage
+from evenbatch.planning._internal import Dimension, Problem, plan_epoch, usage
 
 _GROUP = 50  # batches that are sorted together, as in the LengthGroupedSampler of transformers
 _STEPS_SHOWN = 12
@@ -32,7 +32,7 @@ class Method:
 
 @dataclass(frozen=True, eq=False)
 class Comparison:
-    request: Request
+    problem: Problem
     stats: Stats
     batch_size: int  # of the fixed-size batches
     methods: list[Method]  # the shuffle first, and the plan last
@@ -42,30 +42,30 @@ class Comparison:
         return self.methods[0].time / method.time if method.time else 1.0
 
 
-def compare(request: Request) -> Comparison:
+def compare(problem: Problem) -> Comparison:
     """Compare on sizes of one dimension. The fixed-size batches hold the plan's mean count, and the same samples."""
-    plan, dimension = plan_epoch(request, 0), request.dimensions[0]
-    stats, slots = plan.stats(), request.slots
+    plan, dimension = plan_epoch(problem, 0), problem.dimensions[0]
+    stats, slots = plan.stats(), problem.options.slots
     batch_size = max(1, round(stats.samples / max(stats.steps * slots - stats.empty_slots, 1)))
     steps = -(-stats.samples // (batch_size * slots))
     offsets = np.minimum(np.arange(steps * slots + 1) * batch_size, stats.samples)
     padded = replace(dimension, padded=True)
 
-    order = plan.indices[permutation(stats.samples, key_of(request.seed, "shuffled"))]
+    order = plan.indices[permutation(stats.samples, key_of(problem.options.seed, "shuffled"))]
     methods = [
-        _measured("shuffled", request, padded, order, offsets),
-        _measured("length-grouped", request, padded, _grouped(request, order, batch_size), offsets),
+        _measured("shuffled", problem, padded, order, offsets),
+        _measured("length-grouped", problem, padded, _grouped(problem, order, batch_size), offsets),
     ]
     if not dimension.padded:  # shows how much of the gain is packing's, and how much the plan's
-        methods.append(_measured("shuffled, packed", request, dimension, order, offsets))
-    methods.append(_measured("evenbatch", request, dimension, plan.indices, plan.offsets))
-    return Comparison(request, stats, batch_size, methods)
+        methods.append(_measured("shuffled, packed", problem, dimension, order, offsets))
+    methods.append(_measured("evenbatch", problem, dimension, plan.indices, plan.offsets))
+    return Comparison(problem, stats, batch_size, methods)
 
 
-def _grouped(request: Request, order: Ints, batch_size: int) -> Ints:
+def _grouped(problem: Problem, order: Ints, batch_size: int) -> Ints:
     """Sort each group of a shuffle from the longest down."""
     group = batch_size * max(1, min(len(order) // (4 * batch_size), _GROUP))
-    sizes, grouped = request.sizes[order, 0], np.empty_like(order)
+    sizes, grouped = problem.sizes[order, 0], np.empty_like(order)
     whole = len(order) // group * group
     for part, width in ((slice(whole), group), (slice(whole, None), max(len(order) - whole, 1))):
         ranks = np.argsort(sizes[part].reshape(-1, width), axis=1, kind="stable")[:, ::-1]
@@ -73,10 +73,10 @@ def _grouped(request: Request, order: Ints, batch_size: int) -> Ints:
     return grouped
 
 
-def _measured(name: str, request: Request, dimension: Dimension, indices: Ints, offsets: Ints) -> Method:
-    used, slots = usage(request.sizes, [dimension], indices, offsets), request.slots
+def _measured(name: str, problem: Problem, dimension: Dimension, indices: Ints, offsets: Ints) -> Method:
+    used, slots = usage(problem.sizes, [dimension], indices, offsets), problem.options.slots
     lasts = used.step_costs(slots)
-    shown = np.sort(permutation(len(lasts), key_of(request.seed, "shown"))[:_STEPS_SHOWN])
+    shown = np.sort(permutation(len(lasts), key_of(problem.options.seed, "shown"))[:_STEPS_SHOWN])
     return Method(
         name,
         steps=len(lasts),

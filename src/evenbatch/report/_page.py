@@ -21,20 +21,20 @@ class _Bar(NamedTuple):
     waiting: float
 
 
-def page(comparison: Comparison, title: str, accumulate: int) -> str:
+def page(comparison: Comparison, title: str) -> str:
     longest = max(float(method.lasts.sum()) for method in comparison.methods) or 1.0
     return rendered(
         "evenbatch.report",
         title=title,
-        settings=_summary.settings(comparison, accumulate),
+        settings=_summary.settings(comparison),
         headings=_summary.HEADINGS,
         rows=_summary.rows(comparison),
         notes=_summary.notes(comparison),
-        histogram=_histogram(comparison.request.sizes[:, 0]),
+        histogram=_histogram(comparison.problem.sizes[:, 0]),
         timelines=[(method, _timeline(method, 100 / longest)) for method in comparison.methods],
-        lane="rank" if accumulate == 1 else "slot",
+        lane="rank" if comparison.problem.options.accumulate == 1 else "slot",
         lanes=comparison.methods[-1].paid.shape[1],
-        slots=comparison.request.slots,
+        slots=comparison.problem.options.slots,
     )
 
 

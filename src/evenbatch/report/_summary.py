@@ -19,10 +19,10 @@ def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
-def settings(comparison: Comparison, accumulate: int) -> list[str]:
-    request, dimension = comparison.request, comparison.request.dimensions[0]
-    sizes = request.sizes
-    ranks = counted(request.slots // accumulate, "rank") + (f" × {accumulate} batches" if accumulate > 1 else "")
+def settings(comparison: Comparison) -> list[str]:
+    problem, dimension = comparison.problem, comparison.problem.dimensions[0]
+    sizes, accumulate = problem.sizes, problem.options.accumulate
+    ranks = counted(problem.options.ranks, "rank") + (f" × {accumulate} batches" if accumulate > 1 else "")
     return [
         f"{counted(len(sizes), 'sample')}, of size {figure(float(sizes.min()))} to {figure(float(sizes.max()))} "
         f"(mean {figure(float(sizes.mean(dtype=np.float64)))}).",
@@ -61,7 +61,7 @@ def notes(comparison: Comparison) -> list[str]:
 def as_json(comparison: Comparison) -> dict[str, Any]:
     return {
         **asdict(comparison.stats),
-        "budget": comparison.request.dimensions[0].budget,
+        "budget": comparison.problem.dimensions[0].budget,
         "fixed_batch_size": comparison.batch_size,
         "comparison": {
             method.name: {

@@ -14,7 +14,7 @@ from numpy.typing import ArrayLike
 from evenbatch._support.checks import one_of, whole
 from evenbatch._support.types import Budget, Layout, Oversize
 from evenbatch.planning import Cost, Plan
-from evenbatch.planning._internal import checked_request, plan_epoch
+from evenbatch.planning._internal import Options, plan_epoch, problem_of
 from evenbatch.sampler._epoch import Epoch, resumed
 from evenbatch.sampler._ranks import find_place
 from evenbatch.sampler._state import Ledger, fingerprint_of, read_state
@@ -69,24 +69,11 @@ class BatchSampler:
         self._fills = one_of("empty", empty, ("error", "filler")) == "filler"
         self._place = find_place(rank, ranks, group)
         epoch = whole("epoch", epoch, least=0)
-        self._request = checked_request(
-            sizes,
-            budget,
-            layout=layout,
-            ranks=self._place.ranks,
-            accumulate=accumulate,
-            seed=seed,
-            cost=cost,
-            max_samples=max_samples,
-            shuffle=shuffle,
-            jitter=jitter,
-            multiple_of=multiple_of,
-            oversize=oversize,
-        )
-        self._accumulate = int(accumulate)
+        options = Options.among(locals(), ranks=self._place.ranks)
+        self._problem, self._accumulate = problem_of(sizes, options), options.accumulate
         self._loaded_epoch = 0
         self._requested_epoch: int | None = None  # by `set_epoch`, since a batch was last drawn
-        self._follow(Epoch(epoch, plan_epoch(self._request, epoch)))
+        self._follow(Epoch(epoch, plan_epoch(self._problem, epoch)))
         self._length = self.remaining
 
     @property
@@ -134,7 +121,7 @@ class BatchSampler:
                 "served again. Loop over range(sampler.epoch, epochs)."
             )
         if epoch != self.epoch:
-            self._follow(Epoch(epoch, plan_epoch(self._request, epoch)))
+            self._follow(Epoch(epoch, plan_epoch(self._problem, epoch)))
         self._requested_epoch = epoch
 
     def steps(self, loader: Iterable[_Batch]) -> Iterator[Step[_Batch]]:
@@ -180,8 +167,8 @@ class BatchSampler:
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Go to the state's epoch and serve the rest of it, under these options, whichever ones it was saved under."""
-        saved = read_state(state, len(self._request.sizes), self._fingerprint)
-        self._follow(resumed(self._request, saved, self._epoch))
+        saved = read_state(state, len(self._problem.sizes), self._fingerprint)
+        self._follow(resumed(self._problem, saved, self._epoch))
         self._loaded_epoch = saved.epoch
 
     def _batch_at(self, epoch: Epoch, turn: int) -> int:
@@ -202,17 +189,17 @@ class BatchSampler:
 
     def _state(self, epoch: Epoch, consumed: int) -> dict[str, Any]:
         if epoch.ledger is None:
-            epoch.ledger = Ledger(epoch.plan, epoch.number, len(self._request.sizes), self._fingerprint, epoch.before)
+            epoch.ledger = Ledger(epoch.plan, epoch.number, len(self._problem.sizes), self._fingerprint, epoch.before)
         return epoch.ledger.state(epoch.start + consumed // self._accumulate)
 
     @cached_property
     def _fingerprint(self) -> str:
-        return fingerprint_of(self._request.sizes)
+        return fingerprint_of(self._problem.sizes)
 
     @cached_property
     def _filler(self) -> int:
         """The smallest sample that fits, with each dimension measured against its mean."""
-        sizes, over = self._request.sizes, self._request.over
+        sizes, over = self._problem.sizes, self._problem.over
         relative = (sizes / np.maximum(sizes.mean(axis=0, dtype=np.float64), 1e-200)).sum(axis=1)
         if over is not None and not over.all():
             relative[over] = np.inf
@@ -233,7 +220,7 @@ def samples_in(sampler: BatchSampler, turn: int) -> int:
 
 def sample_count(sampler: BatchSampler) -> int:
     """How many sizes the sampler was given, dropped ones included."""
-    return len(sampler._request.sizes)
+    return len(sampler._problem.sizes)
 
 
 def sizes_hash(sampler: BatchSampler) -> str:
@@ -277,7 +264,7 @@ class _Pass:
             return
         self._ended = True
         epoch.whole_passes += 1
-        if epoch.whole_passes > 1 and (self._sampler._request.shuffle or self._drawn != len(self._sampler)):
+        if epoch.whole_passes > 1 and (self._sampler._problem.options.shuffle or self._drawn != len(self._sampler)):
             warnings.warn(
                 f"This was another whole pass over epoch {epoch.number}, with the same batches as the last. Call "
                 "sampler.set_epoch(epoch) before each epoch.",

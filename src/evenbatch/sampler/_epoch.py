@@ -8,7 +8,7 @@ import numpy as np
 
 from evenbatch._support.types import Flags
 from evenbatch.planning import Plan
-from evenbatch.planning._internal import Request, plan_epoch
+from evenbatch.planning._internal import Problem, plan_epoch
 from evenbatch.sampler._state import Ledger, Saved
 
 
@@ -31,7 +31,7 @@ class Epoch:
         return digest.hexdigest()
 
 
-def resumed(request: Request, saved: Saved, current: Epoch) -> Epoch:
+def resumed(problem: Problem, saved: Saved, current: Epoch) -> Epoch:
     """Carry on with the saved plan if this planner and these options make it again, or else plan the rest anew.
 
     Nothing about the options or the release is stored. The test is whether the first steps serve the same samples.
@@ -39,13 +39,13 @@ def resumed(request: Request, saved: Saved, current: Epoch) -> Epoch:
     if current.number == saved.epoch and _same(current.before, saved.before):
         plan = current.plan
     else:
-        plan = plan_epoch(request, saved.epoch, saved.before)
+        plan = plan_epoch(problem, saved.epoch, saved.before)
     if saved.step <= len(plan):
         served = np.zeros_like(saved.served) if saved.before is None else saved.before.copy()
         served[plan.indices[: plan.offsets[saved.step * plan.slots]]] = True
         if _same(served, saved.served):
             return Epoch(saved.epoch, plan, saved.before, saved.step)
-    return Epoch(saved.epoch, plan_epoch(request, saved.epoch, saved.served), saved.served)
+    return Epoch(saved.epoch, plan_epoch(problem, saved.epoch, saved.served), saved.served)
 
 
 def _same(one: Flags | None, other: Flags | None) -> bool:

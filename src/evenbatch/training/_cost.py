@@ -1,11 +1,13 @@
 """A transformer's cost, from its config."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from evenbatch.planning import Cost
+from evenbatch.training._task import Task
 
 _GENERATES = ("CausalLM", "LMHeadModel", "ConditionalGeneration")
 
@@ -29,6 +31,10 @@ def transformer_cost(config: Any) -> Cost:
     scored = is_causal(config) or any(name.endswith("MaskedLM") for name in names)
     weights = width * (layers * (2 * attended + 2 * shared + feed_forward) + scored * _first(text, "vocab_size"))
     return Cost(quadratic=layers * attended * (1 if is_causal(config) else 2) / weights)
+
+
+def cost_of(task: Task) -> Cost | Sequence[Cost] | None:
+    return task.cost or default_cost(task.model, task.sizes)
 
 
 def default_cost(model: Any, sizes: ArrayLike) -> Cost | None:

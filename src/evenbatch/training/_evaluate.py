@@ -10,7 +10,7 @@ from evenbatch._support.types import Budget
 from evenbatch.distributed._internal import gathered, together
 from evenbatch.sampler import BatchSampler
 from evenbatch.training._batches import loaded
-from evenbatch.training._cost import default_cost
+from evenbatch.training._cost import cost_of
 from evenbatch.training._devices import accelerator_on
 from evenbatch.training._progress import progress
 from evenbatch.training._task import Task
@@ -30,7 +30,7 @@ def predictions(task: Task, budget: Budget, max_samples: int | None, device: str
         task.sizes,
         budget,
         layout=task.layout,
-        cost=task.cost or default_cost(task.model, task.sizes),
+        cost=cost_of(task),
         max_samples=max_samples,
         shuffle=False,
         oversize="alone",

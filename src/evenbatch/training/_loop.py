@@ -18,10 +18,11 @@ from torch.optim.lr_scheduler import LRScheduler
 
 from evenbatch._support.random import key_of
 from evenbatch.distributed._internal import gathered, summed, together
+from evenbatch.planning._internal import options_among
 from evenbatch.sampler import BatchSampler, Step
 from evenbatch.sampler._internal import sizes_hash
 from evenbatch.training._batches import loaded
-from evenbatch.training._cost import default_cost
+from evenbatch.training._cost import cost_of
 from evenbatch.training._devices import accelerator_on
 from evenbatch.training._evaluate import evaluate
 from evenbatch.training._progress import progress
@@ -70,16 +71,10 @@ def fit(
     if validation is not None and validation.model is not task.model:
         raise ValueError("validation has a model of its own. Build it with the model that is trained.")
     accelerator = accelerator_on(settings.device)
-    sampler = BatchSampler(
-        task.sizes,
-        settings.budget,
-        layout=task.layout,
-        cost=task.cost or default_cost(task.model, task.sizes),
-        max_samples=settings.max_samples,
-        accumulate=settings.accumulate,
-        seed=settings.seed,
-        empty="filler",
-    )
+    own = {"layout": settings.layout or task.layout, "cost": settings.cost or cost_of(task)}
+    sampler = BatchSampler(task.sizes, **options_among(vars(settings) | own), empty="filler")
+    if not len(sampler):
+        raise ValueError("Every sample is over the budget, and was dropped. Raise the budget.")
     learner = Learner(task, settings, accelerator, optimizer, schedule)
     identity = {**task.identity(), **_shapes(task, sampler), **learner.identity()}
 

@@ -1,10 +1,13 @@
 """How to train."""
 
 import os
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from evenbatch._support.checks import number, whole
-from evenbatch._support.types import Budget
+from evenbatch._support.types import Budget, Layout, Oversize
+from evenbatch.planning import Cost
+from evenbatch.planning._internal import Options
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -24,6 +27,9 @@ class Settings:
         save_every: Steps between checkpoints. There is also one at the end, and on SIGTERM.
         evaluate_every: Steps between evaluations of the validation task. There is also one at the end.
         device: "auto", "cpu", "cuda" or, for one process, "cuda:N".
+        layout: By default the task's. A task that pads its batches must stay "padded" to keep within the budget.
+        cost: By default the task's.
+        shuffle, jitter, multiple_of, oversize: As in `evenbatch.plan`.
     """
 
     out: str | os.PathLike[str] | None = None
@@ -40,6 +46,12 @@ class Settings:
     save_every: int = 500
     evaluate_every: int | None = None
     device: str = "auto"
+    layout: Layout | Sequence[Layout] | None = None
+    cost: Cost | Sequence[Cost] | None = None
+    shuffle: bool = Options.shuffle
+    jitter: float = Options.jitter
+    multiple_of: int | Sequence[int] = Options.multiple_of
+    oversize: Oversize = Options.oversize
 
     def __post_init__(self) -> None:
         if self.epochs is None and self.steps is None:

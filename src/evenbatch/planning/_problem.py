@@ -1,4 +1,4 @@
-"""Check the arguments of a plan, once. Everything after this file trusts them."""
+"""Check the sizes against the options, once. Everything after this file trusts both."""
 
 import logging
 from collections.abc import Sequence
@@ -9,79 +9,48 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from evenbatch._support.checks import LARGEST_SIZE, MOST_SAMPLES, checked_sizes, number, one_of, whole
+from evenbatch._support.checks import LARGEST_SIZE, checked_sizes, number, one_of, whole
 from evenbatch._support.errors import OversizeError, SampleError
-from evenbatch._support.types import Budget, Flags, Layout, Oversize
+from evenbatch._support.types import Flags
 from evenbatch.planning._cost import Cost
 from evenbatch.planning._dimension import Dimension
-
-MOST_SLOTS = 2**20
+from evenbatch.planning._options import Options
 
 _log = logging.getLogger("evenbatch")
 
 
 @dataclass(frozen=True, eq=False)
-class Request:
+class Problem:
     sizes: NDArray[Any]  # a private copy, of shape (n, d)
     flat: bool  # the caller's sizes had shape (n,)
     dimensions: tuple[Dimension, ...]
-    slots: int
-    max_samples: int | None
-    shuffle: bool
-    jitter: float
-    seed: int
+    options: Options
     over: Flags | None  # the samples that do not fit, if there are any
-    drop: bool
 
 
-def checked_request(
-    sizes: ArrayLike,
-    budget: Budget,
-    *,
-    layout: Layout | Sequence[Layout] = "padded",
-    ranks: int = 1,
-    accumulate: int = 1,
-    seed: int = 0,
-    cost: Cost | Sequence[Cost] | None = None,
-    max_samples: int | None = None,
-    shuffle: bool = True,
-    jitter: float = 0.02,
-    multiple_of: int | Sequence[int] = 1,
-    oversize: Oversize = "error",
-    budget_name: str = "budget",
-) -> Request:
-    slots = whole("ranks", ranks, least=1) * whole("accumulate", accumulate, least=1)
-    if slots > MOST_SLOTS:
-        raise ValueError(f"ranks × accumulate is {slots:,}, and the limit is {MOST_SLOTS:,}. Lower one of them.")
-    if max_samples is not None:
-        max_samples = min(whole("max_samples", max_samples, least=1), MOST_SAMPLES)
-    if not isinstance(shuffle, bool | np.bool_):
-        raise TypeError(f"shuffle is {shuffle!r}. Pass True or False.")
-    seed = whole("seed", seed)
-    jitter = number("jitter", jitter, "Pass a fraction, zero or more, such as 0.02.", least=0)
-    one_of("oversize", oversize, ("error", "drop", "alone"))
-
+def problem_of(sizes: ArrayLike, options: Options, budget_name: str = "budget") -> Problem:
     given = _array(sizes)
     table = checked_sizes(given)
     count = table.shape[1]
-    budgets = _budgets(budget_name, budget, count)
-    if max_samples is None and all(entry is None for entry in budgets):
+    budgets = _budgets(budget_name, options.budget, count)
+    if options.max_samples is None and all(entry is None for entry in budgets):
         raise ValueError("budget and max_samples are both None, so nothing limits a batch. Pass one of them.")
     bits = min(np.finfo(given.dtype).nmant + 1, 40) if given.dtype.kind == "f" and given.itemsize > 2 else 40
+    multiples = [
+        whole("multiple_of", one, least=1) for one in _per_dimension("multiple_of", options.multiple_of, count)
+    ]
     dimensions = tuple(
         Dimension(limit, one_of("layout", shape, ("padded", "packed")) == "padded", price, multiple, bits)
         for limit, shape, price, multiple in zip(
             budgets,
-            _per_dimension("layout", layout, count),
-            _costs(cost, table),
-            [whole("multiple_of", entry, least=1) for entry in _per_dimension("multiple_of", multiple_of, count)],
+            _per_dimension("layout", options.layout, count),
+            _costs(options.cost, table),
+            multiples,
             strict=True,
         )
     )
-    over = _oversize(table, dimensions, oversize, budget_name)
-    return Request(
-        table, given.ndim == 1, dimensions, slots, max_samples, bool(shuffle), jitter, seed, over, oversize == "drop"
-    )
+    over = _oversize(table, dimensions, options.oversize, budget_name)
+    return Problem(table, given.ndim == 1, dimensions, options, over)
 
 
 def _array(sizes: Any) -> NDArray[Any]:

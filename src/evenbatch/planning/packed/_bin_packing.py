@@ -12,8 +12,9 @@ import numpy as np
 
 from evenbatch._support.kernels import helper, kernel
 from evenbatch._support.types import Floats, Ints
+from evenbatch.planning._items import item_of
 
-_MANY_KINDS = 1 << 13  # past this, only two gaps are tried
+_MANY_CLASSES = 1 << 13  # past this, only two gaps are tried
 _ONLY_COUNT = np.empty(0, np.int64)
 
 
@@ -32,10 +33,10 @@ class Bins:
         return _pack(self.sizes, self.counts, self.limit, self.most, self.gap, _ONLY_COUNT, _ONLY_COUNT)
 
     def expand(self) -> tuple[Ints, Ints]:
-        """Return tickets that hold only a kind, and the offsets of the bins."""
-        tickets, offsets = np.empty(self.counts.sum(), np.int64), np.zeros(self.count + 1, np.int64)
-        _pack(self.sizes, self.counts, self.limit, self.most, self.gap, tickets, offsets)
-        return tickets, offsets
+        """Return items that hold only a class, and the offsets of the bins."""
+        items, offsets = np.empty(self.counts.sum(), np.int64), np.zeros(self.count + 1, np.int64)
+        _pack(self.sizes, self.counts, self.limit, self.most, self.gap, items, offsets)
+        return items, offsets
 
     def loosened(self, count: int) -> Self:
         """A packing into at most `count` bins that leaves some room in each, if that is possible."""
@@ -58,7 +59,7 @@ def fewest_bins(sizes: Floats, counts: Ints, limit: float, most: int, enough: in
         return best
 
     best = Bins(sizes, counts, limit, most, gap=limit)
-    if len(sizes) > _MANY_KINDS:
+    if len(sizes) > _MANY_CLASSES:
         return improved(best, [0.0])
     best = improved(best, [limit * sixteenths / 16 for sixteenths in range(6)])
     for stride in (limit / 32, limit / 64):
@@ -67,85 +68,85 @@ def fewest_bins(sizes: Floats, counts: Ints, limit: float, most: int, enough: in
 
 
 @kernel
-def _pack(sizes: Floats, counts: Ints, limit: float, most: int, gap: float, tickets: Ints, offsets: Ints) -> int:
-    """Fill bins of at most `most` samples, and count them. With no `tickets` to write to, only count.
+def _pack(sizes: Floats, counts: Ints, limit: float, most: int, gap: float, items: Ints, offsets: Ints) -> int:
+    """Fill bins of at most `most` samples, and count them. With no `items` to write to, only count.
 
     This is first-fit decreasing, except that where the next size would leave more than `gap` free, the bin ends with
     two samples of middling size if they fit better. That saves small samples, which are what fills gaps later.
     """
     left = counts.copy()
-    skip = np.arange(len(sizes) + 1)  # leads past kinds that have run out
+    skip = np.arange(len(sizes) + 1)  # leads past classes that have run out
     pattern, uses = np.empty(len(sizes), np.int64), np.zeros(len(sizes), np.int64)
     bins = 0
     while True:
         room, held, length = limit, 0, 0
-        kind = _stocked(skip, 0)
-        if kind == len(sizes):
+        size_class = _next_left(skip, 0)
+        if size_class == len(sizes):
             return bins
-        while kind < len(sizes) and held < most:
-            largest, take = kind, min(left[kind] - uses[kind], most - held)
-            if sizes[kind]:
-                take = int(min(take, room / sizes[kind]))
-            if gap < room - take * sizes[kind] < sizes[kind]:
+        while size_class < len(sizes) and held < most:
+            largest, take = size_class, min(left[size_class] - uses[size_class], most - held)
+            if sizes[size_class]:
+                take = int(min(take, room / sizes[size_class]))
+            if gap < room - take * sizes[size_class] < sizes[size_class]:
                 if take > 1:
                     take -= 1  # stop short, so that the last place is looked at by itself
                 elif 0 < held <= most - 2:
-                    kind = _better_pair(sizes, left, uses, skip, kind, room)
-            if not uses[kind]:
-                pattern[length] = kind
+                    size_class = _better_pair(sizes, left, uses, skip, size_class, room)
+            if not uses[size_class]:
+                pattern[length] = size_class
                 length += 1
-            uses[kind] += take
-            room -= take * sizes[kind]
+            uses[size_class] += take
+            room -= take * sizes[size_class]
             held += take
-            kind = _largest_within(sizes, left, uses, skip, largest, room)
+            size_class = _largest_within(sizes, left, uses, skip, largest, room)
 
         repeats = left[pattern[0]]
-        for kind in pattern[:length]:
-            repeats = min(repeats, left[kind] // uses[kind])
-        if len(tickets):
+        for size_class in pattern[:length]:
+            repeats = min(repeats, left[size_class] // uses[size_class])
+        if len(items):
             for bin_ in range(bins, bins + repeats):
                 place = offsets[bin_]
-                for kind in pattern[:length]:
-                    for _ in range(uses[kind]):
-                        tickets[place] = kind << 32
+                for size_class in pattern[:length]:
+                    for _ in range(uses[size_class]):
+                        items[place] = item_of(size_class, 0)
                         place += 1
                 offsets[bin_ + 1] = place
         bins += repeats
-        for kind in pattern[:length]:
-            left[kind] -= repeats * uses[kind]
-            uses[kind] = 0
-            if not left[kind]:
-                skip[kind] = kind + 1
+        for size_class in pattern[:length]:
+            left[size_class] -= repeats * uses[size_class]
+            uses[size_class] = 0
+            if not left[size_class]:
+                skip[size_class] = size_class + 1
 
 
 @helper
 def _better_pair(sizes: Floats, left: Ints, uses: Ints, skip: Ints, single: int, room: float) -> int:
-    """Return the larger kind of the pair that best fills `room`, or `single` if it fills it as well alone.
+    """Return the larger class of the pair that best fills `room`, or `single` if it fills it as well alone.
 
     Of pairs that are as good, the one nearest to two halves wins.
     """
     best, gap = single, room - sizes[single]
-    kind = _first_within(sizes, room / 2)
+    size_class = _first_within(sizes, room / 2)
     for _ in range(min(256, 4 + (1 << 19) // len(sizes))):
-        if not gap or kind < single:
+        if not gap or size_class < single:
             break
-        if kind < len(sizes) and left[kind] > uses[kind]:
-            uses[kind] += 1
-            mate = _largest_within(sizes, left, uses, skip, single, room - sizes[kind])
-            uses[kind] -= 1
-            if mate < len(sizes) and room - sizes[kind] - sizes[mate] < gap:
-                best, gap = kind, room - sizes[kind] - sizes[mate]
-        kind -= 1
+        if size_class < len(sizes) and left[size_class] > uses[size_class]:
+            uses[size_class] += 1
+            mate = _largest_within(sizes, left, uses, skip, single, room - sizes[size_class])
+            uses[size_class] -= 1
+            if mate < len(sizes) and room - sizes[size_class] - sizes[mate] < gap:
+                best, gap = size_class, room - sizes[size_class] - sizes[mate]
+        size_class -= 1
     return best
 
 
 @helper
 def _largest_within(sizes: Floats, left: Ints, uses: Ints, skip: Ints, start: int, room: float) -> int:
-    """The largest kind from `start` on that fits `room` and that the pattern has not used up, or `len(sizes)`."""
-    kind = _stocked(skip, max(start, _first_within(sizes, room)))
-    while kind < len(sizes) and left[kind] == uses[kind]:
-        kind = _stocked(skip, kind + 1)
-    return kind
+    """The largest class from `start` on that fits `room` and that the pattern has not used up, or `len(sizes)`."""
+    size_class = _next_left(skip, max(start, _first_within(sizes, room)))
+    while size_class < len(sizes) and left[size_class] == uses[size_class]:
+        size_class = _next_left(skip, size_class + 1)
+    return size_class
 
 
 @helper
@@ -161,9 +162,9 @@ def _first_within(sizes: Floats, room: float) -> int:
 
 
 @helper
-def _stocked(skip: Ints, kind: int) -> int:
-    """The first kind from `kind` on that has samples left. Paths are halved, as in union-find."""
-    while skip[kind] != kind:
-        skip[kind] = skip[skip[kind]]
-        kind = skip[kind]
-    return kind
+def _next_left(skip: Ints, size_class: int) -> int:
+    """The first class from `size_class` on that has samples left. Paths are halved, as in union-find."""
+    while skip[size_class] != size_class:
+        skip[size_class] = skip[skip[size_class]]
+        size_class = skip[size_class]
+    return size_class

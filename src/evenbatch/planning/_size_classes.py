@@ -1,6 +1,6 @@
-"""Sort samples into kinds: samples of one size, which a plan may exchange freely.
+"""Sort samples into size classes: samples of one size, which a plan may exchange freely.
 
-Millions of samples usually come in a few hundred kinds, so most decisions are made on a table that stays in cache.
+Millions of samples usually come in a few hundred classes, so most decisions are made on a table that stays in cache.
 """
 
 from collections.abc import Sequence
@@ -14,25 +14,25 @@ from evenbatch._support.kernels import each, kernel, spans
 from evenbatch._support.types import Codes, Flags, Floats, Ints
 from evenbatch.planning._dimension import Dimension
 
-_SORT_UP_TO = 1 << 18  # more samples than this are counted into buckets, not sorted
-_BUCKETS = 24 << 16  # 65,536 in each of the 24 octaves below the largest size
+_SORT_UP_TO = 1 << 18  # more samples than this are counted in a histogram, not sorted
+_CELLS = 24 << 16  # 65,536 in each of the 24 octaves below the largest size
 _CHUNK = 1 << 16
 
 
 @dataclass(frozen=True, eq=False)
-class Kinds:
-    """Kinds are numbered from the dearest down. A cap on a batch's count is one more packed column, of ones."""
+class SizeClasses:
+    """Size classes are numbered from the dearest down. A cap on a batch's count is one more packed column, of ones."""
 
-    codes: Codes  # (n,) each sample's kind
-    counts: Ints  # (kinds,)
-    sizes: Floats  # (kinds, columns), on the grid where sums are exact
-    costs: Floats  # (kinds, columns), scaled by `unit`
+    codes: Codes  # (n,) each sample's class
+    counts: Ints  # (classes,)
+    sizes: Floats  # (classes, columns), on the grid where sums are exact
+    costs: Floats  # (classes, columns), scaled by `unit`
     limits: Floats  # (columns,) infinite where there is no budget
     padded: Flags  # (columns,)
-    unit: float  # the cost of the dearest kind, which `costs` counts as 1
+    unit: float  # the cost of the dearest class, which `costs` counts as 1
 
 
-def kinds_of(table: NDArray[Any], dimensions: Sequence[Dimension], max_samples: int | None) -> Kinds:
+def size_classes(table: NDArray[Any], dimensions: Sequence[Dimension], max_samples: int | None) -> SizeClasses:
     """Linear in the samples for one dimension, and a sort for each further one."""
     codes, values, counts = _distinct(table[:, 0])
     columns = [values]
@@ -63,7 +63,7 @@ def kinds_of(table: NDArray[Any], dimensions: Sequence[Dimension], max_samples: 
         codes = np.argsort(order).astype(np.int32)[codes]
     else:
         order = np.arange(len(counts))
-    return Kinds(
+    return SizeClasses(
         codes,
         counts[order],
         np.column_stack(sizes)[order],
@@ -80,43 +80,43 @@ def _distinct(column: NDArray[Any]) -> tuple[Codes, Floats, Ints]:
         negated, codes, counts = np.unique(-column.astype(np.float64), return_inverse=True, return_counts=True)
         return codes.astype(np.int32), -negated, counts
 
-    buckets = np.empty(len(column), np.int32)
-    exact = column.dtype.kind == "u" and column.max() < _BUCKETS - 2
+    cells = np.empty(len(column), np.int32)
+    exact = column.dtype.kind == "u" and column.max() < _CELLS - 2
     wide, shift = (np.int64, 0) if exact else (np.float64, 36)
     top = int(column.max().astype(wide).view(np.int64))
 
     def tally(span: tuple[int, int]) -> tuple[Ints, Ints]:
-        counts, largest = np.zeros(_BUCKETS, np.int64), np.zeros(_BUCKETS, np.int64)
+        counts, largest = np.zeros(_CELLS, np.int64), np.zeros(_CELLS, np.int64)
         for start in range(*span, _CHUNK):
             chunk = slice(start, min(start + _CHUNK, span[1]))
-            _tally(column[chunk].astype(wide).view(np.int64), top, shift, buckets[chunk], counts, largest)
+            _tally(column[chunk].astype(wide).view(np.int64), top, shift, cells[chunk], counts, largest)
         used = np.flatnonzero(counts)
         return used, np.stack([counts[used], largest[used]])
 
     parts = spans(len(column), len(column))
     tallies = each(tally, parts)
     used = np.unique(np.concatenate([found for found, _ in tallies]))
-    code_of = np.zeros(_BUCKETS, np.int32)
+    code_of = np.zeros(_CELLS, np.int32)
     code_of[used] = np.arange(len(used))
     counts, largest = np.zeros(len(used), np.int64), np.zeros(len(used), np.int64)
     for found, (more, larger) in tallies:
         counts[code_of[found]] += more
         np.maximum.at(largest, code_of[found], larger)
-    each(lambda span: _recode(buckets[span[0] : span[1]], code_of), parts)
-    return buckets, largest.view(wide).astype(np.float64), counts
+    each(lambda span: _recode(cells[span[0] : span[1]], code_of), parts)
+    return cells, largest.view(wide).astype(np.float64), counts
 
 
 @kernel
-def _tally(bits: Ints, top: int, shift: int, buckets: Codes, counts: Ints, largest: Ints) -> None:
-    """Bucket integers by value, or floats by their leading 17 binary digits, and keep the largest of each. Linear.
+def _tally(bits: Ints, top: int, shift: int, cells: Codes, counts: Ints, largest: Ints) -> None:
+    """Give integers a cell by value, or floats by their leading 17 binary digits, and keep the largest of each. Linear.
 
-    The bits of floats that are zero or more sort as the floats do. Zero has the last bucket to itself.
+    The bits of floats that are zero or more sort as the floats do. Zero has the last cell to itself.
     """
     for sample in range(len(bits)):
-        bucket = min((top >> shift) - (bits[sample] >> shift), len(counts) - 2) if bits[sample] else len(counts) - 1
-        buckets[sample] = bucket
-        counts[bucket] += 1
-        largest[bucket] = max(largest[bucket], bits[sample])
+        cell = min((top >> shift) - (bits[sample] >> shift), len(counts) - 2) if bits[sample] else len(counts) - 1
+        cells[sample] = cell
+        counts[cell] += 1
+        largest[cell] = max(largest[cell], bits[sample])
 
 
 @kernel

@@ -1,0 +1,137 @@
+"""An item stands for a sample while it is moved about: one int64, with its size class above its index.
+
+An item carries its class with it, so no pass needs to look a size up in an array as long as the dataset.
+"""
+
+from typing import TypeVar
+
+import numpy as np
+
+from evenbatch._support.kernels import each, inlined, kernel, spans
+from evenbatch._support.random import draw, key_of, shuffle_between
+from evenbatch._support.types import Codes, Flags, Floats, Ints
+from evenbatch.planning._size_classes import SizeClasses
+
+INDEX_BITS = 32
+_SEGMENT = 1 << 15  # items that fit a core's cache
+_MOST_SEGMENTS = 1 << 10  # scattering over more than this misses the cache too
+_Items = TypeVar("_Items", int, np.int64, Ints)
+
+
+@inlined
+def item_of(size_class: _Items, index: _Items | int) -> _Items:
+    return size_class << INDEX_BITS | index
+
+
+@inlined
+def class_of(item: _Items) -> _Items:
+    return item >> INDEX_BITS
+
+
+@inlined
+def index_of(item: _Items) -> _Items:
+    return item & (1 << INDEX_BITS) - 1
+
+
+def grouped(classes: SizeClasses, groups: Ints, key: int | None) -> Ints:
+    """Return every item, ordered by its class's group, and shuffled within the group unless `key` is None.
+
+    A large group is first scattered at random over small segments, which are then shuffled in cache. That is a uniform
+    shuffle, in linear time, without the cache miss for each sample that one long shuffle takes.
+    """
+    samples = len(classes.codes)
+    length = samples + 1 if key is None else max(_SEGMENT, samples // _MOST_SEGMENTS)
+    segments = np.bincount(groups, classes.counts).astype(np.int64) // length + 1
+    first = np.cumsum(segments) - segments
+    ranges = np.column_stack([first[groups], segments[groups]])
+    parts = list(enumerate(spans(samples, samples)))
+    cursors = np.zeros((len(parts), segments.sum() + 8), np.int64)  # 8 keeps threads off each other's cache lines
+
+    def scatter(items: Ints) -> None:
+        each(lambda part: _scatter(classes.codes, *part[1], ranges, key or 0, cursors[part[0]], items), parts)
+
+    scatter(np.empty(0, np.int64))
+    bounds = np.concatenate([[0], np.cumsum(cursors.sum(axis=0))])
+    cursors[:] = bounds[:-1] + np.cumsum(cursors, axis=0) - cursors
+    items = np.empty(samples, np.int64)
+    scatter(items)
+    if key is not None:
+        inner_key = key_of(key, "piles")
+        cuts = [np.searchsorted(bounds, span) for _, span in parts]
+        each(lambda cut: shuffle_between(items, bounds[cut[0] : cut[1] + 1], inner_key), cuts)
+    return items
+
+
+def by_class(classes: SizeClasses, key: int | None) -> Ints:
+    return grouped(classes, np.arange(len(classes.counts)), key)
+
+
+def shuffled(classes: SizeClasses, key: int) -> Ints:
+    return grouped(classes, np.zeros(len(classes.counts), np.int64), key)
+
+
+def refill(items: Ints, classes: SizeClasses, key: int | None) -> None:
+    """Give each place a sample of the class that it already has: in order, or drawn at random with a `key`."""
+    _refill(items, by_class(classes, key), np.cumsum(classes.counts) - classes.counts)
+
+
+def totals(items: Ints, offsets: Ints, values: Floats, padded: Flags) -> Floats:
+    """For each batch, the sum over the columns of `values`: count × largest if padded, and otherwise their sum."""
+    out = np.zeros(len(offsets) - 1)
+    each(
+        lambda span: _totals(items, offsets[span[0] : span[1] + 1], values, padded, out[span[0] : span[1]]),
+        spans(len(out), len(items)),
+    )
+    return out
+
+
+def indices_in_order(items: Ints, offsets: Ints, order: Ints) -> tuple[Ints, Ints]:
+    """Return the sample indices and offsets of the batches taken in `order`."""
+    new_offsets = np.zeros(len(offsets), np.int64)
+    np.cumsum(np.diff(offsets)[order], out=new_offsets[1:])
+    indices = np.empty(len(items), np.int64)
+    each(
+        lambda span: _copy(items, offsets, order[span[0] : span[1]], indices[new_offsets[span[0]] :]),
+        spans(len(order), len(items)),
+    )
+    return indices, new_offsets
+
+
+@kernel
+def _scatter(codes: Codes, start: int, stop: int, ranges: Ints, key: int, cursors: Ints, items: Ints) -> None:
+    """Put each sample in one of its class's segments. With no `items` to write to, only count. Linear."""
+    for sample in range(start, stop):
+        size_class = np.int64(codes[sample])
+        segment = ranges[size_class, 0] + draw(key, sample, ranges[size_class, 1])
+        if len(items):
+            items[cursors[segment]] = item_of(size_class, sample)
+        cursors[segment] += 1
+
+
+@kernel
+def _refill(items: Ints, supply: Ints, cursors: Ints) -> None:
+    for place in range(len(items)):
+        size_class = class_of(items[place])
+        items[place] = supply[cursors[size_class]]
+        cursors[size_class] += 1
+
+
+@kernel
+def _totals(items: Ints, offsets: Ints, values: Floats, padded: Flags, out: Floats) -> None:
+    for batch in range(len(out)):
+        for column in range(len(padded)):
+            largest = total = 0.0
+            for place in range(offsets[batch], offsets[batch + 1]):
+                value = values[class_of(items[place]), column]
+                largest = max(largest, value)
+                total += value
+            out[batch] += largest * (offsets[batch + 1] - offsets[batch]) if padded[column] else total
+
+
+@kernel
+def _copy(items: Ints, offsets: Ints, order: Ints, indices: Ints) -> None:
+    filled = 0
+    for batch in order:
+        for place in range(offsets[batch], offsets[batch + 1]):
+            indices[filled] = index_of(items[place])
+            filled += 1

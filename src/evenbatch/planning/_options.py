@@ -1,0 +1,61 @@
+"""A plan's options, checked once. `evenbatch.plan` says what each means."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, fields
+from typing import Any, Self
+
+import numpy as np
+
+from evenbatch._support.checks import MOST_SAMPLES, number, one_of, whole
+from evenbatch._support.types import Budget, Layout, Oversize
+from evenbatch.planning._cost import Cost
+
+MOST_SLOTS = 2**20
+
+
+@dataclass(frozen=True, kw_only=True)
+class Options:
+    """The options that take a value for each dimension are checked in `problem_of`, which knows how many there are."""
+
+    budget: Budget = None
+    layout: Layout | Sequence[Layout] = "padded"
+    ranks: int = 1
+    accumulate: int = 1
+    seed: int = 0
+    cost: Cost | Sequence[Cost] | None = None
+    max_samples: int | None = None
+    shuffle: bool = True
+    jitter: float = 0.02
+    multiple_of: int | Sequence[int] = 1
+    oversize: Oversize = "error"
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.shuffle, bool | np.bool_):
+            raise TypeError(f"shuffle is {self.shuffle!r}. Pass True or False.")
+        most = None if self.max_samples is None else min(whole("max_samples", self.max_samples, least=1), MOST_SAMPLES)
+        vars(self).update(
+            ranks=whole("ranks", self.ranks, least=1),
+            accumulate=whole("accumulate", self.accumulate, least=1),
+            seed=whole("seed", self.seed),
+            max_samples=most,
+            shuffle=bool(self.shuffle),
+            jitter=number("jitter", self.jitter, "Pass a fraction, zero or more, such as 0.02.", least=0),
+            oversize=one_of("oversize", self.oversize, ("error", "drop", "alone")),
+        )
+        if self.slots > MOST_SLOTS:
+            raise ValueError(
+                f"ranks × accumulate is {self.slots:,}, and the limit is {MOST_SLOTS:,}. Lower one of them."
+            )
+
+    @classmethod
+    def among(cls, arguments: Mapping[str, Any], **decided: Any) -> Self:
+        """The options among a public function's `locals()`, which have the same names."""
+        return cls(**options_among(arguments) | decided)
+
+    @property
+    def slots(self) -> int:
+        return self.ranks * self.accumulate
+
+
+def options_among(values: Mapping[str, Any]) -> dict[str, Any]:
+    return {field.name: values[field.name] for field in fields(Options) if field.name in values}

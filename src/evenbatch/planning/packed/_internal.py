@@ -1,0 +1,5 @@
+"""What the planner needs of this layout."""
+
+from evenbatch.planning.packed._layout import PackedLayout
+
+__all__ = ["PackedLayout"]

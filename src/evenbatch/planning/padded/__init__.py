@@ -1,0 +1,1 @@
+"""Batches with at least one padded dimension. Start reading at `_layout.py`. Nothing here is public."""

@@ -1,0 +1,5 @@
+"""What the planner needs of this layout."""
+
+from evenbatch.planning.padded._layout import PaddedLayout
+
+__all__ = ["PaddedLayout"]
