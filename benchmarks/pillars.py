@@ -16,9 +16,9 @@ import torch
 from clock import best_times
 
 from evenbatch.tasks import lidar
-from evenbatch.tasks.lidar._camera import camera_of
-from evenbatch.tasks.lidar._overlap import intersections
-from evenbatch.tasks.lidar._score import labels_of
+from evenbatch.tasks.lidar.data._internal import intersections
+from evenbatch.tasks.lidar.kitti._camera import camera_of
+from evenbatch.tasks.lidar.kitti._internal import labels_of
 from evenbatch.training import Settings, fit
 
 FRAMES = ("000001", "000008")

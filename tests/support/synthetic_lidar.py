@@ -3,7 +3,10 @@
 import math
 
 import numpy as np
+import pytest
+import shapely
 import torch
+from shapely import affinity
 
 from evenbatch.tasks import lidar
 from evenbatch.training import Settings, evaluate, fit
@@ -90,3 +93,15 @@ def train(root, out, steps):
     task = lidar.PillarTask(frames, trained, augment=False)
     fit(task, Settings(out=out, budget=3000, max_samples=2, steps=steps, lr=2e-2, device="cpu"))
     return evaluate(lidar.DetectionTask(frames, trained), 3000, device="cpu")
+
+
+def assert_same(found, wanted, tolerance=1e-4):
+    assert found.labels == wanted.labels != []
+    assert (found.pillars, found.points_kept) == (wanted.pillars, wanted.points_kept)
+    assert found.scores == pytest.approx(wanted.scores, abs=tolerance)
+    assert found.boxes == pytest.approx(wanted.boxes, abs=tolerance, rel=tolerance)
+
+
+def polygon(x, y, length, width, turn):
+    upright = shapely.box(x - length / 2, y - width / 2, x + length / 2, y + width / 2)
+    return affinity.rotate(upright, turn, (x, y), use_radians=True)

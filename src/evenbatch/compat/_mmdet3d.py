@@ -1,14 +1,14 @@
-"""The data structures and the test loop that mmdeploy takes from mmdet3d."""
+"""The data structures and the runner that mmdeploy takes from mmdet3d, translated to and from ours."""
 
 import json
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
-from accelerate.utils import send_to_device
 from mmengine.structures import BaseDataElement, InstanceData
 from torch import Tensor
 
@@ -16,21 +16,14 @@ from evenbatch._support.files import write_whole
 from evenbatch.tasks import lidar
 from evenbatch.tasks.lidar._internal import (
     INPUTS,
-    Scans,
     boxes_in,
-    check_result_folder,
-    dataset_of,
+    evaluate_detector,
     finite_points,
-    kind_of,
-    labels_of,
+    frames_to_test,
     padded,
     pillars_of,
-    plain_values,
-    scored,
     unpadded,
-    write_objects,
 )
-from evenbatch.training._internal import progress
 
 
 @dataclass(frozen=True)
@@ -77,8 +70,7 @@ class Detector:
 
     def data_preprocessor(self, data: Mapping[str, Any], training: bool = False) -> dict[str, Any]:
         scans = data["inputs"]["points"]
-        pillars = pillars_of([points.cpu().numpy() for points in scans], self.config, training)
-        parts = padded(pillars, self.config._architecture.grid.places), pillars.counts, pillars.coors
+        parts = padded(pillars_of([points.cpu().numpy() for points in scans], self.config, training), self.config)
         voxels = {name: part.to(scans[0].device) for name, part in zip(INPUTS, parts, strict=True)}
         return {**data, "inputs": {"points": scans, "voxels": voxels}}
 
@@ -92,8 +84,8 @@ class Detector:
             pillars = unpadded(voxels, counts, coors, len(samples))
         else:
             pillars = pillars_of([points.cpu().numpy() for points in inputs["points"]], self.config)
-        device, results = next(model.parameters(), torch.empty(0)).device, [sample.clone() for sample in samples]
-        for result, found in zip(results, boxes_in(send_to_device(pillars, device), model), strict=True):
+        results = [sample.clone() for sample in samples]
+        for result, found in zip(results, boxes_in(pillars, model), strict=True):
             result.pred_instances_3d = InstanceData(
                 bboxes_3d=LiDARInstance3DBoxes(torch.from_numpy(found.boxes).float()),
                 scores_3d=torch.from_numpy(found.scores).float(),
@@ -118,44 +110,21 @@ class DeployTestRunner:
 
     def test(self) -> dict[str, float]:
         """Return AP40 under mmdet3d's keys. `work_dir` gets `metrics.json`, and KITTI's files in `results`."""
-        config, frames = lidar.read_config(self._document), _frames_of(dataset_of(self._document, "test"))
-        scans, labels, results = Scans(frames, config, config._reading.camera_view), labels_of(frames), []
-        check_result_folder(self.work_dir / "results", frames)
-        scans.pillars(training=False)
-        with progress("Testing", 0, len(frames)) as advance:
-            for index, camera in enumerate(scans.cameras):
-                found = self.model.test_step(packed([lidar.Scan(scans.points(index))], config, self._device))
-                found = found[0].pred_instances_3d
-                scores, boxes = (part.double().cpu().numpy() for part in (found.scores_3d, found.bboxes_3d.tensor))
-                names = [config.classes[label] for label in found.labels_3d.tolist()]
-                results.append(camera.objects_of(lidar.Detections(names, scores, boxes, 0, 0)))
-                advance("")
+        config, frames = lidar.read_config(self._document), frames_to_test(self._document)
+        scores = evaluate_detector(partial(self._detect, config), frames, config, self.work_dir / "results")
         metrics = {
             f"Kitti metric/pred_instances_3d/KITTI/{name}_{view.upper()}_AP40_{level}_strict": value
-            for name, views in scored(labels, results, config.classes)["ap40"].items()
+            for name, views in scores["ap40"].items()
             for view, levels in views.items()
             for level, value in levels.items()
         }
-        write_objects(self.work_dir / "results", frames, results)
         write_whole(self.work_dir / "metrics.json", json.dumps(metrics, indent=2).encode())
         if self._log_file is not None:
             with Path(self._log_file).open("a", encoding="utf-8") as log:
                 log.write(json.dumps(metrics) + "\n")
         return metrics
 
-
-def _frames_of(dataset: Mapping[str, Any]) -> list[lidar.Frame]:
-    if not dataset.get("data_root") or kind_of(dataset.get("type", "KittiDataset")) != "KittiDataset":
-        raise ValueError("test_dataloader.dataset is not a KittiDataset with a data_root. Set that to a KITTI folder.")
-    root = Path(dataset["data_root"])
-    folder = root / Path((dataset.get("data_prefix") or {}).get("pts") or "velodyne").parent
-    if not dataset.get("ann_file"):
-        return lidar.read_frames(folder)
-    if (listing := root / dataset["ann_file"]).suffix.lower() != ".pkl":
-        return lidar.read_frames(folder, listing)
-    with listing.open("rb") as stream:
-        try:
-            names = [entry["lidar_points"]["lidar_path"] for entry in plain_values(stream)["data_list"]]
-        except Exception:  # a damaged pickle may raise anything
-            raise ValueError(f"{listing} is not mmdet3d's infos. Set ann_file to a list such as val.txt.") from None
-    return lidar.read_frames(folder, names)
+    def _detect(self, config: lidar.Config, scan: lidar.Scan) -> lidar.Detections:
+        found = self.model.test_step(packed([scan], config, self._device))[0].pred_instances_3d
+        scores, boxes = (part.double().cpu().numpy() for part in (found.scores_3d, found.bboxes_3d.tensor))
+        return lidar.Detections([config.classes[label] for label in found.labels_3d.tolist()], scores, boxes, 0, 0)

@@ -92,11 +92,12 @@ class VoxelDetectionModel(Detector, Exported):
             raise ValueError(f"The model's files are {backend_files!r}. Pass a list of one .onnx file.")
         model, deploy = map(_plain, load_config(model_cfg, deploy_cfg))
         inputs, outputs = _names_in(deploy)
-        super().__init__(ORTWrapper(backend_files[0], device, outputs), lidar.read_config(model), inputs, outputs)
+        self._wrapper = ORTWrapper(backend_files[0], device, outputs)
+        super().__init__(self._wrapper, lidar.read_config(model), inputs, outputs)
 
     @property
     def wrapper(self) -> Any:
-        return self._run
+        return self._wrapper
 
     def test_step(self, data: Mapping[str, Any]) -> list[Any]:
         check_same_model(self.config, self.wrapper._config)

@@ -2,18 +2,16 @@
 
 from evenbatch._support.extras import require
 
-require("lidar", "torch", "accelerate", "mmengine", "onnx", "onnxruntime")
+require("lidar", "torch", "accelerate", "mmengine", "onnx", "onnxruntime", "PIL")
 
-from evenbatch.tasks.lidar._anchors import Detections
-from evenbatch.tasks.lidar._config import Config, read_config
+
 from evenbatch.tasks.lidar._detect import DetectionTask, detect, write_results
-from evenbatch.tasks.lidar._export import export
-from evenbatch.tasks.lidar._kitti import Frame, read_frames
-from evenbatch.tasks.lidar._model import load
-from evenbatch.tasks.lidar._pillars import voxelize
-from evenbatch.tasks.lidar._scans import Scan, read_scan
-from evenbatch.tasks.lidar._score import score_results
+from evenbatch.tasks.lidar._load import load
 from evenbatch.tasks.lidar._task import PillarTask
+from evenbatch.tasks.lidar.config._internal import Config, read_config
+from evenbatch.tasks.lidar.data._internal import Detections, Scan, read_scan, voxelize
+from evenbatch.tasks.lidar.kitti._internal import Frame, read_frames, score_results
+from evenbatch.tasks.lidar.onnx._internal import export
 
 __all__ = [
     "Config",

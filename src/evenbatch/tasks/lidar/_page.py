@@ -3,9 +3,8 @@
 import numpy as np
 
 from evenbatch.report._internal import rendered
-from evenbatch.tasks.lidar._anchors import Detections
-from evenbatch.tasks.lidar._config import Config
-from evenbatch.tasks.lidar._scans import Scan
+from evenbatch.tasks.lidar.config._internal import Config
+from evenbatch.tasks.lidar.data._internal import Detections, Scan
 
 _OUTLINE = np.array([[0, 0], [0.5, 0], [0.5, 0.5], [-0.5, 0.5], [-0.5, -0.5], [0.5, -0.5], [0.5, 0]])  # and heading
 _BANDS = 3  # of height, each with a shade

@@ -13,17 +13,12 @@ from torch import Tensor
 
 from evenbatch._support.reading.text import Fault, named
 from evenbatch._support.types import Floats, Ints
-from evenbatch.tasks.lidar._augment import augmented
-from evenbatch.tasks.lidar._camera import Camera
-from evenbatch.tasks.lidar._config import Config
-from evenbatch.tasks.lidar._frames import Scans, scan_cost
-from evenbatch.tasks.lidar._kitti import Frame, Objects, one_word
-from evenbatch.tasks.lidar._model import Model, store
-from evenbatch.tasks.lidar._network import PointPillars
-from evenbatch.tasks.lidar._pillars import Pillars, joined, sort
-from evenbatch.tasks.lidar._pipeline import Augmentation, augmentation_of, refusal
-from evenbatch.tasks.lidar._score import labels_of
-from evenbatch.tasks.lidar._targets import Targets, loss_of, targets_of
+from evenbatch.tasks.lidar._load import store
+from evenbatch.tasks.lidar.config._internal import Augmentation, Config, augmentation_of, refusal
+from evenbatch.tasks.lidar.data._internal import Pillars, augmented, joined, sort
+from evenbatch.tasks.lidar.kitti._internal import Camera, Frame, Objects, Scans, labels_of, one_word
+from evenbatch.tasks.lidar.model._internal import PointPillars, Targets, loss_of, scan_cost, targets_of
+from evenbatch.tasks.lidar.onnx._internal import Model
 from evenbatch.training import Task
 from evenbatch.training._internal import digest_of, mean_loss
 
@@ -58,10 +53,8 @@ class PillarTask(Task):
         if not isinstance(model, PointPillars):
             raise ValueError("An exported file cannot be trained. Pass the checkpoint or the run that it came from.")
         self.model, self._augment, self._camera_view = model, augment, camera_view
-        self._how = _augmentation(
-            model.config, {name.lower() for name in ([without] if isinstance(without, str) else without)}
-        )
-        self._scans, labels = Scans(frames, model.config, camera_view), labels_of(frames)
+        self._how = _augmentation(model.config, without)
+        self._scans, labels = Scans(frames, model.config, bool(camera_view)), labels_of(frames)
         self._classes = {one_word(name).lower(): number for number, name in enumerate(model.config.classes)}
         self._labels = list(map(self._boxes, frames, self._scans.cameras, labels))
         others = Counter(
@@ -82,7 +75,7 @@ class PillarTask(Task):
             if self._augment and rng is not None:
                 points, boxes = augmented(points, boxes, self._how, rng)
             inside = ((boxes[:, :2] > bounds[:2]) & (boxes[:, :2] < bounds[3:5])).all(axis=1)
-            scans.append((points, sort(points, config._architecture.grid, self._how.bounds, training=True)))
+            scans.append((points, sort(points, config, training=True, bounds=self._how.bounds)))
             targets.append(targets_of(boxes[inside], classes[inside], config))
         return joined(scans), targets
 
@@ -124,12 +117,13 @@ def _counts(batch: _Batch) -> list[int]:
     return [max(len(targets.positive), 1) for targets in batch[1]]  # a scan with no objects is one target
 
 
-def _augmentation(config: Config, without: set[str]) -> Augmentation:
+def _augmentation(config: Config, without: Collection[str]) -> Augmentation:
     plan = config._architecture
+    left_out = {name.lower() for name in ([without] if isinstance(without, str) else without)}
     with named(config._name):
         if not config._objective.matchers:
             raise Fault("model.train_cfg.assigner is missing. Add it, to train.")
         for norm in (plan.encoder.norm, *plan.norms):
-            if "Sync" in norm.kind and norm.kind.lower() not in without:
+            if "Sync" in norm.kind and norm.kind.lower() not in left_out:
                 raise refusal(norm.kind)
-        return augmentation_of(config.to_dict(), config._reading, plan.grid.bounds, without)
+        return augmentation_of(config.to_dict(), config._reading, plan.grid.bounds, left_out)

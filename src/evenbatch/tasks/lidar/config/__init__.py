@@ -1,0 +1,1 @@
+"""mmdet3d's configs, read and checked into frozen values."""

@@ -1,0 +1,1 @@
+"""Scans, pillars and boxes, whichever data set they come from."""

@@ -1,0 +1,155 @@
+"""Sort points into pillars, as mmcv does: pillars in the order that they are met, each with its first points.
+
+Most places of most pillars are empty, so the points stay one flat run, each with the number of its pillar.
+"""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from evenbatch._support.kernels import kernel
+from evenbatch._support.types import Codes
+from evenbatch.tasks.lidar.config._internal import Config
+from evenbatch.tasks.lidar.data._scans import Points
+
+
+class Pillars(NamedTuple):
+    """The pillars of one scan or of several."""
+
+    points: Tensor  # (points, values)
+    owners: Tensor  # each point's pillar
+    counts: Tensor  # each pillar's points
+    coors: Tensor  # each pillar's scan, z, y and x
+    scans: int = 1
+
+
+class Sorted(NamedTuple):
+    """Where the kept points of one scan go."""
+
+    kept: Codes
+    owners: Codes
+    counts: Codes
+    coors: Codes
+    crowded_out: int  # points that are in range, but whose pillar is past the most that the config allows
+
+
+def voxelize(points: NDArray[np.float32], config: Config) -> tuple[Points, Codes, Codes]:
+    """Return an exported model's inputs: `voxels`, `num_points` and `coors`. `points` is as in a `Scan`."""
+    grid, values = config._architecture.grid, config._architecture.encoder.values
+    if np.ndim(points) != 2 or points.shape[1] != values:
+        raise ValueError(f"points has shape {np.shape(points)}. Give a row of {values} numbers for each point.")
+    points = _plain(points)
+    found = sort(points, config, training=False)
+    voxels = np.zeros((len(found.counts), grid.places, values), np.float32)
+    _spread(points, found.kept, found.owners, voxels)
+    return voxels, found.counts, found.coors
+
+
+def pillars_of(scans: Sequence[Points], config: Config, training: bool = False) -> Pillars:
+    return joined([(points, sort(points, config, training)) for points in scans])
+
+
+def sort(points: Points, config: Config, training: bool, bounds: Sequence[float] = ()) -> Sorted:
+    """Only points inside `bounds` are kept. By default those are the test pipeline's."""
+    grid, bounds = config._architecture.grid, bounds or config._reading.bounds
+    limits = np.array([grid.bounds[:3], grid.cell, grid.shape[::-1], bounds[:3], bounds[3:]], np.float32)
+    cells = _cells(_plain(points), limits)
+    return Sorted(*_sort(cells, grid.shape[1], grid.shape[2], grid.places, grid.most_pillars[not training]))
+
+
+def joined(scans: Sequence[tuple[Points, Sorted]]) -> Pillars:
+    starts = np.cumsum([0, *(len(found.counts) for _, found in scans)])
+    coors = np.concatenate([found.coors for _, found in scans])
+    coors[:, 0] = np.repeat(np.arange(len(scans)), np.diff(starts))
+    return Pillars(
+        torch.from_numpy(np.concatenate([points.take(found.kept, axis=0) for points, found in scans])),
+        torch.from_numpy(
+            np.concatenate([found.owners + start for (_, found), start in zip(scans, starts, strict=False)])
+        ),
+        torch.from_numpy(np.concatenate([found.counts for _, found in scans])),
+        torch.from_numpy(coors),
+        len(scans),
+    )
+
+
+def padded(pillars: Pillars, config: Config) -> tuple[Tensor, Tensor, Tensor]:
+    """mmdet3d's `voxels`, `num_points` and `coors`, on the CPU. A pillar's empty places are zeros."""
+    points, owners = pillars.points.cpu().numpy(), pillars.owners.cpu().numpy().astype(np.int32)
+    voxels = np.zeros((len(pillars.counts), config._architecture.grid.places, points.shape[1]), np.float32)
+    _spread(_plain(points), np.arange(len(points), dtype=np.int32), owners, voxels)
+    return torch.from_numpy(voxels), pillars.counts.cpu(), pillars.coors.cpu()
+
+
+def unpadded(voxels: Tensor, counts: Tensor, coors: Tensor, scans: int) -> Pillars:
+    owners, places = (torch.arange(voxels.shape[1], device=counts.device) < counts[:, None]).nonzero(as_tuple=True)
+    return Pillars(voxels[owners, places], owners, counts, coors, scans)
+
+
+def scans_in(coors: Tensor) -> int:
+    """How many scans an exported file's inputs hold. With no pillars, it is one empty scan."""
+    return int(coors[:, 0].max()) + 1 if len(coors) else 1
+
+
+def _plain(points: Points) -> Points:
+    """Numba would compile a writable array's kernel apart from a read-only one's."""
+    view = np.ascontiguousarray(points, np.float32).view()
+    view.flags.writeable = False
+    return view
+
+
+@kernel
+def _cells(points: Points, limits: Points) -> Codes:
+    """Each point's cell, or -1. It is float32's division, as in mmcv, since that decides points on an edge."""
+    (x0, y0, z0), (dx, dy, dz), (nx, ny, _) = limits[0], limits[1], limits[2]
+    (left, near, low), (right, far, high) = limits[3], limits[4]
+    cells = np.full(len(points), -1, np.int32)
+    for at in range(len(points)):
+        x, y, z = points[at, 0], points[at, 1], points[at, 2]
+        if x >= x0 and left < x < right and near < y < far and low < z < high:
+            column, row, layer = (x - x0) / dx, (y - y0) / dy, (z - z0) / dz
+            if column < nx and 0 <= row < ny and 0 <= layer < 1:
+                cells[at] = np.int32(row) * np.int32(nx) + np.int32(column)
+    return cells
+
+
+@kernel
+def _sort(cells: Codes, rows: int, columns: int, places: int, most: int) -> tuple[Codes, Codes, Codes, Codes, int]:
+    """One pass over the points, with a table of each cell's pillar."""
+    table = np.full(rows * columns, -1, np.int32)
+    kept, owners = np.empty(len(cells), np.int32), np.empty(len(cells), np.int32)
+    counts, firsts = np.zeros(min(most, len(cells)), np.int32), np.empty(min(most, len(cells)), np.uint32)
+    pillars = points = crowded_out = 0
+    for at in range(len(cells)):
+        if cells[at] < 0:
+            continue
+        cell = np.uint32(cells[at])  # an unsigned index needs no check for counting from the end
+        if table[cell] < 0:
+            if pillars == most:
+                crowded_out += 1
+                continue
+            table[cell], firsts[pillars] = pillars, cell
+            pillars += 1
+        owner = np.uint32(table[cell])
+        kept[points], owners[points] = at, owner
+        room = counts[owner] < places
+        counts[owner] += room
+        points += room
+    coors = np.zeros((pillars, 4), np.int32)
+    for pillar in range(pillars):
+        coors[pillar, 2], coors[pillar, 3] = divmod(firsts[pillar], np.uint32(columns))
+    return kept[:points], owners[:points], counts[:pillars], coors, crowded_out
+
+
+@kernel
+def _spread(points: Points, kept: Codes, owners: Codes, voxels: Points) -> None:
+    filled = np.zeros(len(voxels), np.uint32)
+    for at in range(len(kept)):
+        point, owner = np.uint32(kept[at]), np.uint32(owners[at])
+        place = filled[owner]
+        filled[owner] += 1
+        for value in range(points.shape[1]):
+            voxels[owner, place, value] = points[point, value]

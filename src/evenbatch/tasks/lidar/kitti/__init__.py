@@ -1,0 +1,1 @@
+"""KITTI's folders, cameras, result files and average precision."""

@@ -1,0 +1,1 @@
+"""The PointPillars network, its anchors and its loss."""

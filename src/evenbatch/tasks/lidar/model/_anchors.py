@@ -1,0 +1,105 @@
+"""Anchors, and the boxes that a head's outputs stand for.
+
+A box is x, y and z at the middle of its bottom, length, width, height and yaw. Anchors are numbered by row, column,
+size and rotation. Only those that are needed are ever made.
+"""
+
+import math
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from evenbatch._support.types import Floats, Ints
+from evenbatch.tasks.lidar.config._internal import Anchors, Config
+from evenbatch.tasks.lidar.data._internal import Detections, suppress, wrapped
+
+
+class Head(NamedTuple):
+    """A model's outputs for one scan."""
+
+    shape: tuple[int, int]
+    logits: Tensor  # (anchors, classes)
+    at: Callable[[Tensor], tuple[Tensor, Tensor]]  # for some anchors, their 7 box values and 2 direction logits
+
+
+def head_of(classes: Tensor, boxes: Tensor, directions: Tensor, config: Config) -> Head:
+    """Take one scan's three maps, each of shape (channels, rows, columns)."""
+    count, maps = len(config._architecture.anchors), (classes, boxes, directions)
+    wanted = [count * values for values in (len(config.classes), 7, 2)]
+    if (channels := [len(one) for one in maps]) != wanted:
+        raise ValueError(f"The model gives {channels} channels, but the config needs {wanted}. Pass its own config.")
+
+    def at(anchors: Tensor) -> tuple[Tensor, Tensor]:
+        cells = anchors // count
+        codes, turns = (own_values(one.flatten(1)[:, cells].T, anchors, count) for one in (boxes, directions))
+        return codes, turns
+
+    return Head((classes.shape[1], classes.shape[2]), classes.permute(1, 2, 0).reshape(-1, len(config.classes)), at)
+
+
+def own_values(rows: Tensor, anchors: Tensor, count: int) -> Tensor:
+    """Each anchor's row has the values of all `count` anchors of its cell. Keep its own."""
+    return rows.unflatten(1, (count, -1))[torch.arange(len(anchors), device=anchors.device), anchors % count]
+
+
+def centres(anchors: Anchors, axis: int, cells: int) -> Floats:
+    """Where each size's anchors lie along an axis: (sizes, cells)."""
+    ranges = np.array(anchors.ranges)
+    first, last = ranges[:, axis, None], ranges[:, axis + 3, None]
+    if anchors.aligned:
+        return first + (last - first) * (np.arange(cells) + (0 if anchors.on_corners else 0.5)) / cells
+    return first + (last - first) * np.arange(cells) / max(cells - 1, 1)
+
+
+def anchors_at(anchors: Anchors, shape: tuple[int, int], numbers: Ints) -> Floats:
+    row, column, size, rotation = np.unravel_index(numbers, (*shape, len(anchors.sizes), len(anchors.rotations)))
+    place = centres(anchors, 0, shape[1])[size, column], centres(anchors, 1, shape[0])[size, row]
+    height = centres(anchors, 2, 1)[size, 0]
+    return np.column_stack([*place, height, np.array(anchors.sizes)[size], np.array(anchors.rotations)[rotation]])
+
+
+def encode(anchors: Floats, boxes: Floats) -> Floats:
+    shift = boxes[:, :3] - anchors[:, :3]
+    shift[:, 2] += (boxes[:, 5] - anchors[:, 5]) / 2
+    return np.column_stack([shift / _units(anchors), np.log(boxes[:, 3:6] / anchors[:, 3:6]), (boxes - anchors)[:, 6]])
+
+
+def decode(anchors: Floats, codes: Floats) -> Floats:
+    sizes = anchors[:, 3:6] * np.exp(np.minimum(codes[:, 3:6], 80))
+    place = anchors[:, :3] + codes[:, :3] * _units(anchors)
+    place[:, 2] += (anchors[:, 5] - sizes[:, 2]) / 2
+    return np.column_stack([place, sizes, anchors[:, 6] + codes[:, 6]])
+
+
+def selected(head: Head, config: Config, pillars: int, points: int) -> Detections:
+    """Decode the best anchors, and suppress overlaps within each class. A scan with no pillars has no boxes."""
+    rule, anchors = config._selection, config._architecture.anchors
+    best = head.logits.amax(1).float()
+    numbers = (best.sigmoid() > (rule.least_score if pillars else 1)).nonzero()[:, 0]
+    if rule.candidates is not None and len(numbers) > rule.candidates:
+        numbers = numbers[best[numbers].topk(rule.candidates).indices]
+    outputs = head.logits[numbers].float().sigmoid(), *head.at(numbers)
+    scores, codes, directions = (part.double().cpu().numpy() for part in outputs)
+    boxes = decode(anchors_at(anchors, head.shape, numbers.cpu().numpy()), codes)
+    flat = np.ascontiguousarray(boxes[:, [0, 1, 3, 4, 6]] * [1, 1, 1, 1, rule.rotated])
+
+    found = []
+    for own in scores.T:
+        order = np.argsort(-own, kind="stable")[: np.count_nonzero(own > rule.least_score)]
+        found.append(order[suppress(flat[order], rule.most_overlap, rule.most_boxes + 1)])
+    kept, labels = np.concatenate(found), np.repeat(np.arange(len(found)), list(map(len, found)))
+    if len(kept) > rule.most_boxes:
+        order = np.argsort(-scores[kept, labels], kind="stable")[: rule.most_boxes]
+        kept, labels = kept[order], labels[order]
+
+    half_turn = wrapped(boxes[:, 6] - anchors.direction_offset, anchors.direction_limit, math.pi)
+    boxes[:, 6] = half_turn + anchors.direction_offset + math.pi * directions.argmax(axis=1)
+    return Detections([config.classes[label] for label in labels], scores[kept, labels], boxes[kept], pillars, points)
+
+
+def _units(anchors: Floats) -> Floats:
+    diagonal = np.hypot(anchors[:, 3], anchors[:, 4])
+    return np.column_stack([diagonal, diagonal, anchors[:, 5]])

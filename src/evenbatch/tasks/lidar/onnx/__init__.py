@@ -1,0 +1,1 @@
+"""Write a model as an ONNX file, and run such a file."""

@@ -1,0 +1,6 @@
+"""What the rest of the task needs of this package."""
+
+from evenbatch.tasks.lidar.onnx._export import export
+from evenbatch.tasks.lidar.onnx._runtime import INPUTS, OUTPUTS, Exported, Model, Session
+
+__all__ = ["INPUTS", "OUTPUTS", "Exported", "Model", "Session", "export"]

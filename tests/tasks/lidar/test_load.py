@@ -1,0 +1,66 @@
+import os
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+
+from evenbatch.tasks import lidar
+
+from support import synthetic_lidar
+
+FIXTURES = Path(__file__).parents[2] / "fixtures"
+
+
+class Trap:
+    def __reduce__(self):
+        return os.mkdir, ("ran",)
+
+
+@pytest.mark.parametrize("zipped", [True, False])
+def test_a_published_checkpoint_loads_and_nothing_in_it_runs(tmp_path, monkeypatch, zipped):
+    from mmengine import ConfigDict
+    from mmengine.logging import HistoryBuffer
+
+    monkeypatch.chdir(tmp_path)
+    model, meta = synthetic_lidar.model(), {"cfg": "import os; os.mkdir('ran')", "trap": Trap(), "seed": np.int64(3)}
+    weights = {f"module.{name}": tensor for name, tensor in model.state_dict().items()}
+    logs = {"loss": HistoryBuffer([1.0], [1]), "config": ConfigDict(a=1), "seen": {1}}
+    torch.save(
+        {"meta": meta, "state_dict": weights, "message_hub": logs}, "a.pth", _use_new_zipfile_serialization=zipped
+    )
+    torch.testing.assert_close(lidar.load("a.pth", model.config).state_dict(), model.state_dict())
+    with pytest.raises(ValueError, match="--config"):
+        lidar.load("a.pth")
+    assert not Path("ran").exists()
+
+
+def test_weights_that_do_not_fit_are_named(tmp_path):
+    model, path = synthetic_lidar.model(), tmp_path / "a.pth"
+    weights, name = model.state_dict(), "bbox_head.conv_reg.bias"
+    for stored, words in [
+        (weights | {name: torch.zeros(3)}, r"conv_reg.bias is \[3\] in the file, and \[28\]"),
+        (weights | {name: weights[name] / 0}, "not finite"),
+        (weights | {"extra": torch.zeros(1)}, "extra"),
+        ({key: value for key, value in weights.items() if key != name}, "absent in the file"),
+        ([1], "no state_dict"),
+    ]:
+        torch.save(stored, path)
+        with pytest.raises(ValueError, match=words):
+            lidar.load(path, model.config)
+    path.write_bytes(path.read_bytes()[:99])
+    with pytest.raises(ValueError, match="damaged"):
+        lidar.load(path, model.config)
+
+
+@pytest.mark.parametrize("name", ["pillars-1", "pillars-1.onnx"])
+def test_stored_models_of_format_1_still_find_their_cars(name):
+    points, cars = synthetic_lidar.scan(0)
+    found = lidar.detect(points, lidar.load(FIXTURES / name))
+    assert np.abs(cars[:, None] - found.boxes[found.scores > 0.4]).max(axis=2).min(axis=1).max() < 0.3
+
+
+def test_a_later_format_asks_for_an_upgrade(tmp_path):
+    (tmp_path / "config.json").write_text('{"evenbatch_format": 2}')
+    with pytest.raises(ValueError, match="Upgrade"):
+        lidar.load(tmp_path)
