@@ -1,3 +1,7 @@
+import json
+import shutil
+from pathlib import Path
+
 import datasets
 import pytest
 import torch
@@ -10,6 +14,8 @@ from support import trainer_jobs
 from support.launch import on_ranks
 
 EVERY = list(range(trainer_jobs.COUNT))
+RELEASED = Path(__file__).parents[1] / "fixtures" / "trainer-state-1.json"
+SEEN_BY_RELEASED = [6, 8, 10, 18, 20, 21, 24, 27, 37, 38, 40]  # in its two steps
 
 
 def served(steps):
@@ -84,6 +90,32 @@ def test_a_checkpoint_with_no_plan_or_other_data_needs_ignore_data_skip(tmp_path
     assert served(trainer_jobs.steps_of(attach(trainer, budget=56), True)) == EVERY
     with pytest.raises(ValueError, match="other sizes"):
         attach(trainer_jobs.trainer_of("causal", tmp_path, trainer_jobs.samples("causal", 30)), budget=56).train(True)
+
+
+@pytest.mark.parametrize("restore", [False, True])
+def test_a_released_trainer_state_resumes_and_so_does_the_next_checkpoint(restore, tmp_path):
+    def made():
+        saving = {"save_strategy": "steps", "save_steps": 1, "restore_callback_states_from_checkpoint": restore}
+        return attach(trainer_jobs.trainer_of("causal", tmp_path, num_train_epochs=1, **saving), budget=56)
+
+    made().save_model(tmp_path / "released")
+    shutil.copy(RELEASED, tmp_path / "released" / "trainer_state.json")
+    rest = trainer_jobs.steps_of(made(), str(tmp_path / "released"))
+    assert served([SEEN_BY_RELEASED, *rest]) == EVERY
+    assert trainer_jobs.steps_of(made(), str(tmp_path / "checkpoint-3")) == rest[1:]
+
+
+def test_a_checkpoint_holds_one_position_and_a_plain_trainer_loads_it(tmp_path):
+    trainer = trainer_jobs.trainer_of("causal", tmp_path, max_steps=2, save_strategy="steps", save_steps=2)
+    for budget in (999, 56):
+        attach(trainer, budget=budget).train()
+    saved, released = (
+        json.loads(path.read_text())["stateful_callbacks"]
+        for path in (tmp_path / "checkpoint-2" / "trainer_state.json", RELEASED)
+    )
+    assert (saved.keys(), saved["evenbatch"].keys()) == (released.keys(), released["evenbatch"].keys())
+    plain = trainer_jobs.trainer_of("causal", tmp_path, max_steps=3, restore_callback_states_from_checkpoint=True)
+    assert len(trainer_jobs.steps_of(plain, True)) == 1
 
 
 def test_what_would_lose_or_repeat_data_is_refused(tmp_path):
