@@ -2,6 +2,7 @@ import copy
 
 import pytest
 import torch
+import transformers
 
 from evenbatch.distributed import Balanced
 
@@ -45,6 +46,12 @@ def test_every_rank_is_told_and_none_hangs(oddities, case, words):
 def test_a_rank_with_an_empty_list_need_not_call_backward_and_unused_outputs_give_no_gradient(oddities):
     lengths, used, unused = zip(*(outcome["list"] for outcome in oddities), strict=True)
     assert (lengths, used[1], sorted(used[::2]), unused) == ((6, 0, 1), None, [6, 8], (None,) * 3)
+
+
+def test_an_output_in_the_users_own_containers_comes_back_in_them():
+    kinds = [balanced_jobs.Features, transformers.BatchFeature, balanced_jobs.Layers]
+    busy, idle = on_ranks(2, balanced_jobs.own_containers)
+    assert (busy, idle) == ((kinds, [0, 2, 4, 6, 8, 10], [0, 3, 6, 9, 12, 15]), (kinds, [], []))
 
 
 def test_without_a_group_it_is_the_encoder_with_the_same_names():

@@ -2,6 +2,7 @@
 
 import copy
 import warnings
+from dataclasses import dataclass
 from datetime import timedelta
 from typing import NamedTuple
 
@@ -159,6 +160,27 @@ def oddities():
     return found | {"list": (len(outputs), encoder.used.grad and encoder.used.grad.item(), encoder.unused.grad)}
 
 
+@dataclass
+class Features:
+    rows: torch.Tensor
+    more: dict
+
+
+class Layers(list):
+    pass
+
+
+def own_containers():
+    rank, _ = join()
+
+    def encode(_, rows):
+        return Features(2 * rows, transformers.BatchFeature({"layers": Layers([3 * rows])}))
+
+    output = Balanced(Function(encode))(torch.arange([6.0, 0.0][rank])[:, None])
+    layers = output.more["layers"]
+    return [type(output), type(output.more), type(layers)], output.rows.flatten().tolist(), layers[0].flatten().tolist()
+
+
 def mindspeed(counts):
     rank, _ = join()
     rows = (1000.0 * rank + torch.arange(counts[rank]))[:, None].repeat(1, 2).requires_grad_()
@@ -220,12 +242,13 @@ def qwen(images):
 
 
 def vision(family, counts):
-    """Returns the rows of pixels that the tower saw, unwrapped and balanced."""
+    """Returns the rows of pixels that the tower saw, unwrapped and balanced, and then each's loss and gradients."""
     rank, _ = join()
     results, seen = [], []
     for balance in (False, True):
         torch.manual_seed(0)
         model, inputs, tower = family(counts[rank])
+        inputs |= {name: inputs[name].roll(rank) for name in inputs if "pixel" in name}  # the seed gave all the same
         seen.append(rows := [])
         tower.register_forward_pre_hook(lambda _, arguments, rows=rows: rows.append(len(arguments[0])))
         keys = list(model.state_dict())
@@ -234,10 +257,9 @@ def vision(family, counts):
         )
         for _ in range(2):
             (loss := parallel(**inputs, labels=inputs["input_ids"]).loss).backward()
-        results.append([loss, *(parameter.grad for parameter in model.parameters())])
+        results.append({"loss": loss.detach()} | {name: weight.grad for name, weight in model.named_parameters()})
         assert list(model.state_dict()) == keys
-    torch.testing.assert_close(*results, atol=1e-5, rtol=1e-4)
     seen = [sum(rows) // 2 for rows in seen]
     if rank == 0:
         model.eval().generate(**inputs, max_new_tokens=2)
-    return seen
+    return seen, *results

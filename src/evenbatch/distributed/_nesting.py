@@ -2,6 +2,10 @@
 
 A column is a place in the output that has something for each item: a tensor with a row for each, or a sequence with an
 entry for each. Which it is, is decided from all ranks' outlines together.
+
+torch's pytree and optree open only the exact types registered with them. A user's dataclass, a subclass of dict or
+list, or a UserDict such as transformers' `BatchFeature` would be one leaf, and registering it changes it for the
+whole process. So the walk is written here.
 """
 
 import dataclasses
