@@ -3,7 +3,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from support.launch import on_ranks, script, torchrun
+from support.launch import on_ranks, script, torchrun, training_script
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
 
@@ -27,6 +27,8 @@ def test_the_vision_language_model_learns():
 
 @pytest.mark.parametrize("library", ["trainer", "accelerate", "lightning", "torchdata"])
 def test_each_librarys_example_learns_and_resumes(library, tmp_path):
-    for _ in range(2):
-        for printed in on_ranks(2, script, EXAMPLES / f"with_{library}.py", tmp_path / "run"):
-            assert float(printed.split()[-1]) < 2.5  # it starts at 5.5
+    first, again = (on_ranks(2, training_script, EXAMPLES / f"with_{library}.py", tmp_path / "run") for _ in range(2))
+    for (steps, printed), (steps_again, printed_again) in zip(first, again, strict=True):
+        assert steps_again < 5 < steps / 2  # the last checkpoint is under five steps from the end, and an epoch is more
+        assert float(printed.split()[-1]) < 2.5  # it starts at 5.5
+        assert float(printed_again.split()[-1]) < 2.5

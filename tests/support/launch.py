@@ -83,3 +83,13 @@ def script(path, *arguments):
     with contextlib.redirect_stdout(io.StringIO()) as printed:
         runpy.run_path(str(path), run_name="__main__")
     return printed.getvalue()
+
+
+def training_script(path, *arguments):
+    """A job that runs a script, and returns the number of optimiser steps that it took, and what it printed."""
+    from torch.optim.optimizer import register_optimizer_step_post_hook
+
+    steps = []
+    register_optimizer_step_post_hook(lambda *_: steps.append(None))
+    printed = script(path, *arguments)
+    return len(steps), printed

@@ -5,7 +5,7 @@ import transformers
 from torch.utils.flop_counter import FlopCounterMode
 
 import evenbatch as eb
-from evenbatch.training import Settings, Task, _calibrate, _loop, calibrate, fit, transformer_cost
+from evenbatch.training import Settings, Task, _calibrate, calibrate, fit, transformer_cost
 
 SIZES = np.random.default_rng(0).lognormal(4, 1, 500).astype(int)
 SHAPE = {"vocab_size": 900, "hidden_size": 64, "num_hidden_layers": 2, "num_attention_heads": 4}
@@ -55,11 +55,22 @@ def test_a_configs_cost_is_pytorchs_count_of_its_multiplications(kind, config, s
     assert transformer_cost(config).quadratic == pytest.approx(seen * quadratic / linear, rel=0.01)
 
 
-def test_fit_takes_the_cost_from_a_transformers_config(monkeypatch):
-    class Own(Task):
-        model, sizes = transformers.GPT2Model(transformers.GPT2Config(**SHAPE)), SIZES
+def test_fit_takes_the_cost_from_a_transformers_config():
+    trained = []
 
-    monkeypatch.setattr(_loop, "BatchSampler", lambda *_, cost, **__: {}[cost])
-    with pytest.raises(KeyError) as planned:
-        fit(Own(), Settings(budget=4096))
-    assert planned.value.args == (transformer_cost(Own.model),)
+    class Own(Task):
+        model, sizes, layout = transformers.GPT2Model(transformers.GPT2Config(**SHAPE)), SIZES, "packed"
+
+        def batch(self, indices, rng):
+            return torch.tensor(indices)
+
+        def loss(self, batch):
+            trained.append(batch.tolist())
+            return self.model.ln_f.weight.sum(), 1
+
+    def planned(cost):
+        return list(eb.BatchSampler(SIZES, 4096, layout="packed", cost=cost, accumulate=4))
+
+    fit(Own(), Settings(budget=4096, accumulate=4, device="cpu"))
+    assert trained == planned(transformer_cost(Own.model))
+    assert trained != planned(None)
