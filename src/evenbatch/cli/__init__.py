@@ -1,8 +1,10 @@
 """The `evenbatch` command."""
 
+import dis
 import logging
 import re
 import sys
+from traceback import print_exception
 from typing import Annotated
 
 import typer
@@ -30,9 +32,14 @@ def _print_version(wanted: bool) -> None:
 
 @_app.callback()
 def _evenbatch(
+    context: typer.Context,
     version: Annotated[bool, typer.Option("--version", callback=_print_version, help="Show the version.")] = False,
+    traceback: Annotated[
+        bool, typer.Option("--traceback", envvar="EVENBATCH_TRACEBACK", help="Show where an error came from.")
+    ] = False,
 ) -> None:
     """Uneven data in, even batches out."""
+    context.obj["traceback"] = traceback
 
 
 def main() -> None:
@@ -40,19 +47,41 @@ def main() -> None:
     log, handler = logging.getLogger("evenbatch"), logging.StreamHandler() if is_first_rank() else logging.NullHandler()
     log.addHandler(handler)
     log.setLevel(logging.INFO)
+    switches = {"traceback": False}
     try:
-        _app(prog_name="evenbatch")
-    except (ValueError, ModuleNotFoundError) as error:
-        sys.exit(f"Error: {error}")
-    except OSError as error:
-        sys.exit(f"Error: {error.filename}: {error.strerror}. Check the path." if error.filename else f"Error: {error}")
-    except MemoryError:
-        sys.exit("Error: there is not enough memory. Use less data, or a larger machine.")
-    except RuntimeError as error:
-        if not re.search("out of memory|can't allocate memory", str(error)):  # PyTorch's, on a GPU and on a CPU
+        _app(prog_name="evenbatch", obj=switches)
+    except Exception as error:
+        cause: BaseException | None = error
+        while cause and switches["traceback"]:  # also show the errors that `raise ... from None` replaced
+            cause.__suppress_context__, cause = False, cause.__context__
+        if (message := _message(error)) is None:
+            error.add_note("evenbatch did not expect this error. Please report it, with the traceback above.")
             raise
-        sys.exit("Error: the device is out of memory. Lower --budget, and raise --accumulate to keep the step's size.")
+        if switches["traceback"]:
+            print_exception(error)
+        sys.exit(f"Error: {message}")
     finally:
         log.removeHandler(handler)
         if (distributed := sys.modules.get("torch.distributed")) and distributed.is_initialized():
             distributed.destroy_process_group()
+
+
+def _message(error: Exception) -> str | None:
+    """What to tell the user, or None for a fault of ours."""
+    if isinstance(error, OSError):
+        return f"{error.filename}: {error.strerror}. Check the path." if error.filename else str(error)
+    if isinstance(error, MemoryError):
+        return "there is not enough memory. Use less data, or a larger machine."
+    if isinstance(error, RuntimeError) and re.search("out of memory|can't allocate memory", str(error)):  # PyTorch's
+        return "the device is out of memory. Lower --budget, and raise --accumulate to keep the step's size."
+    return str(error) if isinstance(error, ValueError | ModuleNotFoundError) and _is_refusal(error) else None
+
+
+def _is_refusal(error: Exception) -> bool:
+    """Whether it began at a `raise` statement of ours, and not in a library or in an operation such as `int(text)`."""
+    origin = error.__traceback__
+    while origin and origin.tb_next:
+        origin = origin.tb_next
+    if not origin or not origin.tb_frame.f_globals.get("__name__", "").startswith("evenbatch."):
+        return False
+    return dis.opname[origin.tb_frame.f_code.co_code[origin.tb_lasti]] == "RAISE_VARARGS"
