@@ -1,16 +1,12 @@
 """NeMo's semi-sorted sampler, character dataset and manifests. docs/migrating.md lists what differs."""
 
-import logging
-import string
-import unicodedata
-from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
-import evenbatch.tasks.speech  # noqa: F401  # isort: skip - first, so that a missing package names its extra
+import evenbatch.tasks.speech._internal as speech  # isort: skip - first, so that a missing package names its extra
 
 import numpy as np
 import torch
@@ -19,24 +15,19 @@ from torch.nn.utils.rnn import pad_sequence
 from torch.utils.data import Dataset, DistributedSampler
 
 from evenbatch._support.checks import checked_sizes, number, one_of, whole
-from evenbatch._support.random import key_of
 from evenbatch._support.types import Source
 from evenbatch.compat._refuse import refuse
-from evenbatch.sampler import BatchSampler
 from evenbatch.sampler._internal import find_place
-from evenbatch.tasks.speech._internal import records_in, utterances_in, within, without, write_records
 
 __all__ = ["AudioToCharDataset", "SemiSortBatchSampler", "_speech_collate_fn", "read_manifest", "write_manifest"]
 
-_log = logging.getLogger("evenbatch")
-
 
 def read_manifest(manifest: Source) -> list[dict[str, Any]]:
-    return [record for _, record in records_in(Path(manifest))]
+    return [record for _, record in speech.manifest_records(Path(manifest))]
 
 
 def write_manifest(output_path: Source, target_manifest: list[dict[str, Any]], ensure_ascii: bool = True) -> None:
-    write_records(Path(output_path), target_manifest, ensure_ascii)
+    speech.write_records(Path(output_path), target_manifest, ensure_ascii)
 
 
 class SemiSortBatchSampler(DistributedSampler[list[int]]):
@@ -66,26 +57,10 @@ class SemiSortBatchSampler(DistributedSampler[list[int]]):
         return -(-(len(self.durations) - self._dropped) // (self.micro_batch_size * self.num_replicas))
 
     def __iter__(self) -> Iterator[list[int]]:
-        rng, samples = np.random.default_rng(key_of(self.seed, int(self.epoch))), len(self.durations)
-        if self._dropped:
-            _log.warning("drop_last leaves %d of %d samples out of epoch %d.", self._dropped, samples, self.epoch)
-        if not len(self):
-            return iter([])
-        kept = np.delete(np.arange(samples), rng.choice(samples, self._dropped, replace=False))
-        # Noise from zero up gives the same order as noise around zero, and no size below zero.
-        noisy = self.durations[kept] + rng.uniform(0, np.ptp(self.durations) * self.randomization_factor, len(kept))
-        sampler = BatchSampler(
-            noisy,
-            max_samples=self.micro_batch_size,
-            rank=self.rank,
-            ranks=self.num_replicas,
-            seed=self.seed,
-            epoch=self.epoch,
-            shuffle=self.shuffle,
-            jitter=0,
-            empty="filler",
+        epoch = self.durations, self.randomization_factor, self._dropped, self.seed, self.epoch
+        batches = speech.semi_sorted(
+            *epoch, max_samples=self.micro_batch_size, rank=self.rank, ranks=self.num_replicas, shuffle=self.shuffle
         )
-        batches = [kept[batch].tolist() for batch in sampler]
         return iter(batches if self.shuffle else batches[::-1])  # unshuffled, NeMo starts with the shortest
 
 
@@ -134,15 +109,15 @@ class AudioToCharDataset(Dataset[Any]):
         channels = {} if channel_selector == "average" else {"channel_selector": channel_selector}
         refuse("AudioToCharDataset", unsupported | channels | {"manifest_parse_func": manifest_parse_func})
         manifests = manifest_filepath.split(",") if isinstance(manifest_filepath, str) else manifest_filepath
-        kept = within(utterances_in(manifests, trusting=True), min_duration, max_duration)
-        self._utterances = without(kept, [0 < (max_utts or 0) <= at for at in range(len(kept))], "past max_utts")
+        kept = speech.within(speech.utterances_in(manifests, trusting=True), min_duration, max_duration)
+        self._utterances = speech.without(kept, [0 < (max_utts or 0) <= at for at in range(len(kept))], "past max_utts")
         texts = [utterance.text for utterance in self._utterances]
         if callable(parser):
             tokens = list(map(parser, texts))
         else:
             english = one_of("parser", parser, ("en", "base")) == "en"
-            texts = [_cleaned(text, labels, english) for text in texts] if normalize else texts
-            tokens = _tokenized(texts, labels, unk_index, blank_index)
+            texts = [speech.normalised(text, labels, english) for text in texts] if normalize else texts
+            tokens = speech.tokenized(texts, labels, unk_index, blank_index)
         collection = _Collection(
             _Sample(at, str(one.path), one.duration, ids, one.offset, one.text)
             for at, (one, ids) in enumerate(zip(self._utterances, tokens, strict=True))
@@ -157,7 +132,8 @@ class AudioToCharDataset(Dataset[Any]):
     def __getitem__(self, index: Any) -> Any:
         if np.ndim(index):
             return [self[int(one)] for one in index]
-        processor, audio = self.manifest_processor, torch.from_numpy(self._utterances[index]._samples(self._rate))
+        processor = self.manifest_processor
+        audio = torch.from_numpy(speech.audio_of(self._utterances[index], self._rate))
         ids = [processor.bos_id, *processor.collection[index].text_tokens, processor.eos_id]
         tokens = torch.tensor([token for token in ids if token is not None], dtype=torch.int64)
         item = audio, torch.tensor(len(audio)), tokens, torch.tensor(len(tokens))
@@ -180,23 +156,3 @@ def _speech_collate_fn(batch: Iterable[tuple[Any, ...]], pad_id: int) -> tuple[T
     heard = (None, None) if lengths[0] is None else (pad_sequence(audio, batch_first=True), torch.stack(lengths))
     said = pad_sequence(tokens, batch_first=True, padding_value=pad_id), torch.stack(counts)
     return *heard, *said, *(torch.tensor(column, dtype=torch.int32) for column in ids)
-
-
-def _cleaned(text: str, labels: Sequence[str], english: bool) -> str:
-    if not english:
-        return text.strip().lower()
-    table = {mark: " " for mark in string.punctuation + "\u2013\u2014\u201c\u201d" if mark not in labels}
-    table |= {"+": " plus ", "&": " and ", "%": " percent "}
-    bare = "".join(letter for letter in unicodedata.normalize("NFKD", text) if not unicodedata.combining(letter))
-    return " ".join(bare.casefold().replace("\u2019", "'").translate(str.maketrans(table)).split())
-
-
-def _tokenized(texts: list[str], labels: Sequence[str], unknown: int, blank: int) -> list[list[int]]:
-    """A label of several characters stands for a whole word."""
-    ids = {label: at for at, label in enumerate(labels)}
-    pieces = [
-        [part for word in text.split(" ") for part in [" ", *([word] if word in ids else word)]][1:] for text in texts
-    ]
-    if lacking := Counter(part for parts in pieces for part in parts if part not in ids):
-        _log.warning("Characters with no label, and their counts: %s", dict(lacking.most_common(30)))
-    return [[token for part in parts if (token := ids.get(part, unknown)) != blank] for parts in pieces]

@@ -4,6 +4,7 @@ import struct
 import tracemalloc
 from itertools import pairwise
 
+import duckdb
 import numpy as np
 import pytest
 import tokenizers
@@ -84,6 +85,13 @@ def test_a_column_a_json_list_and_empty_documents(prepared, tmp_path, caplog):
     assert "no text: 1" in caplog.text
 
 
+def test_parquet_and_a_column_of_csv_give_the_tokens_of_json_lines(prepared, tmp_path):
+    expected = prepared([{"text": "a, b"}, {"messages": chat("Hi", "Yo")}])
+    duckdb.read_json(str(tmp_path / "in.jsonl")).write_parquet(str(tmp_path / "made"))
+    assert prepared((tmp_path / "made").read_bytes(), "in.parquet") == expected
+    assert prepared('id,Body\n1,"a, b"\n', "in.csv", column="body") == expected[:1]
+
+
 def test_a_separator_splits_a_text_file_wherever_its_reads_end(prepared, monkeypatch):
     rng = np.random.default_rng(0)
     monkeypatch.setattr(_documents, "BLOCK", 7)
@@ -155,7 +163,8 @@ def test_memory_does_not_grow_with_the_file(tmp_path):
         ('{"prompt": "a"}', "line 1: there is no"),
         ('{"text": "\\ud800"}', "line 1: the text is not valid"),
         (b"fine\nna\xefve", "line 2: the text is not valid UTF-8"),
-        (b"PAR1\x15\x04\0\0", "it is not text"),
+        (b"PAR1\x15\x04\0\0", "Parquet data is damaged"),
+        (b"PK\x03\x04\0\0", "it is not text"),
         ([{"messages": chat("a")}], "line 1: no message has the role"),
         ([{"messages": [{"from": "human"}]}], 'needs a "role"'),
     ],

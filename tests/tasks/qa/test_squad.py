@@ -1,6 +1,7 @@
 import gzip
 import json
 
+import duckdb
 import pytest
 
 from evenbatch.tasks import qa
@@ -44,6 +45,12 @@ def test_every_form_gives_the_same_questions(read, text, save):
         qa.Question("1", "Who?", CONTEXT, ("cats",), (6, 10)),
         qa.Question("b", "Why?", CONTEXT),
     ]
+
+
+def test_parquet_gives_the_questions_of_json_lines(read, tmp_path):
+    expected = read("\n".join(json.dumps(record | {"id": "a"}) for record in FLAT))
+    duckdb.read_json(str(tmp_path / "file")).write_parquet(str(tmp_path / "made"))
+    assert read((tmp_path / "made").read_bytes()) == expected
 
 
 @pytest.mark.parametrize(

@@ -1,11 +1,13 @@
 import gzip
 import json
 
+import duckdb
 import numpy as np
 import pytest
 import soundfile
 
 from evenbatch.tasks import speech
+from evenbatch.tasks.speech._internal import audio_of
 
 from support.synthetic_speech import tones
 
@@ -26,7 +28,7 @@ def read(folder, *records):
 def test_any_format_rate_and_channels_give_one_channel_at_the_rate(tmp_path, suffix, rate, channels):
     write(tmp_path / f"a.{suffix}", 2, rate, channels)
     (utterance,) = read(tmp_path, {"audio_filepath": f"a.{suffix}", "text": "", "offset": 0.5, "duration": 1})
-    samples = utterance._samples(16_000)
+    samples = audio_of(utterance, 16_000)
     assert (samples.shape, samples.dtype) == ((16_000,), np.float32)
     assert np.abs(np.fft.rfft(samples)).argmax() == 1000
     assert samples.std() == pytest.approx(0.3 / 2**0.5, rel=0.1)
@@ -43,7 +45,7 @@ def test_offsets_and_durations_cut_exactly_and_a_rounded_duration_cuts_nothing(t
     ]
     found = read(tmp_path, *({"audio_filepath": "a.wav", "text": "a"} | time for time in times))
     for utterance, expected in zip(found, [ramp, ramp, ramp[4000:], ramp[4000:12_000], ramp], strict=True):
-        assert np.array_equal(utterance._samples(16_000), expected)
+        assert np.array_equal(audio_of(utterance, 16_000), expected)
         assert utterance.duration == pytest.approx(len(expected) / 16_000, abs=0.01)
 
 
@@ -80,6 +82,17 @@ def test_a_bad_utterance_is_named_by_its_line(tmp_path, change, message):
     good = {"audio_filepath": "a.wav", "text": "a"}
     with pytest.raises(ValueError, match=f"m.json, line 2: .*{message}"):
         read(tmp_path, good, good | change)
+
+
+def test_csv_and_parquet_give_the_utterances_of_json_lines(tmp_path):
+    write(tmp_path / "a.wav")
+    read(tmp_path, {"audio_filepath": "a.wav", "text": "Oh, no", "offset": 0.25, "duration": 0.5})
+    duckdb.read_json(str(tmp_path / "m.json")).write_csv(str(tmp_path / "m.csv"))
+    duckdb.read_json(str(tmp_path / "m.json")).write_parquet(str(tmp_path / "m.parquet"))
+    found = speech.read_utterances([tmp_path / "m.csv", tmp_path / "m.parquet"])
+    assert [(one.path.name, one.text, one.offset, one.duration) for one in found] == [
+        ("a.wav", "Oh, no", 0.25, 0.5)
+    ] * 2
 
 
 def test_a_folder_of_all_three_layouts(tmp_path, caplog):

@@ -1,1 +1,1 @@
-"""Read users' files. `text` and `records` serve every reader, and the rest read sizes, from `sizes` on."""
+"""Read users' files. `text`, `records` and its formats `csv` and `parquet` serve all readers. `sizes/` reads sizes."""

@@ -33,6 +33,16 @@ def named(source: object) -> Iterator[None]:
 
 
 @contextmanager
+def placed(where: str) -> Iterator[None]:
+    """A `Fault` inside the block is given this place."""
+    try:
+        yield
+    except Fault as fault:
+        fault.where = where
+        raise
+
+
+@contextmanager
 def opened(path: Path) -> Iterator[Stream]:
     """A `Fault` inside the block becomes a `ValueError`."""
     try:

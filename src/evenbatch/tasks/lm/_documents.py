@@ -1,4 +1,4 @@
-"""Read text files and JSON Lines as passages of text, with the parts that are targets."""
+"""Read text files and records as passages of text, with the parts that are targets."""
 
 import io
 import re
@@ -8,8 +8,9 @@ from itertools import chain
 from pathlib import Path
 from typing import Any
 
-from evenbatch._support.reading.records import records_of
-from evenbatch._support.reading.text import BLOCK, Fault, blocks_of, checked_text, opened, shown, text_of
+from evenbatch._support.reading.parquet import is_parquet
+from evenbatch._support.reading.records import records_in
+from evenbatch._support.reading.text import BLOCK, Fault, checked_text, opened, placed, shown, text_of
 from evenbatch.tasks.lm._chat import Chat
 
 _PASSAGE = 1 << 15  # characters. The tokenizer needs some hundred bytes for each.
@@ -31,18 +32,14 @@ class Passage:
 def passages_in(path: Path, chat: Chat, column: str | None, separator: str | None) -> Iterator[Passage]:
     with opened(path) as stream:
         looks_like_json = re.match(rb'\W{0,8}\{\s*"\w+"\s*:', stream.peek(256))
-        text = text_of(stream)
-        if not (column or looks_like_json or _JSON_NAME.search(path.name)):
-            yield from _in_text(_chunks(text), separator)
+        if not (column or looks_like_json or _JSON_NAME.search(path.name) or is_parquet(stream)):
+            yield from _in_text(_chunks(text_of(stream)), separator)
             return
-        records, unit = records_of(blocks_of(text))
-        for number, record in records:
-            try:
+        for where, record in records_in(stream, [column or "text"]):
+            with placed(where):
                 for passage in _in_record(record, chat, column):
-                    checked_text(passage.text, number, unit)
+                    checked_text(passage.text, 0)
                     yield passage
-            except Fault as fault:
-                raise Fault(fault.problem, f"{unit} {number}") from None
 
 
 def _chunks(text: io.TextIOWrapper) -> Iterator[str]:

@@ -4,16 +4,15 @@ import logging
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
-from itertools import chain
 from pathlib import Path
 from typing import Any
 
-from evenbatch._support.reading.records import document_of, records_of
-from evenbatch._support.reading.text import Fault, blocks_of, checked_text, opened, shown, text_of
+from evenbatch._support.reading.records import records_in
+from evenbatch._support.reading.text import Fault, Stream, checked_text, opened, placed, shown
 from evenbatch._support.types import Source
 
 _log = logging.getLogger("evenbatch")
-_RECORD_ON_A_LINE = re.compile(r'\s*\{(?!.*"paragraphs"\s*:)(?!.*"data"\s*:\s*\[).*\}[ \t]*(\n|$)')
+_ONE_OBJECT = re.compile(r'\s*\{(?:.*"paragraphs"\s*:|.*"data"\s*:\s*\[|(?!.*\}[ \t]*(\n|$)))')  # not JSON Lines
 
 
 @dataclass(frozen=True, slots=True)
@@ -31,11 +30,9 @@ def read_questions(path: Source) -> list[Question]:
     """An answer whose offset is off moves to the nearest occurrence of its text. Moved and missing ones are logged."""
     questions, moved, lost = [], [], []
     with opened(Path(path)) as stream:
-        for where, record in _records(blocks_of(text_of(stream))):
-            try:
+        for where, record in _records(stream):
+            with placed(where):
                 question, offsets = _question(record, where)
-            except Fault as fault:
-                raise Fault(fault.problem, where) from None
             questions.append(question)
             moved += [question.id for given, found in offsets if found not in (None, given)]
             lost += [question.id for _, found in offsets if found is None]
@@ -54,23 +51,24 @@ def listed(ids: list[str]) -> str:
     return "id " + ", ".join(map(shown, ids[:20])) + ", and more" * (len(ids) > 20)
 
 
-def _records(blocks: Iterator[str]) -> Iterator[tuple[str, dict[str, Any]]]:
+def _records(stream: Stream) -> Iterator[tuple[str, dict[str, Any]]]:
+    for where, record in records_in(stream, ["question", "context"], _ONE_OBJECT):
+        if where:
+            yield from _asked_in(record, where)
+        else:
+            for number, article in enumerate(_list(_fields(record, None), "data", None), 1):
+                yield from _asked_in(article, f"article {number}")
+
+
+def _asked_in(record: Any, where: str) -> Iterator[tuple[str, dict[str, Any]]]:
     """Each question's place, and its fields together with its paragraph's."""
-    head = next(blocks, "")
-    blocks = chain([head], blocks)
-    if head.lstrip().startswith("{") and not _RECORD_ON_A_LINE.match(head):
-        records, unit = enumerate(_list(_fields(document_of(blocks), None), "data", None), 1), "article"
-    else:
-        records, unit = records_of(blocks)  # type: ignore[assignment]
-    for number, record in records:
-        fields = _fields(record, where := f"{unit} {number}")
-        if "paragraphs" not in fields:
-            yield where, fields
-            continue
-        for count, paragraph in enumerate(_list(fields, "paragraphs", where), 1):
-            shared = _fields(paragraph, inner := f"{where}, paragraph {count}")
-            for turn, asked in enumerate(_list(shared, "qas", inner), 1):
-                yield f"{inner}, question {turn}", {"context": shared.get("context"), **_fields(asked, inner)}
+    if "paragraphs" not in (fields := _fields(record, where)):
+        yield where, fields
+        return
+    for count, paragraph in enumerate(_list(fields, "paragraphs", where), 1):
+        shared = _fields(paragraph, inner := f"{where}, paragraph {count}")
+        for turn, asked in enumerate(_list(shared, "qas", inner), 1):
+            yield f"{inner}, question {turn}", {"context": shared.get("context"), **_fields(asked, inner)}
 
 
 def _question(fields: dict[str, Any], where: str) -> tuple[Question, list[tuple[int | None, int | None]]]:

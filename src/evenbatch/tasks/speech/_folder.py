@@ -4,18 +4,15 @@ import logging
 import os
 from collections.abc import Iterator
 from dataclasses import dataclass
-from itertools import islice
 from pathlib import Path
 
-from evenbatch._support.reading.dialect import Dialect
-from evenbatch._support.reading.numbers import bare
+from evenbatch._support.reading.csv import csv_records
 from evenbatch._support.reading.text import Fault, blocks_of, checked_text, lines_of, opened, text_of
 from evenbatch._support.types import Source
 from evenbatch.tasks.speech._audio import SUFFIXES, seconds_in
 from evenbatch.tasks.speech._manifest import Utterance, transcript_in, without, write_records
 
 _UNCHECKED = ("invalidated.tsv", "other.tsv")  # Common Voice's clips that listeners rejected, or have not heard
-_ABOVE_HEADER = 20  # lines
 _log = logging.getLogger("evenbatch")
 
 
@@ -107,15 +104,8 @@ def _listed_in(path: Path, tsv: str | None) -> Iterator[tuple[Path, str]]:
 
 
 def _rows_of_table(lines: Iterator[str]) -> Iterator[list[str]]:
-    """Each row's path and sentence. Common Voice uses tabs and no quoting, but a spreadsheet may have saved it."""
-    for number, line in enumerate(islice(lines, _ABOVE_HEADER), 1):
-        for dialect in (Dialect("\t", quoted='"' in line), Dialect(";", True), Dialect(",", True)):
-            names = [bare(name).casefold() for name in line.split(dialect.separator)]
-            if {"path", "sentence"} <= set(names):
-                columns = names.index("path"), names.index("sentence")
-                for at, row in dialect.rows(lines, number + 1):
-                    if "".join(row).strip():
-                        if len(row) <= max(columns):
-                            raise Fault("the row lacks its path or its sentence. Fill it in.", f"line {at}")
-                        yield [row[column].strip() for column in columns]
-                return
+    """Each row's path and sentence. A table with no such columns is not one of transcripts."""
+    for where, record in csv_records(lines, ["path", "sentence"], loose=True) or ():
+        if not {"path", "sentence"} <= record.keys():
+            raise Fault("the row lacks its path or its sentence. Fill it in.", where)
+        yield [record["path"].strip(), record["sentence"]]

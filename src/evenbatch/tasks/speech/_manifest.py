@@ -15,7 +15,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from evenbatch._support.files import whole_file
-from evenbatch._support.reading.records import records_of
+from evenbatch._support.reading.records import records_in
 from evenbatch._support.reading.text import Fault, blocks_of, checked_text, opened, shown, text_of
 from evenbatch._support.types import Source
 from evenbatch.tasks.speech._audio import samples_of, seconds_in
@@ -36,12 +36,13 @@ class Utterance:
     _to_the_end: bool = field(default=True, repr=False)
     _where: str = field(default="", repr=False)
 
-    def _samples(self, rate: int, start: float = 0, stop: float = math.inf) -> NDArray[np.float32]:
-        length = None if self._to_the_end and stop >= self.duration else min(stop, self.duration) - start
-        try:
-            return samples_of(self.path, rate, self.offset + start, length)
-        except ValueError as error:
-            raise ValueError(f"{self._where}{error}") from None
+
+def audio_of(utterance: Utterance, rate: int, start: float = 0, stop: float = math.inf) -> NDArray[np.float32]:
+    length = None if utterance._to_the_end and stop >= utterance.duration else min(stop, utterance.duration) - start
+    try:
+        return samples_of(utterance.path, rate, utterance.offset + start, length)
+    except ValueError as error:
+        raise ValueError(f"{utterance._where}{error}") from None
 
 
 def read_utterances(manifests: Source | Sequence[Source]) -> list[Utterance]:
@@ -55,7 +56,7 @@ def utterances_in(manifests: Source | Sequence[Source], trusting: bool) -> list[
     length_of = cache(seconds_in)
     for path in map(Path, [manifests] if isinstance(manifests, str | os.PathLike) else manifests):
         before = len(utterances)
-        for where, record in records_in(path):
+        for where, record in manifest_records(path):
             try:
                 utterances.append(_utterance(record, path.parent, f"{path}, {where}: ", length_of, trusting))
             except (Fault, ValueError, OSError) as error:
@@ -65,13 +66,12 @@ def utterances_in(manifests: Source | Sequence[Source], trusting: bool) -> list[
     return utterances
 
 
-def records_in(path: Path) -> Iterator[tuple[str, dict[str, Any]]]:
+def manifest_records(path: Path) -> Iterator[tuple[str, dict[str, Any]]]:
     with opened(path) as stream:
-        records, unit = records_of(blocks_of(text_of(stream)))
-        for number, record in records:
+        for where, record in records_in(stream, ["audio_filepath"]):
             if not isinstance(record, dict):
-                raise Fault('this is not an object. Give each utterance an "audio_filepath".', f"{unit} {number}")
-            yield f"{unit} {number}", record
+                raise Fault('this is not an object. Give each utterance an "audio_filepath".', where)
+            yield where, record
 
 
 def write_records(path: Path, records: Iterable[Mapping[str, Any]], ensure_ascii: bool = False) -> None:

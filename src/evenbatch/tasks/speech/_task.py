@@ -11,7 +11,7 @@ from torch.nn.functional import ctc_loss
 
 from evenbatch.tasks._pretrained import short_name
 from evenbatch.tasks.speech._alphabet import Alphabet
-from evenbatch.tasks.speech._manifest import Utterance, within, without
+from evenbatch.tasks.speech._manifest import Utterance, audio_of, within, without
 from evenbatch.tasks.speech._model import Acoustics
 from evenbatch.training import Task
 from evenbatch.training._internal import digest_of, known_cost, mean_loss
@@ -61,7 +61,7 @@ class SpeechTask(Task):
         self.cost = known_cost(model, self._acoustics.frame_rate)
 
     def batch(self, indices: list[int], rng: np.random.Generator | None) -> _Batch:
-        inputs = [self._acoustics.inputs(self.utterances[index]._samples(self._acoustics.rate)) for index in indices]
+        inputs = [self._acoustics.inputs(audio_of(self.utterances[index], self._acoustics.rate)) for index in indices]
         return inputs, [torch.from_numpy(self._labels[index]).long() for index in indices]
 
     def loss(self, batch: _Batch) -> tuple[Tensor, int]:

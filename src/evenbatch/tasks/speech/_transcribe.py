@@ -18,7 +18,7 @@ from evenbatch._support.types import Source
 from evenbatch.tasks import _defaults
 from evenbatch.tasks.speech._alphabet import Alphabet
 from evenbatch.tasks.speech._audio import seconds_in
-from evenbatch.tasks.speech._manifest import Utterance
+from evenbatch.tasks.speech._manifest import Utterance, audio_of
 from evenbatch.tasks.speech._model import Acoustics
 from evenbatch.training import Task
 from evenbatch.training._internal import known_cost, predictions
@@ -50,7 +50,7 @@ class TranscriptionTask(Task):
 
     def batch(self, indices: list[int], rng: np.random.Generator | None) -> list[Tensor]:
         return [
-            self._acoustics.inputs(self.utterances[at]._samples(self._acoustics.rate, start, stop))
+            self._acoustics.inputs(audio_of(self.utterances[at], self._acoustics.rate, start, stop))
             for at, start, stop, _ in (self._windows[index] for index in indices)
         ]
 

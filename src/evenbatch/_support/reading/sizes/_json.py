@@ -6,9 +6,9 @@ from collections.abc import Iterator
 from itertools import chain, islice
 from typing import Any
 
-from evenbatch._support.reading.numbers import Numbers, is_number, not_a_size
-from evenbatch._support.reading.records import records_of
-from evenbatch._support.reading.table import Choice, Table, words
+from evenbatch._support.reading.records import json_records
+from evenbatch._support.reading.sizes._numbers import Numbers, is_number, not_a_size
+from evenbatch._support.reading.sizes._table import Choice, Table, words
 from evenbatch._support.reading.text import Fault
 
 _HEAD = 200
@@ -16,7 +16,7 @@ _CHUNK = 1 << 14
 
 
 def read_json(blocks: Iterator[str], choice: Choice) -> Table:
-    records, unit = records_of(blocks)
+    records, unit = json_records(blocks)
     head = list(islice(records, _HEAD))
     keys = _keys([record for _, record in head if isinstance(record, dict)], choice)
     columns, places = [Numbers(unit, typed=True) for _ in keys], array("q")

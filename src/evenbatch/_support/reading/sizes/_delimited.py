@@ -1,16 +1,16 @@
 """Read a list of numbers, CSV, TSV or a Kaldi table."""
 
-import csv
 import re
 from array import array
 from collections.abc import Iterator
 from itertools import islice
 from pathlib import Path
 
-from evenbatch._support.reading.dialect import Shape, shape_of
-from evenbatch._support.reading.numbers import Numbers, is_number
-from evenbatch._support.reading.table import Choice, Table
-from evenbatch._support.reading.text import LONGEST_LINE, Fault
+from evenbatch._support.reading.csv import long_cells, too_wide
+from evenbatch._support.reading.sizes._numbers import Numbers, is_number
+from evenbatch._support.reading.sizes._shape import Shape, shape_of
+from evenbatch._support.reading.sizes._table import Choice, Table
+from evenbatch._support.reading.text import Fault
 
 _KALDI = re.compile(r"(.*[._-])?(utt2dur|utt2num_frames|reco2dur)(\.txt)?(\.gz)?", re.IGNORECASE)
 _TOTAL = re.compile(r"\W*(grand |sub)?(total|sum)s?\W*", re.IGNORECASE)
@@ -20,8 +20,7 @@ _CHUNK = 1 << 14
 
 def read_delimited(head: str, lines: Iterator[str], path: Path, choice: Choice) -> Table:
     """Read `lines`, whose text starts with `head`."""
-    usual_limit = csv.field_size_limit(LONGEST_LINE)
-    try:
+    with long_cells():
         kaldi = bool(_KALDI.fullmatch(path.name))
         shape = shape_of(head, choice.column, kaldi)
         lines = islice(lines, shape.first_line - 1, None)
@@ -38,8 +37,6 @@ def read_delimited(head: str, lines: Iterator[str], path: Path, choice: Choice) 
                 return _read(((line, [cell]) for cell in cells), Shape(shape.dialect, ["1"], False, [0], 1, 1), [0])
         hint = _COMMAS if shape.dialect.separator == "," and not shape.headed else ""
         return _read(rows, shape, choice.among(shape.names, shape.numeric, 1 if kaldi else None, hint))
-    finally:
-        csv.field_size_limit(usual_limit)
 
 
 def _read(rows: Iterator[tuple[int, list[str]]], shape: Shape, chosen: list[int]) -> Table:
@@ -55,11 +52,7 @@ def _read(rows: Iterator[tuple[int, list[str]]], shape: Shape, chosen: list[int]
                 if not "".join(row).strip() and not (width == 1 and row == [""]):
                     continue
                 if "".join(row[width:]).strip():
-                    raise Fault(
-                        f"the row has {len(row)} cells, and the table {width}. Put a cell that holds the separator in "
-                        f"quotation marks, or give each sample a line.{_COMMAS * (shape.dialect.separator == ',')}",
-                        f"line {line}",
-                    )
+                    raise too_wide(row, width, line, _COMMAS * (shape.dialect.separator == ","))
                 row += [""] * (width - len(row))
             sizes.append(row[first])
             counts.append(row[last])

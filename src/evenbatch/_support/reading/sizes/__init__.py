@@ -14,10 +14,11 @@ from numpy.typing import NDArray
 
 from evenbatch._support.checks import MOST_SAMPLES, checked_sizes
 from evenbatch._support.errors import SampleError
-from evenbatch._support.reading.binary import read_npy, read_parquet
-from evenbatch._support.reading.delimited import read_delimited
-from evenbatch._support.reading.json import read_json
-from evenbatch._support.reading.table import Choice, Table
+from evenbatch._support.reading.parquet import is_parquet
+from evenbatch._support.reading.sizes._binary import read_npy, read_parquet
+from evenbatch._support.reading.sizes._delimited import read_delimited
+from evenbatch._support.reading.sizes._json import read_json
+from evenbatch._support.reading.sizes._table import Choice, Table
 from evenbatch._support.reading.text import Fault, Stream, blocks_of, lines_of, opened, text_of
 from evenbatch._support.types import Ints
 
@@ -44,11 +45,10 @@ def read_file(path: Path, column: str | None, counts: str | None) -> SizesFile:
 
 
 def _table(stream: Stream, path: Path, choice: Choice) -> Table:
-    start = stream.peek(8)[:8]
-    if start.startswith(b"\x93NUMPY"):
+    if stream.peek(6).startswith(b"\x93NUMPY"):
         return read_npy(stream, choice)
-    if start.startswith(b"PAR1\x15"):
-        return read_parquet(stream, path, choice)
+    if is_parquet(stream):
+        return read_parquet(stream, choice)
 
     blocks = blocks_of(text_of(stream))
     head = next(blocks, "")

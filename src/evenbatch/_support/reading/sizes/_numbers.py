@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from evenbatch._support.reading.csv import bare
 from evenbatch._support.reading.text import Fault, shown
 from evenbatch._support.types import Floats
 
@@ -13,10 +14,6 @@ _DECIMAL_COMMA = re.compile(r"[-+]?\d+,\d+([eE][-+]?\d+)?")
 _COULD_BE_THOUSANDS = re.compile(r"[-+]?[1-9]\d{0,2},\d{3}")
 _NO_THOUSANDS_POINT = re.compile(r"\.(?!\d{3}\b)|\b0\.|\d{4}")
 _GROUPED = re.compile(r"\d{1,3}([,.' \u00a0\u202f]\d{3})+([,.]\d+)?")
-
-
-def bare(cell: str) -> str:
-    return cell.strip().strip('"').strip()
 
 
 def is_number(cell: str) -> bool:
