@@ -63,3 +63,9 @@ def test_an_empty_scan_has_no_boxes(cli, made, tmp_path):
 )
 def test_a_mistake_gets_one_message(cli, made, arguments, words):
     assert words in cli("lidar", *arguments, *made).status
+
+
+def test_a_scan_over_the_budget_names_a_flag_that_works(cli, made):
+    train = "lidar", "train", "kitti", *made, "--out", "run", "--budget", 10, "--json"
+    assert "--oversize alone" in cli(*train).status
+    assert cli(*train, "--oversize", "alone").result["steps"] == 4

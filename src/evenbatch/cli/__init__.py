@@ -10,8 +10,9 @@ from typing import Annotated
 import typer
 
 import evenbatch
+from evenbatch._support.errors import OversizeError
 from evenbatch.cli import _demo, _lidar, _lm, _plan, _qa, _speech
-from evenbatch.cli._common import is_first_rank
+from evenbatch.cli._common import OVERSIZE, is_first_rank
 
 __all__ = ["main"]
 
@@ -68,6 +69,8 @@ def main() -> None:
 
 def _message(error: Exception) -> str | None:
     """What to tell the user, or None for a fault of ours."""
+    if isinstance(error, OversizeError):
+        return f"Sample {error.sample + 1}: {error.problem} {OVERSIZE}"
     if isinstance(error, OSError):
         return f"{error.filename}: {error.strerror}. Check the path." if error.filename else str(error)
     if isinstance(error, MemoryError):

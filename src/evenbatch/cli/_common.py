@@ -7,6 +7,8 @@ from collections.abc import Mapping
 from dataclasses import fields
 from typing import Any
 
+OVERSIZE = "Raise --budget, or pass --oversize drop or --oversize alone."
+
 
 def is_first_rank() -> bool:
     return os.environ.get("RANK", "0") == "0"

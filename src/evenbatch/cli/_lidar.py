@@ -98,6 +98,7 @@ def train(
     budget: _Budget = defaults.PILLARS,
     max_samples: options.MaxSamplesOption = defaults.SCANS,
     accumulate: options.AccumulateOption = 1,
+    oversize: options.OversizeOption = options.Oversize.error,
     epochs: options.EpochsOption = None,
     steps: options.StepsOption = None,
     lr: options.LrOption = 3e-3,

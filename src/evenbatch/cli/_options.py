@@ -32,6 +32,9 @@ LayoutOption = Annotated[
 RanksOption = Annotated[int, typer.Option(metavar="R", help="Data-parallel ranks.")]
 AccumulateOption = Annotated[int, typer.Option(metavar="N", help="Batches that a rank runs in each step.")]
 MaxSamplesOption = Annotated[int | None, typer.Option(metavar="N", help="The most samples in a batch.")]
+OversizeOption = Annotated[
+    Oversize, typer.Option(case_sensitive=False, help="What becomes of a sample over the budget.")
+]
 SeedOption = Annotated[int, typer.Option(metavar="N", help="Picks the shuffle.")]
 HtmlOption = Annotated[Path | None, typer.Option(metavar="OUT", help="Also write the report as one page.")]
 JsonOption = Annotated[bool, typer.Option("--json", help="Print the result as one JSON object.")]

@@ -8,7 +8,7 @@ import typer
 from evenbatch._support.errors import OversizeError
 from evenbatch._support.reading.sizes import read_file
 from evenbatch.cli import _options as options
-from evenbatch.cli._common import report
+from evenbatch.cli._common import OVERSIZE, report
 from evenbatch.cli._show import progress, show
 from evenbatch.planning import Cost
 
@@ -37,9 +37,7 @@ def plan(
         int, typer.Option(metavar="N", help="Round a padded length, or a packed row, up to this.")
     ] = 1,
     quadratic: Annotated[float, typer.Option(metavar="Q", help="A sample of size s costs s + Q·s².")] = 0,
-    oversize: Annotated[
-        options.Oversize, typer.Option(case_sensitive=False, help="What becomes of a sample over the budget.")
-    ] = options.Oversize.error,
+    oversize: options.OversizeOption = options.Oversize.error,
     html: options.HtmlOption = None,
     as_json: options.JsonOption = False,
 ) -> None:
@@ -65,7 +63,6 @@ def plan(
             oversize=oversize.value,
         )
     except OversizeError as error:
-        remedy = "Raise --budget, or pass --oversize drop or --oversize alone."
-        raise ValueError(f"{read.where(error.sample)}: {error.problem} {remedy}") from None
+        raise ValueError(f"{read.where(error.sample)}: {error.problem} {OVERSIZE}") from None
     if as_json:
         report(result, as_json)

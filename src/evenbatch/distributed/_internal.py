@@ -1,5 +1,3 @@
 """What other layers need of this package, and users do not."""
 
 from evenbatch.distributed._collectives import gathered, rank_and_ranks, summed, together
-
-__all__ = ["gathered", "rank_and_ranks", "summed", "together"]

@@ -6,5 +6,3 @@ from evenbatch.planning._options import Options, options_among
 from evenbatch.planning._planner import plan_epoch
 from evenbatch.planning._problem import Problem, problem_of
 from evenbatch.planning._stats import usage
-
-__all__ = ["Dimension", "Options", "Problem", "destinations", "options_among", "plan_epoch", "problem_of", "usage"]

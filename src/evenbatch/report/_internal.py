@@ -4,5 +4,3 @@ from evenbatch.report import _summary as summary
 from evenbatch.report._compare import Comparison, compare
 from evenbatch.report._page import page
 from evenbatch.report._templates import rendered
-
-__all__ = ["Comparison", "compare", "page", "rendered", "summary"]

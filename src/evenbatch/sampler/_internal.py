@@ -2,5 +2,3 @@
 
 from evenbatch.sampler._batch_sampler import check_ranks_agree, sample_count, samples_in, sizes_hash
 from evenbatch.sampler._ranks import find_place
-
-__all__ = ["check_ranks_agree", "find_place", "sample_count", "samples_in", "sizes_hash"]

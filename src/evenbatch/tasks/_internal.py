@@ -1,5 +1,3 @@
 """What other layers need of the tasks as a whole. It loads without PyTorch."""
 
 from evenbatch.tasks import _defaults as defaults
-
-__all__ = ["defaults"]

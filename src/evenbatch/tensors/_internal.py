@@ -2,5 +2,3 @@
 
 from evenbatch.tensors._attention import ATTENTION, is_installed, padding_position, register_attention
 from evenbatch.tensors._collate import IGNORED
-
-__all__ = ["ATTENTION", "IGNORED", "is_installed", "padding_position", "register_attention"]

@@ -6,15 +6,3 @@ from evenbatch.training._evaluate import predictions
 from evenbatch.training._progress import progress
 from evenbatch.training._run import SETTINGS
 from evenbatch.training._task import digest_of, mean_loss
-
-__all__ = [
-    "SETTINGS",
-    "accelerator_on",
-    "default_cost",
-    "digest_of",
-    "is_causal",
-    "known_cost",
-    "mean_loss",
-    "predictions",
-    "progress",
-]

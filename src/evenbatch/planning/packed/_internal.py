@@ -1,5 +1,3 @@
 """What the planner needs of this layout."""
 
 from evenbatch.planning.packed._layout import PackedLayout
-
-__all__ = ["PackedLayout"]

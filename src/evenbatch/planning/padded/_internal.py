@@ -1,5 +1,3 @@
 """What the planner needs of this layout."""
 
 from evenbatch.planning.padded._layout import PaddedLayout
-
-__all__ = ["PaddedLayout"]

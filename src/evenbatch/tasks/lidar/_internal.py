@@ -8,23 +8,3 @@ from evenbatch.tasks.lidar.data._internal import finite_points, padded, pillars_
 from evenbatch.tasks.lidar.kitti._internal import frames_to_test
 from evenbatch.tasks.lidar.model._internal import PointPillars
 from evenbatch.tasks.lidar.onnx._internal import INPUTS, OUTPUTS, Exported, Session
-
-__all__ = [
-    "INPUTS",
-    "OUTPUTS",
-    "Exported",
-    "PointPillars",
-    "Section",
-    "Session",
-    "boxes_in",
-    "check_same_model",
-    "evaluate_detector",
-    "finite_points",
-    "frames_to_test",
-    "load_weights",
-    "padded",
-    "page",
-    "pillars_of",
-    "read_document",
-    "unpadded",
-]

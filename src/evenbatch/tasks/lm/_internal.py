@@ -2,5 +2,3 @@
 
 from evenbatch.tasks.lm._race import race
 from evenbatch.tasks.lm._task import usual_context
-
-__all__ = ["race", "usual_context"]

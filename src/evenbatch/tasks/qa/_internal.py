@@ -3,5 +3,3 @@
 from evenbatch.tasks._pretrained import load, load_model
 from evenbatch.tasks.qa._task import labelled
 from evenbatch.tasks.qa._windows import LONGEST, Encoded, Window
-
-__all__ = ["LONGEST", "Encoded", "Window", "labelled", "load", "load_model"]

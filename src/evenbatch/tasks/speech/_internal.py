@@ -3,15 +3,3 @@
 from evenbatch.tasks.speech._characters import normalised, tokenized
 from evenbatch.tasks.speech._manifest import audio_of, manifest_records, utterances_in, within, without, write_records
 from evenbatch.tasks.speech._semi_sorted import semi_sorted
-
-__all__ = [
-    "audio_of",
-    "manifest_records",
-    "normalised",
-    "semi_sorted",
-    "tokenized",
-    "utterances_in",
-    "within",
-    "without",
-    "write_records",
-]

@@ -12,24 +12,3 @@ from evenbatch.tasks.lidar.config._config import (
 from evenbatch.tasks.lidar.config._documents import read_document
 from evenbatch.tasks.lidar.config._pipeline import Augmentation, Reading, augmentation_of, dataset_of, refusal
 from evenbatch.tasks.lidar.config._section import Section, kind_of
-
-__all__ = [
-    "Anchors",
-    "Architecture",
-    "Augmentation",
-    "Config",
-    "Encoder",
-    "Matcher",
-    "Norm",
-    "Objective",
-    "Reading",
-    "Section",
-    "augmentation_of",
-    "check_same_model",
-    "dataset_of",
-    "kind_of",
-    "read_config",
-    "read_document",
-    "refusal",
-    "stored_config",
-]

@@ -13,28 +13,3 @@ from evenbatch.tasks.lidar.data._scans import (
     log_left_out,
     read_scan,
 )
-
-__all__ = [
-    "CROWDED_OUT",
-    "NOT_FINITE",
-    "Detections",
-    "Pillars",
-    "Points",
-    "Scan",
-    "augmented",
-    "finite_points",
-    "intersections",
-    "joined",
-    "log_left_out",
-    "padded",
-    "pillars_of",
-    "plain_values",
-    "read_checkpoint",
-    "read_scan",
-    "scans_in",
-    "sort",
-    "suppress",
-    "unpadded",
-    "voxelize",
-    "wrapped",
-]

@@ -5,18 +5,3 @@ from evenbatch.tasks.lidar.kitti._files import Frame, Objects, frames_to_test, l
 from evenbatch.tasks.lidar.kitti._results import check_result_folder, score_results, write_objects
 from evenbatch.tasks.lidar.kitti._scans import Scans
 from evenbatch.tasks.lidar.kitti._score import scored
-
-__all__ = [
-    "Camera",
-    "Frame",
-    "Objects",
-    "Scans",
-    "check_result_folder",
-    "frames_to_test",
-    "labels_of",
-    "one_word",
-    "read_frames",
-    "score_results",
-    "scored",
-    "write_objects",
-]

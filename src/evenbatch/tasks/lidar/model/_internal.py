@@ -4,5 +4,3 @@ from evenbatch.tasks.lidar.model._anchors import Head, head_of, selected
 from evenbatch.tasks.lidar.model._encoder import affine
 from evenbatch.tasks.lidar.model._network import PointPillars, scan_cost
 from evenbatch.tasks.lidar.model._targets import Targets, loss_of, targets_of
-
-__all__ = ["Head", "PointPillars", "Targets", "affine", "head_of", "loss_of", "scan_cost", "selected", "targets_of"]

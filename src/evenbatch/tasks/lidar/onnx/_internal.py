@@ -2,5 +2,3 @@
 
 from evenbatch.tasks.lidar.onnx._export import export
 from evenbatch.tasks.lidar.onnx._runtime import INPUTS, OUTPUTS, Exported, Model, Session
-
-__all__ = ["INPUTS", "OUTPUTS", "Exported", "Model", "Session", "export"]
