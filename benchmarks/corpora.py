@@ -7,6 +7,8 @@ from pathlib import Path
 
 import numpy as np
 
+import evenbatch as eb
+
 DURATIONS = ("librispeech_100", "commonvoice_en", "aishell1", "ami_turns")
 PADDED = (*DURATIONS, "squad_bert384")
 # The list, the budget, the ranks and the quadratic cost.
@@ -17,6 +19,27 @@ PACKED = (
     ("squad_bert384", 4096, 8, 1 / 4608),
     ("wikipedia_1m", 8192, 8, 1 / 4608),
 )
+LONG_COST = eb.Cost(quadratic=1 / 24576)
+# A list or the cap of made-up rollouts, then the samples, the budget and the ranks.
+ONE_STEP = (
+    ("openchat", 512, 8192, 8),
+    ("openchat", 4096, 8192, 64),
+    (16_384, 512, 20_480, 8),
+    (16_384, 2048, 20_480, 64),
+    (8192, 8192, 32_768, 256),
+)
+
+
+def long_tail(mu, sigma, cap):
+    return np.clip(np.random.default_rng(0).lognormal(mu, sigma, 200_000), 16, cap).astype(int)
+
+
+def step_sizes(name, samples):
+    """A rollout is a prompt of 60 to 400 tokens, and an answer that is cut at the cap."""
+    if isinstance(name, str):
+        return load(name)[:samples]
+    rng = np.random.default_rng(0)
+    return rng.integers(60, 401, samples) + np.minimum(rng.lognormal(np.log(name / 5), 1, samples), name).astype(int)
 
 
 def folder():

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from evenbatch.planning import _cost, _planner
+from evenbatch.planning import _cost, _one_step, _planner
 from evenbatch.sampler import _batch_sampler
 from evenbatch.tensors import _collate
 
@@ -20,7 +20,7 @@ def test_a_pages_python_runs_and_its_links_lead_somewhere(page, tmp_path, monkey
     assert [link for link in re.findall(r"]\(([\w./-]+)[#)]", text) if not (page.parent / link).exists()] == []
 
 
-@pytest.mark.parametrize("module", [_batch_sampler, _collate, _cost, _planner])
+@pytest.mark.parametrize("module", [_batch_sampler, _collate, _cost, _one_step, _planner])
 def test_docstring_examples_give_what_they_show(module):
     failed, tried = doctest.testmod(module)
     assert failed == 0 < tried

@@ -14,7 +14,10 @@ def test_the_own_loop_learns_and_resumes(tmp_path):
     assert losses[-1] < losses[0] / 2
     saved = torch.load(checkpoint, weights_only=True)
     nothing = {"served": "A" * 34 + "==", "next": "", "taken": 0, "step": 0}  # wind back to the start of the last epoch
-    torch.save(saved | {"sampler": saved["sampler"] | nothing}, checkpoint)
+    torch.save(
+        saved | {"sampler": {key: value for key, value in saved["sampler"].items() if key != "checksum"} | nothing},
+        checkpoint,
+    )
     resumed = on_ranks(2, script, EXAMPLES / "own_loop.py", checkpoint)[0].splitlines()
     assert len(resumed) == len(losses) / 2
     assert float(resumed[0].split()[-1]) < losses[0] / 2

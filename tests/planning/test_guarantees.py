@@ -7,7 +7,7 @@ from itertools import permutations
 import numba
 import numpy as np
 import pytest
-from measures import pairs_again, steps_of, unfairness
+from measures import pairs_again, steps_of
 
 import evenbatch as eb
 
@@ -30,6 +30,7 @@ def test_every_plan_is_whole_within_budget_and_as_long_in_any_epoch(layout, shap
         check(plan, sizes, budget, **options)
         for seed in range(3):
             assert len(eb.plan(sizes, budget, **options | {"seed": seed, "epoch": 7 + seed})) == len(plan)
+        assert len(eb.plan(sizes, budget, **options | {"fair": not options["fair"]})) == len(plan)
         merged = options | {"ranks": 1, "accumulate": plan.slots}
         assert batches_of(eb.plan(sizes, budget, **merged)) == batches_of(plan)
 
@@ -49,7 +50,9 @@ def test_a_large_plan_is_whole_and_the_same_on_any_number_of_threads(layout, dty
     occupied = np.add.reduceat(held, starts) if layout == "packed" else np.maximum.reduceat(held, starts) * counts
     assert counts.min() > 0
     assert occupied.max() <= 4096
-    assert first.stats().step_efficiency > 0.98
+    level = eb.plan(sizes, 4096, layout=layout, ranks=8, fair=False).stats().step_efficiency
+    assert level > 0.98
+    assert first.stats().step_efficiency >= level - 0.03
 
 
 def test_global_random_state_is_neither_read_nor_changed(layout):
@@ -88,11 +91,6 @@ def test_batch_mates_change_with_the_epoch_and_the_seed(layout):
 def test_seed_and_epoch_are_not_added(layout):
     one, other = (eb.plan(lengths(500), 2000, layout=layout, seed=seed, epoch=1 - seed) for seed in (0, 1))
     assert batches_of(one) != batches_of(other)
-
-
-def test_only_a_packed_step_is_a_fair_draw(layout):
-    sizes = lengths(50_000)
-    assert (unfairness(steps_of(eb.plan(sizes, 4096, layout=layout, ranks=8)), sizes) < 2) == (layout == "packed")
 
 
 def test_the_short_tail_is_spread_out(layout):

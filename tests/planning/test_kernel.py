@@ -64,3 +64,21 @@ def test_an_edited_helper_is_compiled_again(tmp_path):
         return python("-B", "-c", script, cwd=tmp_path).stdout.strip()
 
     assert [printed(1), printed(1), printed(2)] == ["2 0", "2 1", "3 0"]
+
+
+def test_a_damaged_cache_is_replaced(tmp_path):
+    def start():
+        return python("-c", SCRIPT, env=os.environ | {"NUMBA_CACHE_DIR": str(tmp_path)}).stdout.strip().split("|")
+
+    start()
+    for number, path in enumerate(sorted(path for path in tmp_path.rglob("*") if path.is_file())):
+        stored = path.read_bytes()
+        path.write_bytes([stored[:100], stored[:900] + bytes(64) + stored[964:], b""][number % 3])
+    assert [start(), start()] == [[EXPECTED, eb.__file__, "0"], [EXPECTED, eb.__file__, "1"]]
+
+
+def test_a_full_disk_does_not_stop_a_plan(tmp_path):
+    full = "import resource\nresource.setrlimit(resource.RLIMIT_FSIZE, (4096, 4096))\n"
+    done = python("-B", "-c", full + SCRIPT, env=os.environ | {"NUMBA_CACHE_DIR": str(tmp_path)})
+    assert done.stdout.startswith(EXPECTED)
+    assert [path for path in tmp_path.rglob("*") if path.is_file()] == []

@@ -59,7 +59,7 @@ def test_more_jitter_gives_more_varied_batches_and_more_padding():
 @pytest.mark.parametrize("layout", ["padded", "packed"])
 def test_steps_are_level_in_the_cost_that_was_given(layout):
     cost = eb.Cost(per_sample=100, quadratic=1 / 100)
-    plan = eb.plan(SIZES, 4096, layout=layout, ranks=8, cost=cost)
+    plan = eb.plan(SIZES, 4096, layout=layout, ranks=8, cost=cost, fair=False)
     check(plan, SIZES, 4096, layout=layout, ranks=8, cost=cost)
     assert plan.stats().step_efficiency > 0.97
 
@@ -82,9 +82,9 @@ def test_two_correlated_dimensions_beat_grouping_on_either(ranks):
         paid = np.array([len(batch) * relative[batch].max(axis=0).sum() for batch in batches_of(plan)])
         return relative.sum() / (ranks * paid.reshape(-1, ranks).max(axis=1).sum())
 
-    both = eb.plan(sizes, budget, ranks=ranks)
+    both = eb.plan(sizes, budget, ranks=ranks, fair=False)
     check(both, sizes, budget, ranks=ranks)
-    alone = [efficiency(eb.plan(sizes[:, axis], budget[axis], ranks=ranks)) for axis in (0, 1)]
+    alone = [efficiency(eb.plan(sizes[:, axis], budget[axis], ranks=ranks, fair=False)) for axis in (0, 1)]
     assert efficiency(both) > max(alone) + 0.1
 
 
@@ -121,6 +121,12 @@ def test_any_unit_works(layout, scale):
         ([1, 2, float("inf")], {}, ValueError, r"sizes\[2\]: the size is inf"),
         ([1, -2, -3], {}, ValueError, r"sizes\[1\]: the size is -2"),
         ([1, 10**30], {}, ValueError, r"sizes\[1\].*from 0 to 1e\+15"),
+        ([1, 10**400], {}, ValueError, r"sizes\[1\]: the size is 1.000e\+400.*from 0 to 1e\+15"),
+        (range(2**31), {}, ValueError, "limit of 2,147,483,647 samples"),
+        (range(10**30), {}, ValueError, "limit of 2,147,483,647 samples"),
+        ([1], {"budget": 10**400}, ValueError, r"budget is 1.000e\+400"),
+        ([1], {"multiple_of": 10**400}, ValueError, r"multiple_of is 1.000e\+400"),
+        ([1], {"fair": "yes"}, TypeError, "fair is 'yes'"),
         ([1, 11, 12], {}, ValueError, r'sizes\[1\].*over the budget of 10.*largest needs 12.*oversize="drop"'),
         ([1, 9], {"multiple_of": 4}, ValueError, r"sizes\[1\].*multiple of 4.*needs 12"),
         ([[1, 2], [3, 40]], {"budget": [10, 10]}, ValueError, r"sizes\[1\].*in dimension 1"),
@@ -157,7 +163,7 @@ def test_a_bad_argument_is_named(sizes, options, error, message):
         eb.plan(sizes, **{"budget": 10} | options)
 
 
-@pytest.mark.parametrize("value", [-1, float("nan"), float("inf")])
+@pytest.mark.parametrize("value", [-1, float("nan"), float("inf"), 10**400])
 def test_a_bad_cost_is_named(value):
     with pytest.raises(ValueError, match="quadratic"):
         eb.Cost(quadratic=value)

@@ -14,14 +14,27 @@ LHOTSE_STEPS = {"librispeech_100": 117, "commonvoice_en": 115, "aishell1": 84, "
 
 @pytest.mark.parametrize("name", corpora.PADDED)
 @pytest.mark.parametrize(("ranks", "least"), [(8, 0.985), (64, 0.98)])
-def test_padded_plans_are_efficient_short_and_varied(real, name, ranks, least):
+def test_the_most_level_padded_plans_are_efficient_short_and_varied(real, name, ranks, least):
     sizes = real(name)
-    first, second = (steps_of(eb.plan(sizes, 32 * sizes.mean(), ranks=ranks, epoch=epoch)) for epoch in (0, 1))
+    first, second = (
+        steps_of(eb.plan(sizes, 32 * sizes.mean(), ranks=ranks, epoch=epoch, fair=False)) for epoch in (0, 1)
+    )
     assert min(step_efficiency(steps, sizes, "padded") for steps in (first, second)) >= least
     if ranks == 8 and name in LHOTSE_STEPS:
         assert len(first) <= LHOTSE_STEPS[name]
     if name != "ami_turns":  # its many short turns make batches that hold most of a size class
         assert pairs_again(first, second, len(sizes)) <= 0.25
+
+
+@pytest.mark.parametrize("name", corpora.PADDED)
+@pytest.mark.parametrize(("ranks", "least", "most"), [(8, 0.975, 5), (64, 0.97, 2)])
+def test_default_padded_plans_are_fair_and_efficient(real, name, ranks, least, most):
+    sizes = real(name)
+    level, steps = (steps_of(eb.plan(sizes, 32 * sizes.mean(), ranks=ranks, fair=fair)) for fair in (False, None))
+    if name == "ami_turns":  # a batch of its long turns is far from full, so fairness costs more
+        least, most = 0.96, 0.75 * unfairness(level, sizes)
+    assert step_efficiency(steps, sizes, "padded") >= least
+    assert unfairness(steps, sizes) <= most
 
 
 @pytest.mark.parametrize(("name", "budget", "ranks", "quadratic"), corpora.PACKED)
@@ -32,7 +45,7 @@ def test_packed_plans_are_efficient_short_varied_and_fair(real, name, budget, ra
     assert pairs_again(first, second, len(sizes)) <= 0.05
     for steps in (first, second):
         assert step_efficiency(steps, sizes, "packed", quadratic) >= 0.99
-        assert len(sizes) < 16 * len(steps) * ranks or unfairness(steps, sizes) <= 2
+        assert unfairness(steps, sizes) <= 2
 
 
 @pytest.mark.parametrize("layout", ["padded", "packed"])

@@ -145,13 +145,29 @@ def test_a_bad_state_is_refused_and_the_position_kept(change, message):
     assert sampler.state_dict() == state
 
 
+def test_one_changed_character_is_refused_or_changes_nothing():
+    _, first = run(SIZES, 200, None, 20, ranks=1)
+    rest, state = run(SIZES, 300, first, None, ranks=1)[0][7:], run(SIZES, 300, first, 7, ranks=1)[1]
+    text, refused = json.dumps(state), 0
+    sampler = eb.BatchSampler(SIZES, 300)
+    for at, letter in enumerate(text):
+        if letter.isalnum():
+            try:
+                sampler.load_state_dict(json.loads(text[:at] + ("2" if letter != "2" else "3") + text[at + 1 :]))
+            except ValueError:
+                refused += 1
+            else:  # only the checksum's own name can be changed
+                assert [[batch] for batch in sampler] == rest
+    assert refused == sum(map(str.isalnum, text)) - len("checksum")
+
+
 def test_a_rest_that_cannot_fill_its_slots_names_the_remedy():
     sampler = eb.BatchSampler(SIZES, 200)
     with pytest.raises(ValueError, match=r'rest of epoch 0.*empty="filler"'):
         eb.BatchSampler(SIZES, 900, rank=0, ranks=32).load_state_dict(sampler.state_dict(consumed=len(sampler) - 1))
 
 
-@pytest.mark.parametrize("name", ["mid-epoch", "replanned"])
+@pytest.mark.parametrize("name", ["mid-epoch", "replanned", "checksum"])
 @pytest.mark.parametrize(("budget", "ranks"), [(200, 2), (333, 5)])
 def test_a_stored_state_of_format_1_resumes(name, budget, ranks):
     stored = json.loads((FIXTURES / f"state-1-{name}.json").read_text())

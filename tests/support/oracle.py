@@ -1,6 +1,7 @@
 """What a plan must satisfy, recomputed from the definitions in plain Python."""
 
 import math
+import statistics
 
 import numpy as np
 import pytest
@@ -71,8 +72,23 @@ def check(plan, sizes, budget, **options):
     fill = tuple(limit and total / (max(len(batches), 1) * limit) for total, limit in zip(totals, budgets, strict=True))
     assert stats.fill == (pytest.approx(fill[0] if flat else fill) if any(budgets) else None)
     prices = [sum(paid(batch, axis) for axis in axes) for batch in batches]
-    time = slots * sum(max(prices[start : start + slots]) for start in range(0, len(prices), slots))
+    ranks = options.get("ranks", 1)
+    time = ranks * sum(max(prices[start : start + ranks]) for start in range(0, len(prices), ranks))
     assert stats.step_efficiency == pytest.approx(sum(useful(kept, axis) for axis in axes) / time if time else 1)
+    assert [batch.tolist() for batch in plan.batches()] == batches
+    assert [batch.tolist() for batch in plan.batches(rank=ranks - 1)] == batches[ranks - 1 :: ranks]
+
+    def unfairness(column):
+        steps = [
+            [column[one] for batch in batches[at : at + slots] for one in batch] for at in range(0, len(batches), slots)
+        ]
+        if len(steps) < 2 or not (deviation := statistics.pstdev(column[sample] for sample in kept)):
+            return 0
+        held = len(kept) / len(steps)
+        return statistics.pstdev(map(statistics.fmean, steps)) / (deviation * math.sqrt((1 - held / len(kept)) / held))
+
+    expected = tuple(map(unfairness, columns))
+    assert stats.unfairness == pytest.approx(expected[0] if flat else expected, rel=1e-5, abs=1e-6)
 
 
 AWKWARD = {
@@ -108,6 +124,7 @@ def random_case(rng, shape, layout):
         "cost": pick(None, None, eb.Cost(quadratic=1 / limit), eb.Cost(per_sample=3), eb.Cost(per_sample=1, linear=0)),
         "max_samples": pick(None, None, None, 1, 3, 20),
         "shuffle": pick(True, True, False),
+        "fair": pick(None, None, True, False),
         "jitter": pick(0.02, 0.02, 0, 0.5),
         # Tenths can add up to either side of a multiple, so their padding has no one right value.
         "multiple_of": pick(1, 1, 1, 1 if "tenths" in shapes else 8),

@@ -1,6 +1,8 @@
 """Check an argument, and say in the error what to pass instead."""
 
-import math
+import sys
+from collections.abc import Sequence
+from decimal import Decimal
 from numbers import Integral, Real
 from typing import Any
 
@@ -14,26 +16,72 @@ MOST_DIMENSIONS = 16
 LARGEST_SIZE = 1e15  # below 2**53, so that a float holds any whole size exactly
 
 
-def whole(name: str, value: object, least: int | None = None) -> int:
+def whole(name: str, value: object, least: int | None = None, most: float | None = None) -> int:
     if isinstance(value, bool) or not isinstance(value, Integral):
         raise TypeError(f"{name} is {value!r}. Pass a whole number.")
     if least is not None and int(value) < least:
-        raise ValueError(f"{name} is {value}. Pass {least} or more.")
+        raise ValueError(f"{name} is {short(value)}. Pass {least} or more.")
+    if most is not None and int(value) > most:
+        raise ValueError(f"{name} is {short(value)}. Pass {most:g} or less.")
     return int(value)
+
+
+def flag(name: str, value: object) -> bool:
+    if not isinstance(value, bool | np.bool_):
+        raise TypeError(f"{name} is {value!r}. Pass True or False.")
+    return bool(value)
 
 
 def number(name: str, value: object, remedy: str, least: float) -> float:
     if isinstance(value, bool) or not isinstance(value, Real):
         raise TypeError(f"{name} is {value!r}. {remedy}")
-    if not least <= float(value) < math.inf:
-        raise ValueError(f"{name} is {value}. {remedy}")
+    if not least <= value <= sys.float_info.max:  # type: ignore[operator]
+        raise ValueError(f"{name} is {short(value)}. {remedy}")
     return float(value)
+
+
+def short(value: object) -> str:
+    """Python refuses to print an integer of over 4,300 digits, and nobody wants to read one of 400."""
+    return f"{Decimal(value):.3e}" if isinstance(value, int) and abs(value) > 10**30 else str(value)
 
 
 def one_of(name: str, value: object, choices: tuple[str, ...]) -> str:
     if not isinstance(value, str) or value not in choices:
         raise ValueError(f"{name} is {value!r}. Pass {' or '.join(map(repr, choices))}.")
     return value
+
+
+def array_of(sizes: Any) -> NDArray[Any]:
+    """The sizes as NumPy holds them. Too many are refused before any is copied."""
+    if isinstance(sizes, str | bytes | dict | set) or not hasattr(sizes, "__len__"):
+        raise TypeError(f"sizes is a {type(sizes).__name__}. Pass a list or an array with every sample's size.")
+    if (
+        isinstance(sizes, Sequence)
+        and len(sizes[: MOST_SAMPLES + 1] if isinstance(sizes, range) else sizes) > MOST_SAMPLES
+    ):
+        raise ValueError(f"sizes is longer than the limit of {MOST_SAMPLES:,} samples. Plan a part at a time.")
+    try:
+        given = np.asarray(sizes)
+    except ValueError:
+        first = np.shape(sizes[0])
+        sample = next(index for index, size in enumerate(sizes) if np.shape(size) != first)
+        raise SampleError(
+            sample, f"its shape is {np.shape(sizes[sample])}, and sizes[0] has {first}. Pass sizes, not the samples."
+        ) from None
+    if given.dtype.kind in "OUS" and given.ndim:
+        for sample, row in enumerate(np.asarray(sizes, dtype=object)):
+            for size in np.ravel(np.array(row, object)):
+                if not isinstance(size, Real):
+                    raise TypeError(f"sizes[{sample}] is {row!r}. Pass integers or floats.")
+                if not 0 <= size <= LARGEST_SIZE:  # type: ignore[operator]
+                    raise _out_of_range(sample, size)
+        return given.astype(np.float64)
+    return given
+
+
+def _out_of_range(sample: int, size: object) -> SampleError:
+    wanted = f"a number from 0 to {LARGEST_SIZE:g}"
+    return SampleError(sample, f"the size is {short(size)}, but must be {wanted}. Correct it, or remove the sample.")
 
 
 def checked_sizes(given: NDArray[Any]) -> NDArray[Any]:
@@ -51,11 +99,7 @@ def checked_sizes(given: NDArray[Any]) -> NDArray[Any]:
     largest = float(table.max(initial=0))
     if not (table.min(initial=0) >= 0 and largest <= LARGEST_SIZE):
         sample, column = np.argwhere(~((table >= 0) & (table <= np.float64(LARGEST_SIZE))))[0]
-        raise SampleError(
-            int(sample),
-            f"the size is {table[sample, column]}, but must be a number from 0 to {LARGEST_SIZE:g}. "
-            "Correct it, or remove the sample.",
-        )
+        raise _out_of_range(int(sample), table[sample, column])
     if table.dtype.kind == "f":
         table = table.astype(np.float32 if table.itemsize <= 4 else np.float64)
         table += 0  # turns -0.0 into 0.0

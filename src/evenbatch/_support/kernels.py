@@ -28,6 +28,11 @@ def kernel(function: _Function) -> _Function:
     return cast(_Function, with_cache(numba.njit(nogil=True, **_OPTIONS)(function)))
 
 
+def in_place_kernel(function: _Function) -> _Function:
+    """A kernel that makes no arrays, in its helpers either. With no references to count, it compiles much sooner."""
+    return cast(_Function, with_cache(numba.njit(nogil=True, _nrt=False, **_OPTIONS)(function)))
+
+
 def helper(function: _Function) -> _Function:
     """Compile `function` into the kernels that call it, and cache it with them. Python cannot call it."""
     return cast(_Function, numba.njit(forceinline=True, no_cpython_wrapper=True, **_OPTIONS)(function))
@@ -35,7 +40,7 @@ def helper(function: _Function) -> _Function:
 
 def inlined(function: _Function) -> _Function:
     """A one-line function that both kernels and Python, with whole arrays, may call."""
-    return cast(_Function, register_jitable(inline="always")(function))
+    return cast(_Function, register_jitable(forceinline=True, **_OPTIONS)(function))
 
 
 def _threads() -> int:

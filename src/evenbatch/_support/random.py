@@ -7,8 +7,8 @@ import hashlib
 
 import numpy as np
 
-from evenbatch._support.kernels import helper, kernel
-from evenbatch._support.types import Ints
+from evenbatch._support.kernels import helper, in_place_kernel
+from evenbatch._support.types import Floats, Ints
 
 
 def key_of(*labels: int | str) -> int:
@@ -25,7 +25,7 @@ def draw(key: int, counter: int, bound: int) -> int:
     return np.int64(((bits >> np.uint64(32)) * np.uint64(bound)) >> np.uint64(32))  # type: ignore[return-value]
 
 
-@kernel
+@in_place_kernel
 def shuffle_between(values: Ints, bounds: Ints, key: int) -> None:
     """Shuffle each `values[bounds[i]:bounds[i + 1]]` in place, by Fisher and Yates's method. Linear."""
     for part in range(len(bounds) - 1):
@@ -39,3 +39,8 @@ def permutation(count: int, key: int) -> Ints:
     order = np.arange(count)
     shuffle_between(order, np.array([0, count]), key)
     return order
+
+
+def uniform(count: int, key: int) -> Floats:
+    """`count` numbers from 0 up to 1: those of `draw`, but made by NumPy, so that nothing is compiled."""
+    return draw.py_func(key, np.arange(count), 1 << 30) / (1 << 30)  # type: ignore[attr-defined]

@@ -37,6 +37,13 @@ def plan(
         int, typer.Option(metavar="N", help="Round a padded length, or a packed row, up to this.")
     ] = 1,
     quadratic: Annotated[float, typer.Option(metavar="Q", help="A sample of size s costs s + Q·s².")] = 0,
+    fair: Annotated[
+        bool | None,
+        typer.Option(
+            "--fair/--no-fair",
+            help="The fairest steps, or the most level. By default the fairest that cost three points of efficiency.",
+        ),
+    ] = None,
     oversize: options.OversizeOption = options.Oversize.error,
     html: options.HtmlOption = None,
     as_json: options.JsonOption = False,
@@ -57,6 +64,7 @@ def plan(
             ranks=ranks,
             accumulate=accumulate,
             seed=seed,
+            fair=fair,
             max_samples=max_samples,
             multiple_of=multiple_of,
             cost=Cost(quadratic=quadratic),

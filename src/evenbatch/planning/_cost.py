@@ -1,10 +1,9 @@
 """The time that a sample takes."""
 
-import math
 from dataclasses import dataclass
-from numbers import Real
 from typing import TypeVar
 
+from evenbatch._support.checks import number
 from evenbatch._support.types import Floats
 
 _Size = TypeVar("_Size", float, Floats)
@@ -25,11 +24,8 @@ class Cost:
     def __post_init__(self) -> None:
         for name in ("per_sample", "linear", "quadratic"):
             value = getattr(self, name)
-            if not isinstance(value, Real):
-                raise TypeError(f"Cost's {name} is {value!r}. Pass a number, zero or more.")
-            if not 0 <= float(value) < math.inf:
-                raise ValueError(f"Cost's {name} is {value}. Pass a finite number, zero or more.")
-            object.__setattr__(self, name, float(value))
+            value = int(value) if isinstance(value, bool) else value
+            object.__setattr__(self, name, number(f"Cost's {name}", value, "Pass a finite number, zero or more.", 0))
 
     def __call__(self, size: _Size) -> _Size:
         return self.per_sample + (self.linear + self.quadratic * size) * size

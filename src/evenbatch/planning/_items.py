@@ -7,7 +7,7 @@ from typing import TypeVar
 
 import numpy as np
 
-from evenbatch._support.kernels import each, inlined, kernel, spans
+from evenbatch._support.kernels import each, in_place_kernel, inlined, spans
 from evenbatch._support.random import draw, key_of, shuffle_between
 from evenbatch._support.types import Codes, Flags, Floats, Ints
 from evenbatch.planning._size_classes import SizeClasses
@@ -33,6 +33,12 @@ def index_of(item: _Items) -> _Items:
     return item & (1 << INDEX_BITS) - 1
 
 
+@inlined
+def blank(size_class: _Items) -> _Items:
+    """An item that has a class, and no sample yet."""
+    return size_class << INDEX_BITS
+
+
 def grouped(classes: SizeClasses, groups: Ints, key: int | None) -> Ints:
     """Return every item, ordered by its class's group, and shuffled within the group unless `key` is None.
 
@@ -56,48 +62,46 @@ def grouped(classes: SizeClasses, groups: Ints, key: int | None) -> Ints:
     items = np.empty(samples, np.int64)
     scatter(items)
     if key is not None:
-        inner_key = key_of(key, "piles")
+        inner_key = key_of(key, "segments")
         cuts = [np.searchsorted(bounds, span) for _, span in parts]
         each(lambda cut: shuffle_between(items, bounds[cut[0] : cut[1] + 1], inner_key), cuts)
     return items
-
-
-def by_class(classes: SizeClasses, key: int | None) -> Ints:
-    return grouped(classes, np.arange(len(classes.counts)), key)
 
 
 def shuffled(classes: SizeClasses, key: int) -> Ints:
     return grouped(classes, np.zeros(len(classes.counts), np.int64), key)
 
 
-def refill(items: Ints, classes: SizeClasses, key: int | None) -> None:
-    """Give each place a sample of the class that it already has: in order, or drawn at random with a `key`."""
-    _refill(items, by_class(classes, key), np.cumsum(classes.counts) - classes.counts)
+def refill(items: Ints, classes: SizeClasses, key: int | None, groups: Ints | None = None) -> None:
+    """Give each place a sample of the class that it already has: in order, or drawn at random with a `key`.
+
+    With `groups`, a place holds the number of a group of classes instead.
+    """
+    groups = np.arange(len(classes.counts)) if groups is None else groups
+    counts = np.bincount(groups, classes.counts).astype(np.int64)
+    _refill(items, grouped(classes, groups, key), np.cumsum(counts) - counts)
 
 
 def totals(items: Ints, offsets: Ints, values: Floats, padded: Flags) -> Floats:
-    """For each batch, the sum over the columns of `values`: count × largest if padded, and otherwise their sum."""
-    out = np.zeros(len(offsets) - 1)
-    each(
-        lambda span: _totals(items, offsets[span[0] : span[1] + 1], values, padded, out[span[0] : span[1]]),
-        spans(len(out), len(items)),
-    )
+    """For each column of `values`, and each batch: count × largest if padded, and otherwise their sum."""
+    out = np.empty((len(padded), len(offsets) - 1))
+    each(lambda span: _totals(items, offsets, *span, values, padded, out), spans(len(offsets) - 1, len(items)))
     return out
 
 
-def indices_in_order(items: Ints, offsets: Ints, order: Ints) -> tuple[Ints, Ints]:
-    """Return the sample indices and offsets of the batches taken in `order`."""
+def indices_in_order(items: Ints, offsets: Ints, order: Ints, whole_items: bool = False) -> tuple[Ints, Ints]:
+    """Return the sample indices, or the whole items, and the offsets of the batches taken in `order`."""
     new_offsets = np.zeros(len(offsets), np.int64)
     np.cumsum(np.diff(offsets)[order], out=new_offsets[1:])
-    indices = np.empty(len(items), np.int64)
+    indices, mask = np.empty(len(items), np.int64), -1 if whole_items else index_of(-1)
     each(
-        lambda span: _copy(items, offsets, order[span[0] : span[1]], indices[new_offsets[span[0]] :]),
+        lambda span: _copy(items, offsets, order[span[0] : span[1]], mask, indices[new_offsets[span[0]] :]),
         spans(len(order), len(items)),
     )
     return indices, new_offsets
 
 
-@kernel
+@in_place_kernel
 def _scatter(codes: Codes, start: int, stop: int, ranges: Ints, key: int, cursors: Ints, items: Ints) -> None:
     """Put each sample in one of its class's segments. With no `items` to write to, only count. Linear."""
     for sample in range(start, stop):
@@ -108,7 +112,7 @@ def _scatter(codes: Codes, start: int, stop: int, ranges: Ints, key: int, cursor
         cursors[segment] += 1
 
 
-@kernel
+@in_place_kernel
 def _refill(items: Ints, supply: Ints, cursors: Ints) -> None:
     for place in range(len(items)):
         size_class = class_of(items[place])
@@ -116,22 +120,22 @@ def _refill(items: Ints, supply: Ints, cursors: Ints) -> None:
         cursors[size_class] += 1
 
 
-@kernel
-def _totals(items: Ints, offsets: Ints, values: Floats, padded: Flags, out: Floats) -> None:
-    for batch in range(len(out)):
+@in_place_kernel
+def _totals(items: Ints, offsets: Ints, start: int, stop: int, values: Floats, padded: Flags, out: Floats) -> None:
+    for batch in range(start, stop):
         for column in range(len(padded)):
             largest = total = 0.0
             for place in range(offsets[batch], offsets[batch + 1]):
                 value = values[class_of(items[place]), column]
                 largest = max(largest, value)
                 total += value
-            out[batch] += largest * (offsets[batch + 1] - offsets[batch]) if padded[column] else total
+            out[column, batch] = largest * (offsets[batch + 1] - offsets[batch]) if padded[column] else total
 
 
-@kernel
-def _copy(items: Ints, offsets: Ints, order: Ints, indices: Ints) -> None:
+@in_place_kernel
+def _copy(items: Ints, offsets: Ints, order: Ints, mask: int, indices: Ints) -> None:
     filled = 0
     for batch in order:
         for place in range(offsets[batch], offsets[batch + 1]):
-            indices[filled] = index_of(items[place])
+            indices[filled] = items[place] & mask
             filled += 1

@@ -4,9 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields
 from typing import Any, Self
 
-import numpy as np
-
-from evenbatch._support.checks import MOST_SAMPLES, number, one_of, whole
+from evenbatch._support.checks import MOST_SAMPLES, flag, number, one_of, whole
 from evenbatch._support.types import Budget, Layout, Oversize
 from evenbatch.planning._cost import Cost
 
@@ -25,20 +23,20 @@ class Options:
     cost: Cost | Sequence[Cost] | None = None
     max_samples: int | None = None
     shuffle: bool = True
+    fair: bool | None = None
     jitter: float = 0.02
     multiple_of: int | Sequence[int] = 1
     oversize: Oversize = "error"
 
     def __post_init__(self) -> None:
-        if not isinstance(self.shuffle, bool | np.bool_):
-            raise TypeError(f"shuffle is {self.shuffle!r}. Pass True or False.")
         most = None if self.max_samples is None else min(whole("max_samples", self.max_samples, least=1), MOST_SAMPLES)
         vars(self).update(
             ranks=whole("ranks", self.ranks, least=1),
             accumulate=whole("accumulate", self.accumulate, least=1),
             seed=whole("seed", self.seed),
             max_samples=most,
-            shuffle=bool(self.shuffle),
+            shuffle=flag("shuffle", self.shuffle),
+            fair=None if self.fair is None else flag("fair", self.fair),
             jitter=number("jitter", self.jitter, "Pass a fraction, zero or more, such as 0.02.", least=0),
             oversize=one_of("oversize", self.oversize, ("error", "drop", "alone")),
         )

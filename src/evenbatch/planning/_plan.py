@@ -1,10 +1,12 @@
 """What the planner returns."""
 
 import operator
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
 
+from evenbatch._support.checks import whole
 from evenbatch._support.types import Ints
 from evenbatch.planning._problem import Problem
 from evenbatch.planning._stats import Stats, usage
@@ -33,7 +35,7 @@ class Rows:
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Plan:
-    """One epoch: `len(plan)` steps of `slots` batches. Made by `evenbatch.plan`.
+    """One epoch: `len(plan)` steps of `slots` batches. Made by `evenbatch.plan` or `evenbatch.plan_step`.
 
     Batch `k = step * slots + slot` is `indices[offsets[k]:offsets[k + 1]]`. Slot k runs on rank `k % ranks`.
     """
@@ -63,6 +65,14 @@ class Plan:
         batch = operator.index(step) * self.slots + operator.index(slot)
         return self.indices[self.offsets[batch] : self.offsets[batch + 1]]
 
+    def batches(self, rank: int | None = None) -> Iterator[Ints]:
+        """Yield every batch in order, or only those that one rank runs."""
+        ranks = self._problem.options.ranks
+        if rank is not None and whole("rank", rank, least=0) >= ranks:
+            raise ValueError(f"rank is {rank}, and the plan is for {ranks:,}. Pass a rank from 0 to {ranks - 1}.")
+        numbers = range(rank or 0, len(self.offsets) - 1, 1 if rank is None else ranks)
+        return (self.indices[self.offsets[batch] : self.offsets[batch + 1]] for batch in numbers)
+
     def stats(self) -> Stats:
         """Measure the plan. This takes a pass over the samples."""
         problem, batches = self._problem, len(self.offsets) - 1
@@ -76,7 +86,8 @@ class Plan:
             steps=len(self),
             fill=fill[0] if problem.flat or all(share is None for share in fill) else fill,
             padding=used.padding()[0] if problem.flat else used.padding(),
-            step_efficiency=used.step_efficiency(self.slots),
+            step_efficiency=used.step_efficiency(problem.options.ranks),
             dropped=int(problem.over.sum()) if problem.options.oversize == "drop" and problem.over is not None else 0,
             empty_slots=int(np.count_nonzero(np.diff(self.offsets) == 0)),
+            unfairness=used.unfairness(self.slots)[0] if problem.flat else used.unfairness(self.slots),
         )

@@ -2,16 +2,15 @@
 
 import logging
 from collections.abc import Sequence
-from dataclasses import dataclass
-from numbers import Real
-from typing import Any
+from dataclasses import dataclass, replace
+from typing import Any, Self
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from evenbatch._support.checks import LARGEST_SIZE, checked_sizes, number, one_of, whole
-from evenbatch._support.errors import OversizeError, SampleError
-from evenbatch._support.types import Flags
+from evenbatch._support.checks import LARGEST_SIZE, array_of, checked_sizes, number, one_of, whole
+from evenbatch._support.errors import OversizeError
+from evenbatch._support.types import Flags, Ints
 from evenbatch.planning._cost import Cost
 from evenbatch.planning._dimension import Dimension
 from evenbatch.planning._options import Options
@@ -27,9 +26,12 @@ class Problem:
     options: Options
     over: Flags | None  # the samples that do not fit, if there are any
 
+    def restricted_to(self, samples: Ints) -> Self:
+        return replace(self, sizes=self.sizes[samples], over=None if self.over is None else self.over[samples])
+
 
 def problem_of(sizes: ArrayLike, options: Options, budget_name: str = "budget") -> Problem:
-    given = _array(sizes)
+    given = array_of(sizes)
     table = checked_sizes(given)
     count = table.shape[1]
     budgets = _budgets(budget_name, options.budget, count)
@@ -37,7 +39,8 @@ def problem_of(sizes: ArrayLike, options: Options, budget_name: str = "budget") 
         raise ValueError("budget and max_samples are both None, so nothing limits a batch. Pass one of them.")
     bits = min(np.finfo(given.dtype).nmant + 1, 40) if given.dtype.kind == "f" and given.itemsize > 2 else 40
     multiples = [
-        whole("multiple_of", one, least=1) for one in _per_dimension("multiple_of", options.multiple_of, count)
+        whole("multiple_of", one, least=1, most=LARGEST_SIZE)
+        for one in _per_dimension("multiple_of", options.multiple_of, count)
     ]
     dimensions = tuple(
         Dimension(limit, one_of("layout", shape, ("padded", "packed")) == "padded", price, multiple, bits)
@@ -51,25 +54,6 @@ def problem_of(sizes: ArrayLike, options: Options, budget_name: str = "budget") 
     )
     over = _oversize(table, dimensions, options.oversize, budget_name)
     return Problem(table, given.ndim == 1, dimensions, options, over)
-
-
-def _array(sizes: Any) -> NDArray[Any]:
-    if isinstance(sizes, str | bytes | dict | set) or not hasattr(sizes, "__len__"):
-        raise TypeError(f"sizes is a {type(sizes).__name__}. Pass a list or an array with every sample's size.")
-    try:
-        given = np.asarray(sizes)
-    except ValueError:
-        first = np.shape(sizes[0])
-        sample = next(index for index, size in enumerate(sizes) if np.shape(size) != first)
-        raise SampleError(
-            sample, f"its shape is {np.shape(sizes[sample])}, and sizes[0] has {first}. Pass sizes, not the samples."
-        ) from None
-    if given.dtype.kind in "OUS" and given.ndim:
-        for sample, row in enumerate(np.asarray(sizes, dtype=object)):
-            if not all(isinstance(size, Real) for size in np.ravel(row)):
-                raise TypeError(f"sizes[{sample}] is {row!r}. Pass integers or floats.")
-        return given.astype(np.float64)
-    return given
 
 
 def _per_dimension(name: str, value: Any, count: int) -> list[Any]:
@@ -93,7 +77,7 @@ def _costs(cost: Any, table: NDArray[Any]) -> list[Cost]:
     if cost is None:
         if table.shape[1] == 1 or not len(table):
             return [Cost()] * table.shape[1]
-        return [Cost(linear=1 / max(mean, 1e-200)) for mean in table.mean(axis=0, dtype=np.float64).tolist()]
+        return [Cost(linear=1 / max(mean, 1e-200)) for mean in (float(one.mean(dtype=np.float64)) for one in table.T)]
     costs = _per_dimension("cost", cost, table.shape[1])
     if not all(isinstance(entry, Cost) for entry in costs):
         raise TypeError(f"cost is {cost!r}. Pass an evenbatch.Cost, such as Cost(quadratic=1 / 24576).")
@@ -104,7 +88,7 @@ def _costs(cost: Any, table: NDArray[Any]) -> list[Cost]:
 
 def _oversize(table: NDArray[Any], dimensions: Sequence[Dimension], policy: str, name: str) -> Flags | None:
     rooms = np.array([dimension.room for dimension in dimensions])
-    if not (table.max(axis=0, initial=0) > rooms).any():
+    if not any(column.max(initial=0) > room for column, room in zip(table.T, rooms, strict=True)):
         return None
     over: Flags = np.logical_or.reduce(table > rooms, axis=1)
     sample, count = int(over.argmax()), int(over.sum())

@@ -10,9 +10,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from evenbatch._support.kernels import each, kernel, spans
+from evenbatch._support.kernels import each, in_place_kernel, spans
 from evenbatch._support.types import Codes, Flags, Floats, Ints
 from evenbatch.planning._dimension import Dimension
+from evenbatch.planning._sorting import ascending, numbered, order_of
 
 _SORT_UP_TO = 1 << 18  # more samples than this are counted in a histogram, not sorted
 _CELLS = 24 << 16  # 65,536 in each of the 24 octaves below the largest size
@@ -38,11 +39,9 @@ def size_classes(table: NDArray[Any], dimensions: Sequence[Dimension], max_sampl
     columns = [values]
     for column in table.T[1:]:
         more_codes, more_values, _ = _distinct(column)
-        pairs, inverse, counts = np.unique(
-            codes.astype(np.int64) * len(more_values) + more_codes, return_inverse=True, return_counts=True
-        )
-        codes = inverse.astype(np.int32)
-        columns = [*(known[pairs // len(more_values)] for known in columns), more_values[pairs % len(more_values)]]
+        pairs, firsts = numbered(codes.astype(np.int64) * len(more_values) + more_codes)
+        columns = [*(known[codes[firsts]] for known in columns), more_values[more_codes[firsts]]]
+        codes, counts = pairs.astype(np.int32), np.bincount(pairs)
 
     gridded = [dimension.on_grid(column) for dimension, column in zip(dimensions, columns, strict=True)]
     sizes, limits = [column for column, _ in gridded], [limit for _, limit in gridded]
@@ -59,15 +58,15 @@ def size_classes(table: NDArray[Any], dimensions: Sequence[Dimension], max_sampl
     scaled = np.column_stack(costs) / unit
     scaled[:, 0] += 1e-9  # nothing is free, so that samples of size zero are spread out too
     if len(dimensions) > 1:
-        order = np.argsort(-total, kind="stable")
-        codes = np.argsort(order).astype(np.int32)[codes]
+        order = ascending(-total)
+        codes = order_of(order).astype(np.int32)[codes]
     else:
         order = np.arange(len(counts))
     return SizeClasses(
         codes,
         counts[order],
-        np.column_stack(sizes)[order],
-        scaled[order],
+        np.column_stack(sizes).take(order, axis=0),
+        scaled.take(order, axis=0),
         np.array(limits, float),
         np.array(padded),
         unit,
@@ -77,6 +76,10 @@ def size_classes(table: NDArray[Any], dimensions: Sequence[Dimension], max_sampl
 def _distinct(column: NDArray[Any]) -> tuple[Codes, Floats, Ints]:
     """Return each sample's code, and each code's size and count, from the largest size down."""
     if len(column) <= _SORT_UP_TO:
+        if column.dtype.kind == "u" and (top := int(column.max())) < 8 * len(column):
+            below = top - column.astype(np.int64)
+            used = np.flatnonzero(counts := np.bincount(below))
+            return (np.cumsum(counts > 0, dtype=np.int32) - 1)[below], (top - used).astype(np.float64), counts[used]
         negated, codes, counts = np.unique(-column.astype(np.float64), return_inverse=True, return_counts=True)
         return codes.astype(np.int32), -negated, counts
 
@@ -106,7 +109,7 @@ def _distinct(column: NDArray[Any]) -> tuple[Codes, Floats, Ints]:
     return cells, largest.view(wide).astype(np.float64), counts
 
 
-@kernel
+@in_place_kernel
 def _tally(bits: Ints, top: int, shift: int, cells: Codes, counts: Ints, largest: Ints) -> None:
     """Give integers a cell by value, or floats by their leading 17 binary digits, and keep the largest of each. Linear.
 
@@ -119,7 +122,7 @@ def _tally(bits: Ints, top: int, shift: int, cells: Codes, counts: Ints, largest
         largest[cell] = max(largest[cell], bits[sample])
 
 
-@kernel
+@in_place_kernel
 def _recode(codes: Codes, code_of: Codes) -> None:
     for sample in range(len(codes)):
         codes[sample] = code_of[codes[sample]]

@@ -15,15 +15,16 @@ _CHUNK = 1 << 20
 
 @dataclass(frozen=True)
 class Stats:
-    """How well a plan uses its batches and its time. With sizes of shape (n, d), `fill` and `padding` are tuples."""
+    """How good a plan is. With sizes of shape (n, d), `fill`, `padding` and `unfairness` are tuples."""
 
     samples: int  # in the plan, so without the dropped ones
     steps: int
     fill: float | tuple[float | None, ...] | None  # Σ sizes ÷ (batches × budget)
     padding: float | tuple[float, ...]  # 1 − Σ sizes ÷ Σ occupied
-    step_efficiency: float  # Σ cost of the samples ÷ (slots × Σ over steps of the dearest batch's cost)
+    step_efficiency: float  # Σ cost of the samples ÷ (ranks × Σ over turns of the dearest batch's cost)
     dropped: int
     empty_slots: int
+    unfairness: float | tuple[float, ...] = 0.0  # the deviation of a step's mean size ÷ that under a plain shuffle
 
 
 @dataclass(frozen=True, eq=False)
@@ -32,6 +33,8 @@ class Usage:
 
     held: Floats  # (dimensions, batches) the sum of the sizes
     occupied: Floats  # (dimensions, batches)
+    variance: Floats  # (dimensions,) of the sizes
+    counts: Ints  # (batches,)
     useful: Floats  # (batches,) the cost of the samples
     paid: Floats  # (batches,) the cost of the batch
 
@@ -39,12 +42,17 @@ class Usage:
         totals = zip(self.held.sum(axis=1).tolist(), self.occupied.sum(axis=1).tolist(), strict=True)
         return tuple(max(1 - held / occupied, 0.0) if occupied else 0.0 for held, occupied in totals)
 
-    def step_costs(self, slots: int) -> Floats:
-        return self.paid.reshape(-1, slots).max(axis=1)
+    def turn_costs(self, ranks: int) -> Floats:
+        return self.paid.reshape(-1, ranks).max(axis=1)
 
-    def step_efficiency(self, slots: int) -> float:
-        time = slots * float(self.step_costs(slots).sum())
+    def step_efficiency(self, ranks: int) -> float:
+        time = ranks * float(self.turn_costs(ranks).sum())
         return min(float(self.useful.sum()) / time, 1.0) if time else 1.0
+
+    def unfairness(self, slots: int) -> tuple[float, ...]:
+        counts = self.counts.reshape(-1, slots).sum(axis=1)
+        means = self.held.reshape(len(self.held), len(counts), slots).sum(axis=2) / np.maximum(counts, 1)
+        return tuple(unfairness_of(one, counts.sum(), each) for one, each in zip(means, self.variance, strict=True))
 
 
 def usage(table: NDArray[Any], dimensions: Sequence[Dimension], indices: Ints, offsets: Ints) -> Usage:
@@ -52,6 +60,8 @@ def usage(table: NDArray[Any], dimensions: Sequence[Dimension], indices: Ints, o
     batches = len(offsets) - 1
     held, occupied = np.zeros((2, len(dimensions), batches))
     useful, paid = np.zeros((2, batches))
+    origin = table[indices[:1]].sum(axis=0, dtype=np.float64)  # squares about a real size lose no digits
+    squares = np.zeros(len(dimensions))
     used = np.flatnonzero(np.diff(offsets))
     for chunk in np.array_split(used, min(len(indices) // _CHUNK + 1, len(used))) if len(used) else []:
         starts, counts = offsets[chunk] - offsets[chunk[0]], offsets[chunk + 1] - offsets[chunk]
@@ -59,6 +69,7 @@ def usage(table: NDArray[Any], dimensions: Sequence[Dimension], indices: Ints, o
         for column, dimension in enumerate(dimensions):
             sizes = rows[:, column].astype(np.float64)
             held[column, chunk] = np.add.reduceat(sizes, starts)
+            squares[column] += np.square(sizes - origin[column]).sum()
             cost = np.add.reduceat(dimension.cost(sizes), starts)
             useful[chunk] += cost
             if dimension.padded:
@@ -68,4 +79,12 @@ def usage(table: NDArray[Any], dimensions: Sequence[Dimension], indices: Ints, o
             else:
                 occupied[column, chunk] = dimension.rounded(held[column, chunk])
                 paid[chunk] += cost
-    return Usage(held, occupied, useful, paid)
+    mean = held.sum(axis=1) / max(len(indices), 1) - origin
+    return Usage(held, occupied, squares / max(len(indices), 1) - mean * mean, np.diff(offsets), useful, paid)
+
+
+def unfairness_of(means: Floats, samples: float, variance: float) -> float:
+    """From each step's mean size, and the sizes' variance. A shuffle draws its steps without replacement."""
+    if len(means) < 2 or variance <= 0:
+        return 0.0
+    return float(means.std() / np.sqrt(variance * (len(means) - 1) / samples))

@@ -1,84 +1,144 @@
-"""Group batches into steps. A step waits for its dearest batch, so batches of like cost belong together."""
+"""Group batches into steps, so that the ranks are level and each step is like a random draw from the data.
 
-import math
-from collections.abc import Iterator
+The two aims pull against each other. The most level steps hold batches of like cost, which tend to hold samples of like
+size. The fairest take one batch from each range of sizes, whatever it costs. A compromise spreads only two pools of the
+level steps in that way: those that gain most for what they cost. Each grouping takes a few sorts of the batches.
+"""
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Self
 
 import numpy as np
 
-from evenbatch._support.random import key_of, permutation, shuffle_between
+from evenbatch._support.random import key_of, permutation, uniform
 from evenbatch._support.types import Floats, Ints
-from evenbatch.planning._items import index_of, item_of, totals
-from evenbatch.planning._size_classes import SizeClasses
+from evenbatch.planning._sorting import ascending, order_of
+from evenbatch.planning._stats import unfairness_of
 
-_FAIR = 1.5  # how much more than under a plain shuffle a packed step's mean size may vary
-_WINDOWS = (64, 16, 4, 2, 1)  # steps
-_FEW = 16  # samples a batch
-_NEARLY_FREE = 1.002
-
-
-def by_cost(paid: Floats, window: int | None = None) -> Ints:
-    """Order the batches from the dearest down, within each `window` of consecutive ones."""
-    sortable = (paid / (paid.max() or 1)).astype(np.float32).view(np.int32).astype(np.int64)
-    order = item_of(-sortable, np.arange(len(paid)))  # no two keys are equal, so every sort gives the same result
-    window = window or len(paid)
-    whole = len(paid) // window * window
-    order[:whole].reshape(-1, window).sort()
-    order[whole:].sort()
-    return index_of(order)
+FAIRNESS_MAY_COST = 0.03  # of step efficiency
+_UNSPENT = 0.004  # of that, by a compromise
+_FAIR = 1.25  # Steps this unfair cannot be told from a shuffle's.
+_POOLS = 12  # that a compromise chooses among
+_RANGES = np.array([0, 8, 4, 12, 2, 10, 6, 14, 1, 9, 5, 13, 3, 11, 7, 15])  # each 2, 4 or 8 are evenly spread
 
 
-def drift_from_mean(classes: SizeClasses, items: Ints, offsets: Ints) -> list[Floats]:
-    """For each column that varies, each batch's sum of (size − mean size), in standard deviations."""
-    drift = []
-    for sizes in classes.sizes.T:
-        if np.ptp(sizes):
-            centred = sizes / sizes.max() - np.average(sizes / sizes.max(), weights=classes.counts)
-            standard = centred / np.sqrt(np.average(centred * centred, weights=classes.counts))
-            drift.append(totals(items, offsets, standard[:, None].copy(), np.zeros(1, bool)))
-    return drift
+@dataclass(frozen=True, eq=False)
+class Steps:
+    """Batches, from the dearest down. A grouping is an array of their places here, with a sorted row for each step."""
+
+    batches: Ints
+    paid: Floats
+    counts: Floats  # of samples
+    drift: Floats  # (columns, batches): the sum of (size − mean size), in standard deviations
+    slots: int
+
+    @classmethod
+    def of(cls, paid: Floats, counts: Ints, drift: Floats, slots: int) -> Self:
+        order = ascending(-paid)
+        return cls(order, paid[order], counts[order].astype(np.float64), drift.take(order, axis=1), slots)
+
+    @cached_property
+    def level(self) -> Ints:
+        return np.arange(len(self.paid)).reshape(-1, self.slots)
+
+    @cached_property
+    def fairest(self) -> Ints:
+        """Nothing is gained by being more even than a shuffle, so level steps that are fair already are kept."""
+        if self.slots == 1 or self._unfairness(self.level).max(initial=0) <= _FAIR:
+            return self.level
+        return self._spread(self.level.ravel())
+
+    def efficiency(self, grouping: Ints) -> Floats:
+        """On each number of ranks that could share the slots, so that the steps do not depend on which one does."""
+        ranks = 2 + np.flatnonzero(self.slots % np.arange(2, self.slots + 1) == 0)
+        by_slot = self.paid[grouping].sum(axis=0)
+        return np.array([by_slot.sum() / (by_slot[::one].sum() * one) if by_slot[0] else 1.0 for one in ranks.tolist()])
+
+    def allows(self, grouping: Ints, least: Floats) -> bool:
+        return bool((self.efficiency(grouping) >= least).all())
+
+    def compromise(self, least: Floats) -> Ints:
+        """The fairest grouping that we find with an efficiency of at least `least`."""
+        if self.allows(self.fairest, least):
+            return self.fairest
+        spare = self.paid.sum() / self.slots / (least[-1] + _UNSPENT) - self.paid[:: self.slots].sum()
+        for share in (1, 0.5, 0.1):
+            grouping, free = self.level.copy(), np.ones(len(self.level), bool)
+            for part in (0.85, 0.15):
+                if len(pool := self._pool(np.flatnonzero(free), max(spare * share * part, 0))):
+                    grouping[pool], free[pool] = self._spread(self.level[pool].ravel()), False
+            if self.allows(grouping, least):
+                return min(grouping, self.level, key=lambda one: float(self._unfairness(one).max()))
+        return self.level
+
+    def shuffled(self, grouping: Ints, key: int) -> Ints:
+        """Return the batches in their final order.
+
+        A step's slots stay in order of cost, so each turn is level on any number of ranks. Mirroring them at random,
+        in blocks of every size where that is possible, keeps that and spares any one rank all the dearest batches.
+        """
+        steps, slots = grouping.shape
+        if (unfairness := self._unfairness(grouping)).max(initial=0) > _FAIR:
+            order = _by_turns(self._means(grouping)[unfairness.argmax()], key)
+        else:
+            order = permutation(steps, key_of(key, "steps"))
+        chance, places = uniform(steps, key_of(key, "slots"))[:, None], np.arange(slots)
+        if slots & (slots - 1):
+            places = np.where(chance < 0.5, places, places[::-1])
+        else:
+            places = places ^ (chance * slots).astype(np.int64)
+        return self.batches[grouping.ravel()[(order[:, None] * slots + places).ravel()]]
+
+    def _means(self, grouping: Ints) -> Floats:
+        """For each column, each step's mean size, in standard deviations from the mean."""
+        if id(grouping) not in self._known:
+            means = self.drift.take(grouping, axis=1).sum(axis=2) / np.maximum(self.counts[grouping].sum(axis=1), 1)
+            self._known[id(grouping)] = grouping, means
+        return self._known[id(grouping)][1]
+
+    @cached_property
+    def _known(self) -> dict[int, tuple[Ints, Floats]]:
+        return {}
+
+    def _unfairness(self, grouping: Ints) -> Floats:
+        return np.array([unfairness_of(means, float(self.counts.sum()), 1.0) for means in self._means(grouping)])
+
+    @cached_property
+    def _least_fair(self) -> int:
+        return int(self._unfairness(self.level).argmax())
+
+    def _spread(self, places: Ints) -> Ints:
+        """Cut batches into `slots` ranges of mean size, and make steps of the dearest of each, the next, and so on."""
+        drift = self.drift[self._least_fair]
+        ranges = places[ascending(drift[places] / np.maximum(self.counts[places], 1))].reshape(self.slots, -1)
+        ranges.sort()
+        grouping = np.ascontiguousarray(ranges.T)
+        grouping.sort()
+        return grouping
+
+    def _pool(self, steps: Ints, spare: float) -> Ints:
+        """Choose some level `steps` to spread, within `spare` time. Each may then take as long as the dearest of them.
+
+        That is a knapsack problem, solved greedily for a few choices of the dearest step. A step gains the square of
+        its mean's distance, and a constant for holding all sizes at once.
+        """
+        times, means = self.paid[steps * self.slots], self._means(self.level)[self._least_fair, steps]
+        gains, best, most = means * means + 1, steps[:0], 0.0
+        for dearest in sorted({int(len(steps) * (part / _POOLS) ** 2) for part in range(_POOLS) if len(steps)}):
+            waits = times[dearest] - times[dearest:]
+            order = ascending(waits / gains[dearest:])
+            pool = dearest + order[: np.searchsorted(np.cumsum(waits[order]), spare, side="right")]
+            if (gain := gains[pool].sum() - means[pool].sum() ** 2 / len(pool)) > most:
+                best, most = pool, gain
+        return steps[np.sort(best)]
 
 
-def by_cost_while_fair(paid: Floats, counts: Ints, drift: list[Floats], slots: int, key: int) -> Ints:
-    """Group by cost over the widest window that leaves each step close to a fair draw.
-
-    Batches of a few samples cannot be level in cost and fair as well. They stay fair only where that is nearly free.
-    """
-    steps, samples = len(paid) // slots, int(counts.sum())
-
-    def by_step(values: Floats | Ints, order: Ints) -> Floats | Ints:
-        return values[order].reshape(steps, slots)
-
-    def spread(order: Ints) -> float:
-        """The deviation of a step's mean size, as a multiple of a plain shuffle's."""
-        held = np.maximum(by_step(counts, order).sum(axis=1), 1)
-        widest = max(float((by_step(column, order).sum(axis=1) / held).std()) for column in drift)
-        return widest * math.sqrt(samples / steps)
-
-    def time(order: Ints) -> float:
-        return float(by_step(paid, order).max(axis=1).sum())
-
-    def narrower() -> Iterator[Ints]:
-        yield from (by_cost(paid, window * slots) for window in _WINDOWS if window < steps)
-        # Last, forget the cost: give each step one batch from each band of mean size.
-        bands = np.argsort(drift[0] / np.maximum(counts, 1), kind="stable")
-        shuffle_between(bands, np.arange(0, len(bands) + 1, steps), key_of(key, "bands"))
-        yield bands.reshape(slots, steps).T.ravel()
-
-    fastest = fairest = by_cost(paid)
-    if slots == 1 or (least := spread(fastest)) <= _FAIR:
-        return fastest
-    for order in narrower():
-        if samples < _FEW * len(paid) and time(order) > time(fastest) * _NEARLY_FREE:
-            return fastest
-        if (here := spread(order)) <= _FAIR:
-            return order
-        if here < least:
-            fairest, least = order, here
-    return fairest
-
-
-def shuffled_steps(order: Ints, slots: int, key: int) -> Ints:
-    """Shuffle the steps, and the slots within each, so that no rank always draws the dearest batch."""
-    order = order.reshape(-1, slots)[permutation(len(order) // slots, key_of(key, "steps"))].ravel()
-    shuffle_between(order, np.arange(0, len(order) + 1, slots), key_of(key, "slots"))
+def _by_turns(means: Floats, key: int) -> Ints:
+    """Order steps at random, but so that those in a row come from different ranges of mean size."""
+    steps = len(means)
+    shifts = (uniform(-(-steps // len(_RANGES)), key_of(key, "ranges")) * len(_RANGES)).astype(np.int64)
+    ranges = (_RANGES ^ shifts[:, None]).ravel()[:steps]
+    order = np.empty(steps, np.int64)
+    order[order_of(((ranges + uniform(steps, key_of(key, "steps"))) * 2**24).astype(np.int64))] = ascending(means)
     return order

@@ -10,8 +10,8 @@ from evenbatch.planning import Stats
 from evenbatch.planning._internal import Dimension, Problem, plan_epoch, usage
 
 _GROUP = 50  # batches that are sorted together, as in the LengthGroupedSampler of transformers
-_STEPS_SHOWN = 12
-_SLOTS_SHOWN = 16
+_TURNS_SHOWN = 12
+_RANKS_SHOWN = 16
 
 
 @dataclass(frozen=True, eq=False)
@@ -22,12 +22,13 @@ class Method:
     steps: int
     padding: float
     step_efficiency: float
+    unfairness: float
     largest_batch: float
-    time: float  # the sum over the steps of the dearest batch's cost
-    # A few steps, drawn at random, for the timeline:
-    useful: Floats  # (steps, slots)
-    paid: Floats  # (steps, slots)
-    lasts: Floats  # (steps,)
+    time: float  # the sum over the turns of the dearest batch's cost
+    # A few turns, drawn at random, for the timeline:
+    useful: Floats  # (turns, ranks)
+    paid: Floats  # (turns, ranks)
+    lasts: Floats  # (turns,)
 
 
 @dataclass(frozen=True, eq=False)
@@ -74,17 +75,18 @@ def _grouped(problem: Problem, order: Ints, batch_size: int) -> Ints:
 
 
 def _measured(name: str, problem: Problem, dimension: Dimension, indices: Ints, offsets: Ints) -> Method:
-    used, slots = usage(problem.sizes, [dimension], indices, offsets), problem.options.slots
-    lasts = used.step_costs(slots)
-    shown = np.sort(permutation(len(lasts), key_of(problem.options.seed, "shown"))[:_STEPS_SHOWN])
+    used, ranks = usage(problem.sizes, [dimension], indices, offsets), problem.options.ranks
+    lasts = used.turn_costs(ranks)
+    shown = np.sort(permutation(len(lasts), key_of(problem.options.seed, "shown"))[:_TURNS_SHOWN])
     return Method(
         name,
-        steps=len(lasts),
+        steps=len(lasts) // problem.options.accumulate,
         padding=used.padding()[0],
-        step_efficiency=used.step_efficiency(slots),
+        step_efficiency=used.step_efficiency(ranks),
+        unfairness=used.unfairness(problem.options.slots)[0],
         largest_batch=float(used.occupied.max(initial=0)),
         time=float(lasts.sum()),
-        useful=used.useful.reshape(-1, slots)[shown, :_SLOTS_SHOWN],
-        paid=used.paid.reshape(-1, slots)[shown, :_SLOTS_SHOWN],
+        useful=used.useful.reshape(-1, ranks)[shown, :_RANKS_SHOWN],
+        paid=used.paid.reshape(-1, ranks)[shown, :_RANKS_SHOWN],
         lasts=lasts[shown],
     )

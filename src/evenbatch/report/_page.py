@@ -32,9 +32,9 @@ def page(comparison: Comparison, title: str) -> str:
         notes=_summary.notes(comparison),
         histogram=_histogram(comparison.problem.sizes[:, 0]),
         timelines=[(method, _timeline(method, 100 / longest)) for method in comparison.methods],
-        lane="rank" if comparison.problem.options.accumulate == 1 else "slot",
+        accumulate=comparison.problem.options.accumulate,
         lanes=comparison.methods[-1].paid.shape[1],
-        slots=comparison.problem.options.slots,
+        ranks=comparison.problem.options.ranks,
     )
 
 

@@ -7,7 +7,7 @@ import numpy as np
 
 from evenbatch.report._compare import Comparison
 
-HEADINGS = ("batches", "steps", "padding", "step efficiency", "largest batch", "speed-up")
+HEADINGS = ("batches", "steps", "padding", "step efficiency", "unfairness", "largest batch", "speed-up")
 
 
 def figure(number: float) -> str:
@@ -38,6 +38,7 @@ def rows(comparison: Comparison) -> list[tuple[str, ...]]:
             f"{method.steps:,}",
             f"{method.padding:.1%}",
             f"{method.step_efficiency:.1%}",
+            f"{method.unfairness:.1f} ×",
             figure(method.largest_batch),
             f"{comparison.speed_up(method):.2f} ×",
         )
@@ -49,8 +50,11 @@ def notes(comparison: Comparison) -> list[str]:
     stats = comparison.stats
     said = [
         f"Shuffled and length-grouped batches are padded, and hold {counted(comparison.batch_size, 'sample')}: the "
-        "plan's mean. The speed-up is predicted from the sizes, not timed."
+        "plan's mean. The speed-up is predicted from the sizes, not timed. Unfairness is how much a step's mean size "
+        "varies, as a multiple of a shuffle's."
     ]
+    if stats.unfairness > 5 and comparison.problem.options.slots == 1:  # type: ignore[operator]
+        said.append("A step of one batch holds samples of like size. For fair steps, pass --accumulate 4 --fair.")
     if stats.dropped:
         said.append(f"Left out of every row, as over the budget: {counted(stats.dropped, 'sample')}.")
     if stats.empty_slots:
@@ -68,6 +72,7 @@ def as_json(comparison: Comparison) -> dict[str, Any]:
                 "steps": method.steps,
                 "padding": method.padding,
                 "step_efficiency": method.step_efficiency,
+                "unfairness": method.unfairness,
                 "largest_batch": method.largest_batch,
                 "speed_up": comparison.speed_up(method),
             }

@@ -61,6 +61,7 @@ class BatchSampler:
         cost: Cost | Sequence[Cost] | None = None,
         max_samples: int | None = None,
         shuffle: bool = True,
+        fair: bool | None = None,
         jitter: float = 0.02,
         multiple_of: int | Sequence[int] = 1,
         oversize: Oversize = "error",

@@ -39,7 +39,7 @@ class Ledger:
     def __init__(self, plan: Plan, epoch: int, samples: int, fingerprint: str, before: Flags | None) -> None:
         self._plan, self._before, self._samples = plan, before, samples
         self._stride = len(plan) // _MARKS + 1
-        self._mark, self._served = -1, np.zeros(0, bool)
+        self._mark, self._served, self._hash = -1, np.zeros(0, bool), ""
         self._fields: dict[str, Any] = {
             "format": FORMAT,
             "samples": samples,
@@ -52,7 +52,8 @@ class Ledger:
         mark = step // self._stride * self._stride
         if mark != self._mark:
             self._move_to(mark)
-        return {**self._fields, "step": step, "taken": self._start_of(step) - self._start_of(mark)}
+        taken = self._start_of(step) - self._start_of(mark)
+        return {**self._fields, "step": step, "taken": taken, "checksum": _checksum(self._hash, step, taken)}
 
     def _move_to(self, mark: int) -> None:
         if not 0 <= self._mark < mark:
@@ -62,7 +63,7 @@ class Ledger:
         self._served[indices[self._start_of(self._mark) : start]] = True
         self._fields["served"] = _text(np.packbits(self._served))
         self._fields["next"] = _text(indices[start : self._start_of(mark + self._stride - 1)].astype(_INDEX))
-        self._mark = mark
+        self._mark, self._hash = mark, _hash_of(self._fields)
 
     def _start_of(self, step: int) -> int:
         return int(self._plan.offsets[min(step, len(self._plan)) * self._plan.slots])
@@ -97,12 +98,26 @@ def _decoded(state: Mapping[str, Any]) -> Saved:
     for name in ("samples", "epoch", "step", "taken"):
         if not isinstance(state[name], int) or state[name] < 0:
             raise ValueError(f"{name} is {state[name]!r}")
+    if state.get("checksum", (expected := _checksum(_hash_of(state), state["step"], state["taken"]))) != expected:
+        raise ValueError("its checksum does not match")
     served, following = _flags(state["served"], state["samples"]), _array(state["next"], _INDEX)
     if state["taken"] > len(following):
         raise ValueError("next is too short")
     served[following[: state["taken"]]] = True
     before = None if state["before"] is None else _flags(state["before"], state["samples"])
     return Saved(state["epoch"], state["step"], before, served)
+
+
+def _hash_of(fields: Mapping[str, Any]) -> str:
+    """Of the fields that change only at a mark."""
+    names = ("samples", "sizes", "epoch", "before", "served", "next")
+    return hashlib.sha256(
+        ",".join("" if fields[name] is None else str(fields[name]) for name in names).encode()
+    ).hexdigest()
+
+
+def _checksum(hash_: str, step: int, taken: int) -> str:
+    return hashlib.sha256(f"{hash_},{step},{taken}".encode()).hexdigest()[:16]
 
 
 def _text(array: NDArray[Any]) -> str:

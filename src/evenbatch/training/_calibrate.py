@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from numpy.typing import ArrayLike
 
-from evenbatch._support.checks import checked_sizes, number, whole
+from evenbatch._support.checks import array_of, checked_sizes, number, whole
 from evenbatch._support.types import Floats
 from evenbatch.distributed._internal import rank_and_ranks, summed
 from evenbatch.planning import Cost
@@ -41,7 +41,7 @@ def calibrate(
             on the machine only ever adds to it.
         group: The data-parallel process group, when that is not the whole world.
     """
-    table = checked_sizes(np.asarray(sizes))
+    table = checked_sizes(array_of(sizes))
     if table.shape[1] != 1:
         raise ValueError(f"sizes has {table.shape[1]} dimensions. Calibrate each on its own, with a step for its part.")
     flat, most = table[:, 0].astype(float), whole("max_samples", max_samples, least=1)

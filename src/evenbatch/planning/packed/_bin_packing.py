@@ -6,16 +6,23 @@ grows with the number of distinct sizes, not of samples.
 
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Self
+from typing import NamedTuple, Self
 
 import numpy as np
 
-from evenbatch._support.kernels import helper, kernel
+from evenbatch._support.kernels import helper, in_place_kernel
 from evenbatch._support.types import Floats, Ints
-from evenbatch.planning._items import item_of
+from evenbatch.planning._items import blank
 
 _MANY_CLASSES = 1 << 13  # past this, only two gaps are tried
 _ONLY_COUNT = np.empty(0, np.int64)
+
+
+class _Stock(NamedTuple):
+    sizes: Floats
+    left: Ints  # the samples of each class that no bin holds yet
+    uses: Ints  # of those, the ones in the open bin
+    skip: Ints  # leads past classes that have run out
 
 
 @dataclass(frozen=True, eq=False)
@@ -30,13 +37,19 @@ class Bins:
 
     @cached_property
     def count(self) -> int:
-        return _pack(self.sizes, self.counts, self.limit, self.most, self.gap, _ONLY_COUNT, _ONLY_COUNT)
+        return self._pack(_ONLY_COUNT, _ONLY_COUNT)
 
     def expand(self) -> tuple[Ints, Ints]:
         """Return items that hold only a class, and the offsets of the bins."""
         items, offsets = np.empty(self.counts.sum(), np.int64), np.zeros(self.count + 1, np.int64)
-        _pack(self.sizes, self.counts, self.limit, self.most, self.gap, items, offsets)
+        self._pack(items, offsets)
         return items, offsets
+
+    def _pack(self, items: Ints, offsets: Ints) -> int:
+        classes = len(self.sizes)
+        skip = np.append(np.arange(classes) + (self.counts == 0), classes)
+        stock = _Stock(self.sizes, self.counts.copy(), np.zeros(classes, np.int64), skip)
+        return _pack(stock, self.limit, self.most, self.gap, np.empty(classes, np.int64), items, offsets)
 
     def loosened(self, count: int) -> Self:
         """A packing into at most `count` bins that leaves some room in each, if that is possible."""
@@ -67,20 +80,18 @@ def fewest_bins(sizes: Floats, counts: Ints, limit: float, most: int, enough: in
     return best
 
 
-@kernel
-def _pack(sizes: Floats, counts: Ints, limit: float, most: int, gap: float, items: Ints, offsets: Ints) -> int:
+@in_place_kernel
+def _pack(stock: _Stock, limit: float, most: int, gap: float, pattern: Ints, items: Ints, offsets: Ints) -> int:
     """Fill bins of at most `most` samples, and count them. With no `items` to write to, only count.
 
     This is first-fit decreasing, except that where the next size would leave more than `gap` free, the bin ends with
     two samples of middling size if they fit better. That saves small samples, which are what fills gaps later.
     """
-    left = counts.copy()
-    skip = np.arange(len(sizes) + 1)  # leads past classes that have run out
-    pattern, uses = np.empty(len(sizes), np.int64), np.zeros(len(sizes), np.int64)
-    bins = 0
+    sizes, left, uses, skip = stock
+    bins = first = 0
     while True:
         room, held, length = limit, 0, 0
-        size_class = _next_left(skip, 0)
+        size_class = first = _next_left(skip, first)
         if size_class == len(sizes):
             return bins
         while size_class < len(sizes) and held < most:
@@ -91,14 +102,14 @@ def _pack(sizes: Floats, counts: Ints, limit: float, most: int, gap: float, item
                 if take > 1:
                     take -= 1  # stop short, so that the last place is looked at by itself
                 elif 0 < held <= most - 2:
-                    size_class = _better_pair(sizes, left, uses, skip, size_class, room)
+                    size_class = _better_pair(stock, size_class, room)
             if not uses[size_class]:
                 pattern[length] = size_class
                 length += 1
             uses[size_class] += take
             room -= take * sizes[size_class]
             held += take
-            size_class = _largest_within(sizes, left, uses, skip, largest, room)
+            size_class = _largest_within(stock, largest, room)
 
         repeats = left[pattern[0]]
         for size_class in pattern[:length]:
@@ -108,7 +119,7 @@ def _pack(sizes: Floats, counts: Ints, limit: float, most: int, gap: float, item
                 place = offsets[bin_]
                 for size_class in pattern[:length]:
                     for _ in range(uses[size_class]):
-                        items[place] = item_of(size_class, 0)
+                        items[place] = blank(size_class)
                         place += 1
                 offsets[bin_ + 1] = place
         bins += repeats
@@ -120,19 +131,20 @@ def _pack(sizes: Floats, counts: Ints, limit: float, most: int, gap: float, item
 
 
 @helper
-def _better_pair(sizes: Floats, left: Ints, uses: Ints, skip: Ints, single: int, room: float) -> int:
+def _better_pair(stock: _Stock, single: int, room: float) -> int:
     """Return the larger class of the pair that best fills `room`, or `single` if it fills it as well alone.
 
     Of pairs that are as good, the one nearest to two halves wins.
     """
+    sizes, left, uses, _ = stock
     best, gap = single, room - sizes[single]
     size_class = _first_within(sizes, room / 2)
-    for _ in range(min(256, 4 + (1 << 19) // len(sizes))):
+    for _ in range(min(256, 4 + (1 << 17) // len(sizes))):
         if not gap or size_class < single:
             break
         if size_class < len(sizes) and left[size_class] > uses[size_class]:
             uses[size_class] += 1
-            mate = _largest_within(sizes, left, uses, skip, single, room - sizes[size_class])
+            mate = _largest_within(stock, single, room - sizes[size_class])
             uses[size_class] -= 1
             if mate < len(sizes) and room - sizes[size_class] - sizes[mate] < gap:
                 best, gap = size_class, room - sizes[size_class] - sizes[mate]
@@ -141,8 +153,9 @@ def _better_pair(sizes: Floats, left: Ints, uses: Ints, skip: Ints, single: int,
 
 
 @helper
-def _largest_within(sizes: Floats, left: Ints, uses: Ints, skip: Ints, start: int, room: float) -> int:
+def _largest_within(stock: _Stock, start: int, room: float) -> int:
     """The largest class from `start` on that fits `room` and that the pattern has not used up, or `len(sizes)`."""
+    sizes, left, uses, skip = stock
     size_class = _next_left(skip, max(start, _first_within(sizes, room)))
     while size_class < len(sizes) and left[size_class] == uses[size_class]:
         size_class = _next_left(skip, size_class + 1)

@@ -2,23 +2,34 @@
 
 from typing import NamedTuple
 
+import numpy as np
+
 from evenbatch._support.kernels import helper
 from evenbatch._support.types import Floats
+from evenbatch.planning._size_classes import SizeClasses
 
 
 class Instance(NamedTuple):
-    """The size classes in the columns that have a limit, and one more class, `vacancy`, of no size or cost."""
+    """The size classes, and after them one more, `vacancy`, of no size or cost."""
 
-    sizes: Floats  # (classes + 1, columns)
-    costs: Floats  # (classes + 1,)
+    sizes: Floats  # (classes + 1, columns + 1): each column that has a limit, and last the cost
     limits: Floats  # (columns,)
     vacancy: int
+
+
+def instance_of(classes: SizeClasses) -> Instance:
+    """Powers of two bring the limits near 1, so that columns can be compared and sums stay exact."""
+    limited = np.flatnonzero(np.isfinite(classes.limits))
+    scale = np.ldexp(1.0, -np.frexp(classes.limits[limited])[1])
+    sizes = np.zeros((len(classes.counts) + 1, len(limited) + 1))
+    sizes[:-1, :-1], sizes[:-1, -1] = classes.sizes[:, limited] * scale, sum(classes.costs.T)
+    return Instance(sizes, classes.limits[limited] * scale, len(classes.counts))
 
 
 @helper
 def excess(instance: Instance, loads: Floats, batch: int, gained: int, lost: int) -> float:
     """How far over its limits a batch would be if it gained one class and lost another."""
-    sizes, limits = instance.sizes, instance.limits
+    sizes, limits, _ = instance
     over: float = max(loads[batch, 0] + sizes[gained, 0] - sizes[lost, 0] - limits[0], 0.0)
     for column in range(1, len(limits)):  # usually there are no more, and the loop is never set up
         over += max(loads[batch, column] + sizes[gained, column] - sizes[lost, column] - limits[column], 0.0)
@@ -26,6 +37,6 @@ def excess(instance: Instance, loads: Floats, batch: int, gained: int, lost: int
 
 
 @helper
-def replace(instance: Instance, loads: Floats, batch: int, gained: int, lost: int) -> None:
-    for column in range(len(instance.limits)):
-        loads[batch, column] += instance.sizes[gained, column] - instance.sizes[lost, column]
+def replace(sizes: Floats, loads: Floats, batch: int, gained: int, lost: int) -> None:
+    for column in range(sizes.shape[1]):
+        loads[batch, column] += sizes[gained, column] - sizes[lost, column]

@@ -2,50 +2,44 @@
 
 import numpy as np
 
-from evenbatch._support.kernels import kernel
+from evenbatch._support.kernels import in_place_kernel
 from evenbatch._support.random import draw
-from evenbatch._support.types import Ints
-from evenbatch.planning._items import class_of, refill, totals
+from evenbatch._support.types import Floats, Ints
+from evenbatch.planning._items import class_of, totals
 from evenbatch.planning._size_classes import SizeClasses
+from evenbatch.planning._sorting import ascending
 from evenbatch.planning.packed._instance import Instance, excess, replace
 
 _DENSE = 256  # samples a class, past which exchanging equal ones gives all the variety that is needed
 
 
-def reshuffle(classes: SizeClasses, instance: Instance, items: Ints, offsets: Ints, key: int) -> None:
-    """Exchange samples of equal size at random, then samples of like size where their batches have the room."""
-    refill(items, classes, key)
-    if len(items) < _DENSE * len(classes.counts):
-        _swap_neighbours(instance, items, offsets, np.argsort(class_of(items), kind="stable"), key)
+def swap_neighbours(instance: Instance, tightest: int, items: Ints, offsets: Ints, key: int) -> None:
+    """Exchange samples of like size at random, where their batches have the room."""
+    if len(items) < _DENSE * instance.vacancy:
+        sizes, owners = instance.sizes[class_of(items)], np.repeat(np.arange(len(offsets) - 1), np.diff(offsets))
+        _swap(instance, items, owners, np.add.reduceat(sizes, offsets[:-1]), ascending(sizes[:, tightest]), key)
 
 
 def split(classes: SizeClasses, items: Ints, offsets: Ints, count: int) -> Ints:
     """Halve the dearest batches until there are `count`, and return the new offsets."""
     while (short := count + 1 - len(offsets)) > 0:
-        paid = totals(items, offsets, classes.costs, classes.padded)
+        paid = totals(items, offsets, classes.costs, classes.padded).sum(axis=0)
         halvable = np.flatnonzero(np.diff(offsets) > 1)
         chosen = halvable[np.argsort(-paid[halvable], kind="stable")[:short]]
         offsets = np.insert(offsets, chosen + 1, (offsets[chosen] + offsets[chosen + 1]) // 2)
     return offsets
 
 
-@kernel
-def _swap_neighbours(instance: Instance, items: Ints, offsets: Ints, ranked: Ints, key: int) -> None:
+@in_place_kernel
+def _swap(instance: Instance, items: Ints, owners: Ints, loads: Floats, ranked: Ints, key: int) -> None:
     """Try to swap each sample with one at a random distance in `ranked`, from far to near, until one fits. Linear."""
-    owners = np.empty(len(items), np.int64)
-    loads = np.zeros((len(offsets) - 1, len(instance.limits)))
-    for batch in range(len(loads)):
-        for place in range(offsets[batch], offsets[batch + 1]):
-            owners[place] = batch
-            replace(instance, loads, batch, class_of(items[place]), instance.vacancy)
     for rank in range(1, len(ranked)):
         for reach in (256, 32, 4):
             here, there = ranked[rank], ranked[rank - draw(key + reach, rank, min(rank, reach) + 1)]
             one, other = class_of(items[here]), class_of(items[there])
-            if not excess(instance, loads, owners[here], other, one) + excess(
-                instance, loads, owners[there], one, other
-            ):
+            over = excess(instance, loads, owners[here], other, one)
+            if not over + excess(instance, loads, owners[there], one, other):
                 items[here], items[there] = items[there], items[here]
-                replace(instance, loads, owners[here], other, one)
-                replace(instance, loads, owners[there], one, other)
+                replace(instance.sizes, loads, owners[here], other, one)
+                replace(instance.sizes, loads, owners[there], one, other)
                 break

@@ -5,10 +5,11 @@ The sequence comes as runs of samples of one size, so a trial cut costs one step
 
 import math
 from dataclasses import dataclass
+from itertools import count
 
 import numpy as np
 
-from evenbatch._support.kernels import kernel
+from evenbatch._support.kernels import in_place_kernel
 from evenbatch._support.types import Flags, Floats, Ints
 
 _ONLY_COUNT = np.empty(0, np.int64)
@@ -28,26 +29,34 @@ class Runs:
 
         No other cut of this sequence has fewer batches, so the number is the same from either end.
         """
-        return _cut(self.rows, self.counts, self.sizes, self.costs, self.limits, self.padded, cap, backward, ends)
+        table = self.rows, self.counts, self.sizes, self.costs, self.limits, self.padded
+        return _cut(*table, cap, backward, ends, np.zeros((2, len(self.limits))))
+
+
+def lowest_cap(runs: Runs, batches: int) -> tuple[float, float]:
+    """Bisect for two close caps on a batch's cost: one that needs more than `batches`, and one that does not."""
+    prices = np.add.reduce(list(runs.costs.T))
+    low, high = prices.min() / 2, prices.max() * int(runs.counts.sum()) * 2 * len(runs.limits)
+    cap = runs.cut()[1] / batches  # the mean is a good first guess, and so is a little more
+    for guess in count():
+        if runs.cut(cap, backward=True)[0] <= batches:
+            high = cap
+        else:
+            low = cap
+        if high <= low * 1.0002:
+            break
+        nearby = low * 1.04 if cap == low else high / 1.04
+        cap = nearby if guess < 2 and low < nearby < high else math.sqrt(low * high)
+    return low, high
 
 
 def cut_evenly(runs: Runs, batches: int) -> Ints:
     """Return the offsets of exactly `batches` batches, none empty, with the dearest as cheap as it can be.
 
-    Bisection finds a low cap on the cost that needs too many batches and a high cap that does not. The result follows
-    the low cap from the front until it meets the high cap's cut from the back. Each batch lies inside a batch of one of
-    those two cuts, so it is within the limits.
+    The result follows the low cap's cut from the front until it meets the high cap's cut from the back. Each batch lies
+    inside a batch of one of those two cuts, so it is within the limits.
     """
-    samples = int(runs.counts.sum())
-    prices = runs.costs.sum(axis=1)
-    low, high = prices.min() / 2, prices.max() * samples * 2 * len(runs.limits)
-    while high > low * 1.0002:
-        cap = math.sqrt(low * high)
-        if runs.cut(cap, backward=True)[0] <= batches:
-            high = cap
-        else:
-            low = cap
-
+    samples, (low, high) = int(runs.counts.sum()), lowest_cap(runs, batches)
     ends, from_back = np.full(batches, samples), np.full(batches + 1, samples)
     runs.cut(low, ends=ends)
     from_back[0] = 0
@@ -57,7 +66,7 @@ def cut_evenly(runs: Runs, batches: int) -> Ints:
     return np.minimum(offsets, np.arange(samples - batches, samples + 1), out=offsets)
 
 
-@kernel
+@in_place_kernel
 def _cut(
     rows: Ints,
     counts: Ints,
@@ -68,9 +77,10 @@ def _cut(
     cap: float,
     backward: bool,
     ends: Ints,
+    open_batch: Floats,
 ) -> tuple[int, float]:
     """Cut greedily, writing as many batch ends as `ends` holds. Linear in the runs, plus the ends written."""
-    size, cost = np.zeros(len(limits)), np.zeros(len(limits))  # of the open batch: the longest, or the sum
+    size, cost = open_batch[0], open_batch[1]  # in each column, the longest or the sum
     batches = held = position = 0
     closed_cost = open_cost = 0.0
     for step in range(len(rows)):

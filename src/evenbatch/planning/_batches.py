@@ -1,0 +1,93 @@
+"""Make the batches of whole steps: a layout's, then one for each sample that goes alone, then any empty ones."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from evenbatch._support.types import Flags, Floats, Ints
+from evenbatch.planning._items import indices_in_order, totals
+from evenbatch.planning._problem import Problem
+from evenbatch.planning._size_classes import size_classes
+from evenbatch.planning._steps import Steps
+from evenbatch.planning.packed._internal import PackedLayout
+from evenbatch.planning.padded._internal import PaddedLayout
+
+
+@dataclass(frozen=True, eq=False)
+class Batches:
+    items: Ints
+    offsets: Ints
+    steps: Steps  # their costs and sizes, for grouping
+
+
+class Batcher:
+    """For the samples that have not been `served`. Its items number those that fit, and then those that go alone."""
+
+    def __init__(self, problem: Problem, served: Flags | None = None) -> None:
+        self._problem, options = problem, problem.options
+        self._alone, left_out = np.empty(0, np.int64), served
+        if problem.over is not None:
+            left_out = problem.over if served is None else problem.over | served
+            if options.oversize == "alone":
+                self._alone = np.flatnonzero(problem.over if served is None else problem.over & ~served)
+        self._kept = None if left_out is None else np.flatnonzero(~left_out)
+        table = problem.sizes if self._kept is None else problem.sizes[self._kept]
+
+        self._layout: PaddedLayout | PackedLayout | None = None
+        if len(table):
+            self._classes = size_classes(table, problem.dimensions, options.max_samples)
+            if self._classes.padded.any():
+                self._layout = PaddedLayout(self._classes, options.jitter, options.shuffle)
+            else:
+                self._layout = PackedLayout(self._classes, options.slots, options.shuffle)
+        self._fitting, self.count = len(table), 0
+        self.make_at_least((self._layout.wanted if self._layout else 0) + len(self._alone))
+
+    def make_at_least(self, batches: int) -> None:
+        slots = self._problem.options.slots
+        self.count = max(self.count, -(-batches // slots) * slots)
+        self._laid_out = min(self.count - len(self._alone), self._fitting)
+
+    def batches(self, key: int) -> Batches:
+        if not self._layout:
+            return self._completed(np.empty(0, np.int64), np.zeros(1, np.int64))
+        return self._completed(*self._layout.batches(self._laid_out, key))
+
+    def batches_around_outliers(self, key: int) -> Batches | None:
+        found = isinstance(self._layout, PackedLayout) and self._layout.batches_around_outliers(self._laid_out, key)
+        return self._completed(*found) if found else None
+
+    def with_level_turns(self, batches: Batches) -> Batches:
+        """Search longer, among the packed batches that will run at once."""
+        if not isinstance(self._layout, PackedLayout) or self._laid_out < self.count:
+            return batches
+        items, offsets = indices_in_order(batches.items, batches.offsets, batches.steps.batches, whole_items=True)
+        return self._completed(*self._layout.balanced(items, offsets, batches.steps.slots, effort=100))
+
+    def in_order(self, batches: Batches, order: Ints) -> tuple[Ints, Ints]:
+        """The samples' indices and the offsets of the batches, taken in `order`."""
+        indices, offsets = indices_in_order(batches.items, batches.offsets, order)
+        return indices if self._kept is None else np.concatenate([self._kept, self._alone])[indices], offsets
+
+    def _completed(self, items: Ints, offsets: Ints) -> Batches:
+        problem, slots = self._problem, self._problem.options.slots
+        paid, drift = self._measured(items, offsets) if self._layout else (np.empty(0), np.empty((0, 0)))
+        if short := self.count - len(paid):
+            alone = problem.sizes[self._alone].astype(np.float64)
+            costs = sum(dimension.paid(sizes) for dimension, sizes in zip(problem.dimensions, alone.T, strict=True))
+            offsets = np.append(offsets, len(items) + np.minimum(np.arange(1, short + 1), len(alone)))
+            items = np.append(items, len(items) + np.arange(len(alone)))
+            paid, drift = np.pad(np.append(paid, costs), (0, short - len(alone))), np.pad(drift, ((0, 0), (0, short)))
+        return Batches(items, offsets, Steps.of(paid, np.diff(offsets), drift, slots))
+
+    def _measured(self, items: Ints, offsets: Ints) -> tuple[Floats, Floats]:
+        """Each batch's cost, and its drift in each column whose sizes vary."""
+        classes, standard = self._classes, []
+        for sizes in classes.sizes.T if self._problem.options.shuffle else ():
+            if np.ptp(sizes):
+                scaled, shares = sizes / sizes.max(), classes.counts / len(classes.codes)
+                centred = scaled - (scaled * shares).sum()
+                standard.append(centred / np.sqrt((centred * centred * shares).sum()))
+        padded = np.append(classes.padded, np.zeros(len(standard), bool))
+        sums = totals(items, offsets, np.column_stack([classes.costs, *standard]), padded)
+        return sums[: len(classes.padded)].sum(axis=0) * classes.unit, sums[len(classes.padded) :]

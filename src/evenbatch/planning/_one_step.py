@@ -1,0 +1,96 @@
+"""Plan samples that must all go into one update."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from evenbatch._support.checks import flag
+from evenbatch._support.types import Budget, Floats, Ints, Layout, Oversize
+from evenbatch.planning._batches import Batcher
+from evenbatch.planning._cost import Cost
+from evenbatch.planning._items import indices_in_order
+from evenbatch.planning._options import Options
+from evenbatch.planning._plan import Plan
+from evenbatch.planning._problem import Problem, problem_of
+
+
+def plan_step(
+    sizes: ArrayLike,
+    budget: Budget = None,
+    *,
+    layout: Layout | Sequence[Layout] = "padded",
+    ranks: int = 1,
+    cost: Cost | Sequence[Cost] | None = None,
+    max_samples: int | None = None,
+    multiple_of: int | Sequence[int] = 1,
+    oversize: Oversize = "error",
+    equal_counts: bool = False,
+) -> Plan:
+    """Plan one step that holds every sample, in as few batches a rank as we can find.
+
+    Every rank gets as many batches, and computes the same plan with no communication. A batch is empty only where there
+    are too few samples to fill them all.
+
+    >>> step = plan_step([3, 5, 2, 6, 4, 4, 8], budget=8, layout="packed", ranks=2)
+    >>> len(step), len(list(step.batches(rank=1)))
+    (1, 2)
+
+    It takes the options of `evenbatch.plan` that do not concern an epoch or its shuffle, and this:
+
+    Args:
+        equal_counts: Give every rank the same number of samples. `ranks` must then divide their number.
+    """
+    problem = problem_of(sizes, Options.among(locals(), shuffle=False))
+    indices, offsets = _in_equal_counts(problem) if flag("equal_counts", equal_counts) else _in_turns(problem)
+    return Plan(indices, offsets, len(offsets) - 1, problem)
+
+
+def _in_turns(problem: Problem) -> tuple[Ints, Ints]:
+    batcher = Batcher(problem)
+    batcher.make_at_least(1)
+    batches = batcher.with_level_turns(batcher.batches(0))
+    steps = batches.steps
+    return batcher.in_order(batches, steps.batches[_level_totals(steps.paid.reshape(-1, steps.slots))])
+
+
+def _level_totals(turns: Floats) -> Ints:
+    """From the most uneven turn on, give the dearest batch to the idlest rank. Return the batches' order."""
+    order, totals = np.empty(turns.shape, np.int64), np.zeros(turns.shape[1])
+    for turn in np.argsort(turns[:, -1] - turns[:, 0], kind="stable").tolist():
+        idlest = totals.argsort(kind="stable")
+        totals[idlest] += turns[turn]
+        order[turn, idlest] = np.arange(turn * len(totals), (turn + 1) * len(totals))
+    return order.ravel()
+
+
+def _in_equal_counts(problem: Problem) -> tuple[Ints, Ints]:
+    """First plan one batch a rank, limited only in its count. Then plan each of those within the budget."""
+    ranks, dropping = problem.options.ranks, problem.over is not None and problem.options.oversize == "drop"
+    dropped = problem.over if dropping else None
+    samples = len(problem.sizes) - (0 if dropped is None else int(dropped.sum()))
+    if samples % ranks:
+        raise ValueError(
+            f"equal_counts is set, but {samples:,} samples{' that fit' * dropping} do not divide among {ranks:,} "
+            f"ranks. Pass a multiple of {ranks:,} samples, or leave equal_counts out."
+        )
+    if not samples:
+        return _in_turns(problem)
+    unlimited = tuple(replace(dimension, budget=None, padded=False) for dimension in problem.dimensions)
+    options = replace(problem.options, max_samples=samples // ranks)
+    sharer = Batcher(replace(problem, dimensions=unlimited, options=options, over=None), dropped)
+    shares = sharer.in_order(sharer.with_level_turns(sharer.batches(0)), np.arange(ranks))[0].reshape(ranks, -1)
+
+    alone = replace(problem, options=replace(problem.options, ranks=1))
+    batchers = [Batcher(alone.restricted_to(share)) for share in shares]
+    turns = max(batcher.count for batcher in batchers)
+    indices, counts = [], []
+    for share, batcher in zip(shares, batchers, strict=True):
+        batcher.make_at_least(turns)
+        batches = batcher.batches(0)
+        own, offsets = batcher.in_order(batches, batches.steps.batches)
+        indices.append(share[own])
+        counts.append(np.diff(offsets))
+    by_turn = np.arange(ranks * turns).reshape(ranks, turns).T.ravel()
+    return indices_in_order(np.concatenate(indices), np.append(0, np.cumsum(counts)), by_turn)

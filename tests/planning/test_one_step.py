@@ -1,0 +1,63 @@
+import math
+
+import numpy as np
+import pytest
+from corpora import LONG_COST, ONE_STEP, step_sizes
+
+import evenbatch as eb
+
+from support.oracle import AWKWARD, check, random_case
+
+
+@pytest.mark.parametrize("layout", ["padded", "packed"])
+@pytest.mark.parametrize("equal_counts", [False, True])
+@pytest.mark.parametrize("cases", [60, pytest.param(1500, marks=pytest.mark.long)])
+def test_one_step_holds_every_sample_within_budget(layout, equal_counts, cases):
+    rng = np.random.default_rng(2)
+    for _ in range(cases):
+        sizes, budget, options = random_case(rng, rng.choice(list(AWKWARD)), layout)
+        options = {
+            name: options[name] for name in ("layout", "ranks", "cost", "max_samples", "multiple_of", "oversize")
+        }
+        epoch, ranks = eb.plan(sizes, budget, shuffle=False, **options), options["ranks"]
+        if equal_counts and len(epoch.indices) % ranks:
+            with pytest.raises(ValueError, match=f"multiple of {ranks} samples"):
+                eb.plan_step(sizes, budget, equal_counts=True, **options)
+            options["ranks"] = ranks = math.gcd(len(epoch.indices), 12)
+        step = eb.plan_step(sizes, budget, equal_counts=equal_counts, **options)
+        assert len(step) == 1
+        if len(step.indices):
+            check(step, sizes, budget, accumulate=step.slots // ranks, **options)
+        if equal_counts:
+            assert len({sum(map(len, step.batches(rank))) for rank in range(ranks)}) == 1
+        else:
+            assert step.slots == max(len(epoch), 1) * ranks
+
+
+@pytest.mark.parametrize(("name", "samples", "budget", "ranks"), ONE_STEP)
+def test_rollouts_take_the_fewest_batches_and_the_ranks_are_level(request, name, samples, budget, ranks):
+    if name == "openchat":
+        request.getfixturevalue("data")
+    sizes = step_sizes(name, samples)
+    step = eb.plan_step(sizes, budget, layout="packed", ranks=ranks, cost=LONG_COST)
+    assert step.slots // ranks == math.ceil(sizes.sum() / (budget * ranks))
+    totals = [sum(LONG_COST(sizes[batch]).sum() for batch in step.batches(rank)) for rank in range(ranks)]
+    assert np.mean(totals) / max(totals) >= 0.995
+    assert step.stats().step_efficiency >= 0.98
+
+
+def test_equal_counts_are_level_too():
+    sizes = step_sizes(16_384, 512)
+    step = eb.plan_step(sizes, 20_480, layout="packed", ranks=8, cost=LONG_COST, equal_counts=True)
+    totals = [sum(LONG_COST(sizes[batch]).sum() for batch in step.batches(rank)) for rank in range(8)]
+    assert np.mean(totals) / max(totals) >= 0.995
+
+
+def test_no_samples_give_each_rank_an_empty_batch():
+    assert [len(batch) for batch in eb.plan_step([], 8, ranks=2).batches()] == [0, 0]
+
+
+@pytest.mark.parametrize(("rank", "error"), [(2, ValueError), (-1, ValueError), (0.0, TypeError)])
+def test_a_rank_that_the_plan_lacks_is_refused_at_the_call(rank, error):
+    with pytest.raises(error, match="rank is"):
+        eb.plan([1, 2], 4, ranks=2).batches(rank)
