@@ -19,6 +19,7 @@ test-long: $(VENV)/.with-dev
 	$(BIN)/pytest -n 2 -m long
 
 bench: $(VENV)/.with-bench
+	$(BIN)/pip install --quiet --disable-pip-version-check --no-deps verl==0.9.1
 	$(BIN)/python benchmarks/run.py $(ARGS)
 
 $(VENV)/.core: pyproject.toml constraints.txt

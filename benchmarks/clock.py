@@ -6,7 +6,15 @@ import numpy as np
 
 
 def best_times(*jobs, rounds=3):
-    """The shortest time of each job. They take turns, so that a slow spell of the machine falls on all of them."""
+    return _times(jobs, rounds).min(axis=0)
+
+
+def median_times(*jobs, rounds=3):
+    return np.median(_times(jobs, rounds), axis=0)
+
+
+def _times(jobs, rounds):
+    """The jobs take turns, so that a slow spell of the machine falls on all of them."""
     times = []
     for _ in range(rounds):
         for job in jobs:
@@ -14,4 +22,4 @@ def best_times(*jobs, rounds=3):
             result = job()
             times.append(time.perf_counter() - start)
             del result  # a peer does not pay for freeing its lists
-    return np.reshape(times, (rounds, -1)).min(axis=0)
+    return np.reshape(times, (rounds, -1))

@@ -11,7 +11,7 @@ import evenbatch as eb
 
 
 def padded():
-    yield "sizes", "ranks", "method", "steps", "step efficiency", "largest batch ÷ budget", "pairs again"
+    yield "sizes", "ranks", "method", "steps", "step efficiency", "unfairness", "largest batch ÷ budget", "pairs again"
     for name in corpora.PADDED:
         sizes = corpora.load(name)
         budget = 32 * sizes.mean()
@@ -20,12 +20,29 @@ def padded():
             if ranks == 8:
                 methods["shuffled"] = [peers.shuffled_steps(len(sizes), 32, ranks)]
                 methods["Lhotse"] = [peers.lhotse_steps(sizes, budget, ranks, epoch) for epoch in (0, 1)]
-            methods["evenbatch"] = [steps_of(eb.plan(sizes, budget, ranks=ranks, epoch=epoch)) for epoch in (0, 1)]
+            for method, fair in (("evenbatch", None), ("`fair=False`", False)):
+                methods[method] = [steps_of(eb.plan(sizes, budget, ranks=ranks, epoch=at, fair=fair)) for at in (0, 1)]
             for method, (steps, *later) in methods.items():
                 largest = max(len(batch) * sizes[batch].max() for step in steps for batch in step)
                 again = f"{pairs_again(steps, later[0], len(sizes)):.1%}" if later else ""
-                efficiency = step_efficiency(steps, sizes, "padded")
-                yield name, ranks, method, len(steps), f"{efficiency:.1%}", f"{largest / budget:.2f}", again
+                figures = f"{step_efficiency(steps, sizes, 'padded'):.1%}", f"{unfairness(steps, sizes):.1f}"
+                yield name, ranks, method, len(steps), *figures, f"{largest / budget:.2f}", again
+
+
+def long_contexts():
+    yield "longest, budget, ranks", "`ogbfd`", "`fair=True`", "evenbatch", "`fair=False`"
+    cases = [((7, 1.2, 32_768), budget, 64) for budget in (35_000, 36_000, 65_536)]
+    for shape, budget, ranks in cases + [((7.5, 1.5, 131_072), 131_072, ranks) for ranks in (8, 64, 1024)]:
+        sizes, options = corpora.long_tail(*shape), {"layout": "packed", "ranks": ranks, "cost": corpora.LONG_COST}
+        plans = [steps_of(eb.plan(sizes, budget, fair=fair, **options)) for fair in (True, None, False)]
+        yield (
+            f"{shape[-1]:,}, {budget:,}, {ranks:,}",
+            *(
+                f"{step_efficiency(steps, sizes, 'packed', corpora.LONG_COST.quadratic):.1%}, "
+                f"{unfairness(steps, sizes):.1f}"
+                for steps in (peers.ogbfd_steps(sizes, budget, ranks), *plans)
+            ),
+        )
 
 
 def packed():

@@ -7,8 +7,11 @@ from importlib.metadata import version
 
 import answering
 import balancing
+import cliffs
 import corpora
+import fairness
 import language
+import one_step
 import pillars
 import quality
 import speed
@@ -18,7 +21,8 @@ import trainers
 TABLES = {
     table.__name__: table
     for table in (
-        *(quality.padded, quality.packed, quality.rows, speed.planning, speed.scaling),
+        *(quality.padded, quality.packed, quality.long_contexts, quality.rows, fairness.learning_trial),
+        *(one_step.one_step, speed.planning, speed.scaling, cliffs.cliffs, cliffs.compiling),
         *(language.fine_tuning, language.windows, spoken.transcription, spoken.speech_training),
         *(answering.reading, answering.features, answering.accuracy),
         *(pillars.voxels, pillars.detection, pillars.learning),

@@ -46,7 +46,7 @@ def test_the_comparison_agrees_with_batches_made_by_hand(cli):
 
 def test_the_table_has_a_row_for_each_method(cli):
     stats, printed = eb.plan(SIZES, 2048).stats(), cli("plan", "sizes.txt", "--budget", 2048).out
-    assert re.search(r"batches +steps +padding +step efficiency +largest batch +speed-up", printed)
+    assert re.search(r"batches +steps +padding +step efficiency +unfairness +largest batch +speed-up", printed)
     assert re.search(rf"shuffled.*\n length-grouped.*\n evenbatch +{stats.steps} +{stats.padding:.1%}", printed)
 
 

@@ -78,7 +78,7 @@ def test_size_does_not_trend_with_the_step_or_the_rank(layout):
     steps = steps_of(eb.plan(sizes, 4096, layout=layout, ranks=4))
     means = np.array([[sizes[batch].mean() for batch in step] for step in steps])
     assert abs(np.corrcoef(np.arange(len(steps)), means.mean(axis=1))[0, 1]) < 4 / np.sqrt(len(steps))
-    assert np.ptp(means.mean(axis=0)) < 0.03 * means.mean()
+    assert np.abs(means.mean(axis=0) - means.mean()).max() < 4 * means.std() / np.sqrt(len(steps))
 
 
 def test_batch_mates_change_with_the_epoch_and_the_seed(layout):

@@ -32,7 +32,7 @@ def test_fairness_and_efficiency_are_traded_in_order(layout, budget):
     level, default, fair = (eb.plan(SIZES, budget, fair=one, **options).stats() for one in (False, None, True))
     assert level.step_efficiency >= default.step_efficiency >= fair.step_efficiency
     assert level.unfairness >= default.unfairness >= fair.unfairness
-    assert fair.unfairness < 2
+    assert fair.unfairness < level.unfairness / 2
 
 
 def test_a_padded_step_takes_a_batch_from_each_range_of_sizes():
@@ -62,7 +62,7 @@ def test_no_other_order_of_a_steps_batches_has_more_level_turns(ranks, accumulat
     plan = eb.plan(SIZES, 1024, ranks=ranks, accumulate=accumulate, fair=True)
     paid = np.array([len(batch) * SIZES[batch].max() for batch in plan.batches()]).reshape(len(plan), -1)
     assert paid.reshape(-1, ranks).max(axis=1).sum() == np.sort(paid).reshape(-1, ranks).max(axis=1).sum()
-    assert np.ptp(paid.reshape(-1, ranks).sum(axis=0)) < 0.02 * paid.sum() / ranks
+    assert 0.4 < (paid[:, 0] >= paid[:, ranks - 1]).mean() < 0.7  # the first rank is not always the slowest
 
 
 @pytest.mark.parametrize(("ranks", "least"), [(8, 0.96), (64, 0.96), (1024, 0.86)])

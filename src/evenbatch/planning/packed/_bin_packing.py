@@ -88,10 +88,10 @@ def _pack(stock: _Stock, limit: float, most: int, gap: float, pattern: Ints, ite
     two samples of middling size if they fit better. That saves small samples, which are what fills gaps later.
     """
     sizes, left, uses, skip = stock
-    bins = first = 0
+    bins = 0
     while True:
         room, held, length = limit, 0, 0
-        size_class = first = _next_left(skip, first)
+        size_class = _next_left(skip, skip[0])
         if size_class == len(sizes):
             return bins
         while size_class < len(sizes) and held < most:

@@ -83,12 +83,12 @@ def fill(
                     overlap += loads[other, column] * sizes[size_class, column]
                 if overlap < lowest and tree[rival] < _CLOSED:
                     batch, lowest = other, overlap
-        least = excess(instance, loads, batch, size_class, vacancy)
+        least = excess(instance, loads, batch, size_class)
         if least:
             other = draw(key + 2, place, width)
             for _ in range(min(width, _SCAN)):
                 other = other + 1 if other + 1 < width else 0
-                over = excess(instance, loads, other, size_class, vacancy)
+                over = excess(instance, loads, other, size_class)
                 if over < least or (over == least and loads[other, cost] < loads[batch, cost]):
                     batch, least = other, over
         owners[place] = batch

@@ -27,12 +27,23 @@ def instance_of(classes: SizeClasses) -> Instance:
 
 
 @helper
-def excess(instance: Instance, loads: Floats, batch: int, gained: int, lost: int) -> float:
-    """How far over its limits a batch would be if it gained one class and lost another."""
+def excess(instance: Instance, loads: Floats, batch: int, gained: int) -> float:
+    """How far over its limits a batch would be with one more sample, of the class `gained`."""
     sizes, limits, _ = instance
-    over: float = max(loads[batch, 0] + sizes[gained, 0] - sizes[lost, 0] - limits[0], 0.0)
+    over: float = max(loads[batch, 0] + sizes[gained, 0] - limits[0], 0.0)
     for column in range(1, len(limits)):  # usually there are no more, and the loop is never set up
-        over += max(loads[batch, column] + sizes[gained, column] - sizes[lost, column] - limits[column], 0.0)
+        over += max(loads[batch, column] + sizes[gained, column] - limits[column], 0.0)
+    return over
+
+
+@helper
+def excess_after_swap(instance: Instance, loads: Floats, giver: int, taker: int, out: int, back: int) -> float:
+    """How far over their limits two batches would be if they swapped samples of the classes `out` and `back`."""
+    sizes, limits, _ = instance
+    over = 0.0
+    for column in range(len(limits)):
+        moved, limit = sizes[out, column] - sizes[back, column], limits[column]
+        over += max(loads[giver, column] - moved - limit, 0.0) + max(loads[taker, column] + moved - limit, 0.0)
     return over
 
 

@@ -45,7 +45,7 @@ class PackedLayout:
 
     def batches(self, count: int, key: int) -> tuple[Ints, Ints]:
         """Return the items and offsets of exactly `count` batches."""
-        attempts = 4 if self._samples <= _FEW else 1
+        attempts = 4 if self._shuffle and self._samples <= _FEW else 1
         for attempt in range(attempts):
             loose = self._shuffle and attempt < 3
             if found := self._partition(

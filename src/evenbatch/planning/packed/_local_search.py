@@ -11,7 +11,7 @@ from evenbatch._support.kernels import helper, in_place_kernel
 from evenbatch._support.random import draw
 from evenbatch._support.types import Floats, Ints
 from evenbatch.planning._items import blank, class_of
-from evenbatch.planning.packed._instance import Instance, excess, replace
+from evenbatch.planning.packed._instance import Instance, excess, excess_after_swap, replace
 
 _CANDIDATES = 32  # samples of each batch that a search looks at
 _PARTNERS = 64
@@ -75,11 +75,11 @@ def search(instance: Instance, chunk: Chunk, stage: int, effort: int, key: int, 
                     looked = _swap(instance, chunk, batch, other, column, effort)
                     effort -= abs(looked)
                     gained |= looked > 0
-            if stage != REPAIR and excess(instance, loads, batch, vacancy, vacancy):
+            if stage != REPAIR and excess(instance, loads, batch, vacancy):
                 for column in range(cost + 1):  # load it again, from its first sample on
                     loads[batch, column] = 0.0
                 for place in range(bounds[batch], bounds[batch + 1]):
-                    if excess(instance, loads, batch, class_of(members[place]), vacancy):
+                    if excess(instance, loads, batch, class_of(members[place])):
                         left -= 1
                         evicted[left], members[place] = members[place], blank(vacancy)
                     replace(sizes, loads, batch, class_of(members[place]), vacancy)
@@ -98,8 +98,7 @@ def _swap(instance: Instance, chunk: Chunk, giver: int, taker: int, column: int,
     gap, repairing = loads[giver, column] - loads[taker, column], column < len(limits)
     best, enough = gap - loads[giver, column] * _LEVEL / 2, loads[giver, column] * _LEVEL
     if repairing:
-        best = excess(instance, loads, giver, vacancy, vacancy) + excess(instance, loads, taker, vacancy, vacancy)
-        enough = 0.0
+        best, enough = excess_after_swap(instance, loads, giver, taker, vacancy, vacancy), 0.0
     give_stride = (bounds[giver + 1] - bounds[giver] - 1) // _CANDIDATES + 1
     take_stride = (bounds[taker + 1] - bounds[taker] - 1) // _CANDIDATES + 1
     given = taken = -1
@@ -110,7 +109,7 @@ def _swap(instance: Instance, chunk: Chunk, giver: int, taker: int, column: int,
             back = class_of(members[take])
             new_gap = abs(gap - 2 * (sizes[out, column] - sizes[back, column]))
             if new_gap < (gap if repairing else best):
-                over = excess(instance, loads, giver, back, out) + excess(instance, loads, taker, out, back)
+                over = excess_after_swap(instance, loads, giver, taker, out, back)
                 if over < best if repairing else not over:
                     best, given, taken = over if repairing else new_gap, give, take
             looked += 1

@@ -51,7 +51,7 @@ def _fill(
             if loads[batch, tightest] >= load or place - front > _LOOKAHEAD:
                 break
             item = items[place]
-            if not excess(instance, loads, batch, class_of(item), instance.vacancy):
+            if not excess(instance, loads, batch, class_of(item)):
                 replace(instance.sizes, loads, batch, class_of(item), instance.vacancy)
                 items[place] = items[front]
                 items[filled] = item

@@ -8,7 +8,7 @@ from evenbatch._support.types import Floats, Ints
 from evenbatch.planning._items import class_of, totals
 from evenbatch.planning._size_classes import SizeClasses
 from evenbatch.planning._sorting import ascending
-from evenbatch.planning.packed._instance import Instance, excess, replace
+from evenbatch.planning.packed._instance import Instance, excess_after_swap, replace
 
 _DENSE = 256  # samples a class, past which exchanging equal ones gives all the variety that is needed
 
@@ -37,8 +37,7 @@ def _swap(instance: Instance, items: Ints, owners: Ints, loads: Floats, ranked: 
         for reach in (256, 32, 4):
             here, there = ranked[rank], ranked[rank - draw(key + reach, rank, min(rank, reach) + 1)]
             one, other = class_of(items[here]), class_of(items[there])
-            over = excess(instance, loads, owners[here], other, one)
-            if not over + excess(instance, loads, owners[there], one, other):
+            if not excess_after_swap(instance, loads, owners[here], owners[there], one, other):
                 items[here], items[there] = items[there], items[here]
                 replace(instance.sizes, loads, owners[here], other, one)
                 replace(instance.sizes, loads, owners[there], one, other)

@@ -1,0 +1,54 @@
+"""`eb.plan_step` beside verl's partitioner. It yields a table's heading, then its rows."""
+
+import math
+import runpy
+import sys
+from functools import partial
+from importlib.util import find_spec
+from itertools import count
+from pathlib import Path
+from unittest import mock
+
+import corpora
+import numpy as np
+from clock import median_times
+
+import evenbatch as eb
+
+
+def _partitioner():
+    """The function needs only the standard library, so verl is installed without its dependencies, and not imported."""
+    source = Path(find_spec("verl").origin).parent / "utils/seqlen_balancing.py"
+    unused = ("verl", "verl.protocol", "verl.utils", "verl.utils.device", "torch")
+    with mock.patch.dict(sys.modules, dict.fromkeys(unused, mock.MagicMock())):
+        return runpy.run_path(str(source))["get_seqlen_balanced_partitions"]
+
+
+def verl_step(partition, sizes, budget, ranks, only=None):
+    """As its trainer does: equal counts for the ranks, and then more batches on all of them until every batch fits."""
+    work = 24576 * sizes + sizes**2
+    shares = [np.array(share) for share in partition(work.tolist(), ranks, equal_size=True)]
+    for batches in count(max(math.ceil(sizes[share].sum() / budget) for share in shares)):
+        split = [[share[one] for one in partition(work[share].tolist(), batches, False)] for share in shares[:only]]
+        if all(sizes[batch].sum() <= budget for own in split for batch in own):
+            return [sorted(own, key=lambda batch: -work[batch].sum()) for own in split]
+
+
+def _figures(by_rank, sizes):
+    paid = np.array([[corpora.LONG_COST(sizes[batch]).sum() for batch in own] for own in by_rank])
+    totals = paid.sum(axis=1)
+    return paid.shape[1], f"{totals.mean() / paid.max(axis=0).sum():.2%}", f"{totals.mean() / totals.max():.2%}"
+
+
+def one_step():
+    yield "samples, budget, ranks", "method", "batches a rank", "efficiency by turns", "level totals", "time", "÷ ours"
+    partition = _partitioner()
+    for name, samples, budget, ranks in corpora.ONE_STEP:
+        sizes = corpora.step_sizes(name, samples)
+        ours = partial(eb.plan_step, sizes, budget, layout="packed", ranks=ranks, cost=corpora.LONG_COST)
+        theirs, step = partial(verl_step, partition, sizes, budget, ranks), ours()
+        own, whole, one_rank = median_times(ours, theirs, partial(theirs, only=1), rounds=7)
+        case = f"{samples:,} {name if isinstance(name, str) else f'rollouts up to {name:,}'}, {budget:,}, {ranks}"
+        ratios = f"{whole / own:.0f} × ({one_rank / own:.1f} ×)"
+        yield case, "verl", *_figures(theirs(), sizes), f"{whole * 1e3:.0f} ms ({one_rank * 1e3:.0f} ms)", ratios
+        yield case, "evenbatch", *_figures(map(step.batches, range(ranks)), sizes), f"{own * 1e3:.1f} ms", ""
