@@ -29,7 +29,7 @@ class Settings:
         device: "auto", "cpu", "cuda" or, for one process, "cuda:N".
         layout: By default the task's. A task that pads its batches must stay "padded" to keep within the budget.
         cost: By default the task's.
-        shuffle, jitter, multiple_of, oversize: As in `evenbatch.plan`.
+        shuffle, fair, jitter, multiple_of, oversize: As in `evenbatch.plan`.
     """
 
     out: str | os.PathLike[str] | None = None
@@ -49,6 +49,7 @@ class Settings:
     layout: Layout | Sequence[Layout] | None = None
     cost: Cost | Sequence[Cost] | None = None
     shuffle: bool = Options.shuffle
+    fair: bool | None = Options.fair
     jitter: float = Options.jitter
     multiple_of: int | Sequence[int] = Options.multiple_of
     oversize: Oversize = Options.oversize

@@ -47,10 +47,8 @@ class PackedLayout:
         """Return the items and offsets of exactly `count` batches."""
         attempts = 4 if self._shuffle and self._samples <= _FEW else 1
         for attempt in range(attempts):
-            loose = self._shuffle and attempt < 3
-            if found := self._partition(
-                shuffled(self._classes, key_of(key, attempt)), count, loose, key_of(key, attempt)
-            ):
+            loose, own_key = self._shuffle and attempt < 3, key_of(key, attempt)
+            if found := self._partition(shuffled(self._classes, own_key), count, loose, own_key):
                 return found
         if self._shuffle:
             items, offsets = self._reference.varied(count, key)
