@@ -5,6 +5,7 @@ from evenbatch._support.extras import require
 require("train", "torch")
 
 from evenbatch.tensors._collate import concat, pad
+from evenbatch.tensors._log_probs import log_probs
 from evenbatch.tensors._padding_free import padding_free
 
-__all__ = ["concat", "pad", "padding_free"]
+__all__ = ["concat", "log_probs", "pad", "padding_free"]

@@ -1,0 +1,80 @@
+import peft
+import pytest
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+from evenbatch.tensors import _chunks, _head, pad
+from evenbatch.tensors._internal import score_targets
+
+from support.tiny_models import answers, assert_same, made, with_gradients
+
+
+@pytest.fixture(autouse=True)
+def small_chunks(monkeypatch):
+    for module in (_chunks, _head):
+        monkeypatch.setattr(module, "chunk_size", lambda *_: 7)
+
+
+def with_adapter():
+    lora = peft.LoraConfig(task_type="CAUSAL_LM", r=2, target_modules=["q_proj", "lm_head"], init_lora_weights=False)
+    return peft.get_peft_model(made("phi"), lora)
+
+
+def with_own_logits():
+    def bend(_model, _inputs, output):
+        output.logits = output.logits.sin()
+
+    model = made("llama")
+    model.register_forward_hook(bend)
+    return model
+
+
+def batch():
+    inputs = pad(answers())
+    labels = inputs.pop("labels")
+    return inputs, labels, torch.nn.functional.pad(labels[:, 1:], (0, 1), value=-100)
+
+
+@pytest.mark.parametrize("summed", [False, True])
+@pytest.mark.parametrize("build", ["gpt2", "phi", "cohere", "gemma2", with_adapter, with_own_logits])
+def test_scores_and_gradients_are_those_of_the_models_own_logits(build, summed):
+    model, (inputs, _, targets) = made(build), batch()
+    expected = -torch.nn.functional.cross_entropy(model(**inputs).logits.mT, targets, reduction="none")
+    expected = with_gradients(model, expected.sum() / 50 if summed else expected)
+    found = score_targets(model, inputs, targets, summed=summed).log_probs
+    assert_same(with_gradients(model, found / 50 if summed else found), expected)
+
+
+def test_the_router_loss_completes_the_models_own_loss():
+    model, (inputs, labels, targets) = made("mixtral"), batch()
+    total, router = score_targets(model, inputs, targets, summed=True)
+    found = with_gradients(model, router - total / (targets != -100).sum())
+    assert_same(found, with_gradients(model, model(**inputs, labels=labels).loss))
+
+
+def test_autocast_and_a_batch_with_no_targets():
+    model, (inputs, _, targets) = made("llama"), batch()
+    expected = with_gradients(model, score_targets(model, inputs, targets).log_probs)
+    with torch.autocast("cpu", torch.bfloat16):
+        found = score_targets(model, inputs, targets).log_probs
+    torch.testing.assert_close(with_gradients(model, found), expected, atol=0.05, rtol=0.05)
+    nothing = score_targets(model, inputs, torch.full_like(targets, -100), summed=True).log_probs
+    assert not any(held.any() for held in with_gradients(model, nothing))
+
+
+@pytest.mark.parametrize("build", ["gemma2", with_adapter])
+def test_no_more_than_a_chunk_of_logits_is_made(build):
+    class Logits(TorchDispatchMode):
+        most = 0
+
+        def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+            result = function(*args, **kwargs or {})
+            shapes = [held.shape for held in tree_leaves(result) if torch.is_tensor(held)]
+            self.most = max([self.most, *(shape[:-1].numel() for shape in shapes if shape[-1:] == (99,))])
+            return result
+
+    model, (inputs, _, targets) = made(build), batch()
+    with Logits() as logits:
+        score_targets(model, inputs, targets).log_probs.sum().backward()
+    assert 0 < logits.most <= 32  # the head's own weight, transposed
