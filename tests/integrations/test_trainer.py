@@ -9,6 +9,7 @@ import transformers
 
 from evenbatch.integrations._examples import lengths_in
 from evenbatch.integrations.transformers import attach
+from evenbatch.tensors import pad
 
 from support import trainer_jobs
 from support.launch import on_ranks
@@ -116,6 +117,38 @@ def test_a_checkpoint_holds_one_position_and_a_plain_trainer_loads_it(tmp_path):
     assert (saved.keys(), saved["evenbatch"].keys()) == (released.keys(), released["evenbatch"].keys())
     plain = trainer_jobs.trainer_of("causal", tmp_path, max_steps=3, restore_callback_states_from_checkpoint=True)
     assert len(trainer_jobs.steps_of(plain, True)) == 1
+
+
+def test_save_state_writes_the_position_of_now_and_not_the_last_checkpoints(tmp_path):
+    def made(**changes):
+        return attach(trainer_jobs.trainer_of("causal", tmp_path, num_train_epochs=1, **changes), budget=56)
+
+    trainer = made(max_steps=3, save_strategy="no")
+    checkpoint = transformers.TrainerCallback()
+    checkpoint.on_step_end = lambda _, state, control, **__: setattr(control, "should_save", state.global_step == 1)
+    trainer.add_callback(checkpoint)
+    seen = trainer_jobs.steps_of(trainer)
+    trainer.save_model()
+    trainer.save_state()
+    assert served(seen + trainer_jobs.steps_of(made(), str(tmp_path))) == EVERY
+
+
+@pytest.mark.parametrize("kind", ["compiled", "own class"])
+def test_no_sample_predicts_the_next_ones_first_token_whatever_the_model_is_called(kind, tmp_path):
+    class Mine(transformers.LlamaPreTrainedModel):
+        def __init__(self, plain):
+            super().__init__(plain.config)
+            self.model, self.lm_head = plain.model, plain.lm_head
+
+        def forward(self, input_ids, labels=None, **options):
+            return (self.lm_head(self.model(input_ids, **options)[0]),)
+
+    model = trainer_jobs.model_of("causal")
+    model = torch.compile(model, backend="eager") if kind == "compiled" else Mine(model)
+    arguments = transformers.TrainingArguments(tmp_path, use_cpu=True, remove_unused_columns=False)
+    trainer = transformers.Trainer(model, arguments, pad, [{"input_ids": [3, 4, 5], "labels": [3, 4, 5]}] * 2)
+    batch = next(iter(attach(trainer, budget=8, layout="packed").get_train_dataloader()))
+    assert batch["labels"].tolist() == [[-100, 4, 5, -100, 4, 5]]
 
 
 def test_what_would_lose_or_repeat_data_is_refused(tmp_path):

@@ -5,7 +5,7 @@ from torch import distributed
 from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel
 
-from evenbatch.tensors import log_probs
+from evenbatch.tensors import log_probs, pad, unpad
 
 from support.tiny_models import answers, assert_same, made, scored_alone
 
@@ -32,10 +32,16 @@ def scores():
     distributed.init_process_group("gloo")
     mine = answers(distributed.get_rank())
     for wrapper, wrap in WRAPPERS.items():
-        plain = made("phi" if "apart" in wrapper else "cohere")  # a tied head cannot be sharded apart
-        model = wrap(made("phi" if "apart" in wrapper else "cohere").train())
+        name = "phi" if "apart" in wrapper else "cohere"  # a tied head cannot be sharded apart
+        plain, model = made(name), wrap(made(name).train())
         for _ in range(2):
             (torch.cat(scored_alone(plain, answers(0) + answers(1))).sum() / 200).backward()
             (torch.cat(log_probs(model, mine)).sum() / 100).backward()
             assert_same(_gradients(model), _gradients(plain))
+        for flat in (unpad(model), wrap(unpad(made(name).train()))):
+            for held in (flat, plain):
+                held.zero_grad()
+            sum(plain(**pad(answers(rank))).loss / 2 for rank in range(2)).backward()
+            flat(**pad(mine)).loss.backward()
+            assert_same(_gradients(flat), _gradients(plain))
     return len(WRAPPERS)

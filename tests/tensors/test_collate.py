@@ -45,6 +45,22 @@ def test_concat_keeps_own_positions_and_does_not_change_the_samples():
     assert "attention_mask" not in row
 
 
+def test_pad_on_the_left():
+    batch = listed(pad(SAMPLES, side="left", multiple_of=4))
+    assert (batch["labels"][2], batch["attention_mask"][1]) == ([-100, -100, 9, 4], [0, 0, 0, 1])
+    with pytest.raises(ValueError, match="'right' or 'left'"):
+        pad(SAMPLES, side="Left")
+
+
+def test_concat_to_a_length_has_fixed_shapes_and_no_more_targets():
+    rows = [concat(samples, length=6) for samples in (SAMPLES[:1], SAMPLES, SAMPLES[1:2] * 6)]
+    assert len({tuple(getattr(value, "shape", value) for value in row.values()) for row in rows}) == 1
+    assert rows[0]["labels"].tolist() == [[-100, 6, 7, -100, -100, -100]]
+    assert rows[0]["cu_seq_lens_q"].unique().tolist() == [0, 3, 6]
+    with pytest.raises(ValueError, match="6 tokens, and length is 5"):
+        concat(SAMPLES, length=5)
+
+
 @pytest.mark.parametrize(
     ("samples", "message"),
     [

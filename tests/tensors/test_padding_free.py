@@ -8,16 +8,13 @@ from torch.nn.functional import scaled_dot_product_attention
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from evenbatch.tensors import _attention, concat, pad, padding_free
+from evenbatch.tensors import _attention, concat, log_probs, pad, padding_free, unpad
 
-SMALL = {"vocab_size": 99, "hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 4}
-WIDE = SMALL | {"intermediate_size": 48, "initializer_range": 0.2}
-GROUPED = WIDE | {"num_key_value_heads": 2, "head_dim": 8}
+from support.tiny_models import CAUSAL, GROUPED, SMALL, WIDE, answers, assert_same, made, with_gradients
+
 SERVED = {
+    **{name: CAUSAL[name] for name in ("llama", "mistral", "opt", "gemma2", "gpt-oss", "mixtral", "phi3", "llama4")},
     "gpt2": lambda: hf.GPT2LMHeadModel(hf.GPT2Config(**SMALL, initializer_range=0.2)),
-    "llama": lambda: hf.LlamaForCausalLM(hf.LlamaConfig(**GROUPED)),
-    "mistral": lambda: hf.MistralForCausalLM(hf.MistralConfig(**GROUPED, sliding_window=8)),
-    "opt": lambda: hf.OPTForCausalLM(hf.OPTConfig(**SMALL, ffn_dim=48)),
     "bert": lambda: hf.BertForMaskedLM(hf.BertConfig(**WIDE)),
     "distilbert": lambda: hf.DistilBertForQuestionAnswering(hf.DistilBertConfig(**SMALL, hidden_dim=48)),
     "roberta": lambda: hf.RobertaForTokenClassification(hf.RobertaConfig(**WIDE)),
@@ -31,25 +28,15 @@ REFUSED = {
 }
 
 
-def made(build):
-    torch.manual_seed(0)
-    return build().eval()
-
-
 def samples_of(*lengths):
     return [{"input_ids": torch.randint(0, 99, (length,))} for length in lengths]
-
-
-def with_gradients(model, outputs):
-    model.zero_grad()
-    (outputs * torch.arange(outputs.numel()).view(outputs.shape).sin()).mean().backward()
-    return [outputs, *(parameter.grad for parameter in model.parameters() if parameter.grad is not None)]
 
 
 @pytest.mark.parametrize("name", SERVED)
 def test_a_flat_row_gives_the_outputs_and_gradients_of_each_sample_alone(name):
     plain, samples = made(SERVED[name]), samples_of(7, 1, 30, 9, 8, 21)
     samples[2]["input_ids"][4] = 1  # RoBERTa's padding token, which it does not count
+    plain.config.output_router_logits = False  # so that the logits come first
     flat = padding_free(copy.deepcopy(plain))
     expected = with_gradients(plain, torch.cat([plain(sample["input_ids"][None])[0] for sample in samples], dim=1))
     torch.testing.assert_close(with_gradients(flat, flat(**concat(samples))[0]), expected, atol=1e-5, rtol=1e-4)
@@ -99,7 +86,7 @@ def test_a_model_that_cannot_be_served_is_refused_and_left_as_it_was(name):
     with pytest.raises(ValueError, match=r"cannot run padding-free.*tensors\.pad"):
         padding_free(model)
     assert (model.config._attn_implementation, torch.get_rng_state().tolist()) == before
-    assert all(module.training and not module._forward_pre_hooks for module in model.modules())
+    assert all(module.training and "forward" not in vars(module) for module in model.modules())
 
 
 def test_a_flat_row_is_refused_once_the_attention_has_been_changed_back():
@@ -109,17 +96,70 @@ def test_a_flat_row_is_refused_once_the_attention_has_been_changed_back():
         model(**concat(samples_of(3, 4)))
 
 
+def spanwise(query, key, value, bounds, key_bounds, causal, scale):
+    """FlashAttention's variable-length function, as its documentation has it. Takes (tokens, heads, width)."""
+    pieces = []
+    for (a, b), (c, d) in zip(pairwise(bounds), pairwise(key_bounds), strict=True):
+        span = [held.transpose(0, 1) for held in (query[a:b], key[c:d], value[c:d])]
+        mask = torch.ones(b - a, d - c, dtype=torch.bool).tril(d - c - b + a) if causal else None
+        pieces.append(scaled_dot_product_attention(*span, mask, scale=scale, enable_gqa=True).transpose(0, 1))
+    return torch.cat(pieces)
+
+
 @pytest.mark.parametrize("name", ["llama", "bert"])
 def test_the_gpu_kernel_is_called_as_pytorch_documents_it(name, monkeypatch):
     def documented(query, key, value, cu_seq_q, cu_seq_k, max_q, max_k, *, scale, window_size, enable_gqa):
         calls.append(max_q)
-        options = {"scale": scale, "is_causal": window_size == (-1, 0), "enable_gqa": enable_gqa}
-        pieces = [[held[a:b].transpose(0, 1) for held in (query, key, value)] for a, b in pairwise(cu_seq_q)]
-        return torch.cat([scaled_dot_product_attention(*piece, **options).transpose(0, 1) for piece in pieces])
+        assert (max_q, max_k) == (cu_seq_q.diff().max(), cu_seq_k.diff().max())
+        assert (cu_seq_q.dtype, enable_gqa) == (torch.int32, query.shape[1] != key.shape[1])
+        return spanwise(query, key, value, cu_seq_q, cu_seq_k, window_size == (-1, 0), scale)
 
-    model, row, calls = padding_free(made(SERVED[name])), concat(samples_of(7, 3, 9)), []
-    expected = model(**row).logits
+    model, row, calls = unpad(padding_free(made(SERVED[name]))), concat(samples_of(7, 3, 9), length=30), []
+    expected = model(**row).logits, model(**pad(answers())).logits
     monkeypatch.setattr(_attention, "_has_kernel", lambda *_: True)
     monkeypatch.setattr(_attention.varlen, "varlen_attn", documented)
-    torch.testing.assert_close(model(**row).logits, expected, atol=1e-5, rtol=1e-4)
-    assert calls == [9, 9]
+    assert_same((model(**row).logits, model(**pad(answers())).logits), expected)
+    assert (calls[:2], len(calls)) == ([9, 9], 4)
+
+
+def test_a_model_on_flash_attention_keeps_it_and_is_not_run_before_it_is_placed(monkeypatch):
+    def flash(module, query, key, value, mask, *, cu_seq_lens_q, cu_seq_lens_k, scaling, **_):
+        calls.append(cu_seq_lens_q.tolist())
+        inputs = (held[0].transpose(0, 1) for held in (query, key, value))
+        return spanwise(*inputs, cu_seq_lens_q, cu_seq_lens_k, module.is_causal, scaling)[None], None
+
+    monkeypatch.setitem(hf.AttentionInterface._global_mapping, "flash_attention_2", flash)
+    plain, model, samples, calls = made("llama"), made("llama"), answers()[:2], []
+    model.config._attn_implementation_internal = "flash_attention_2"
+    unpad(padding_free(model))
+    assert (model.config._attn_implementation, calls) == ("flash_attention_2", [])
+    for batch in (concat(samples), concat(samples, length=40), pad(samples)):
+        assert_same(model(**batch).loss, plain(**pad(samples)).loss)
+    assert_same(log_probs(model, samples), log_probs(plain, samples))
+    assert calls[::2] == [[0, 13, 30], [0, 13, 30, 40], [0, 13, 30], [0, 13, 30]]
+
+
+def test_a_model_with_no_weights_yet_is_judged_by_its_architecture():
+    with torch.device("meta"):
+        large, mixing, model = (
+            hf.LlamaForCausalLM(hf.LlamaConfig(num_hidden_layers=2)),
+            REFUSED["convolutions"](),
+            made("gpt2"),
+        )
+    assert padding_free(large).device.type == "meta"
+    with pytest.raises(ValueError, match="mixes tokens outside attention"):
+        padding_free(mixing)
+    plain = made("gpt2")
+    padding_free(model).load_state_dict(plain.state_dict(), assign=True)
+    assert_same(model(**concat(answers())).loss, plain(**pad(answers())).loss)
+
+
+def test_dynamic_rotary_scaling_is_exact_up_to_its_length_and_refused_past_it():
+    rotary = {"rope_type": "dynamic", "factor": 4.0, "rope_theta": 1e4}
+    model = padding_free(
+        hf.LlamaForCausalLM(hf.LlamaConfig(**GROUPED, max_position_embeddings=20, rope_parameters=rotary))
+    )
+    samples = samples_of(20, 20, 21)
+    assert_same(model(**concat(samples[:2])).logits[0], model(**pad(samples[:2])).logits.flatten(0, 1))
+    with pytest.raises(ValueError, match="longer than 20 tokens"):
+        model(**concat(samples))

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from evenbatch._support.types import Ints
 from evenbatch.tensors import concat
-from evenbatch.tensors._internal import IGNORED
+from evenbatch.tensors._internal import IGNORED, setup_of
 from evenbatch.training._internal import is_causal
 
 _ROWS = 1 << 14  # read at a time
@@ -37,15 +37,21 @@ def targets_in(batch: Any, samples: int, model: Any) -> int:
     labels = batch.get("shift_labels", batch.get("labels")) if isinstance(batch, Mapping) else None
     if not isinstance(labels, Tensor) or labels.is_floating_point():
         return samples
-    shifted = labels.ndim > 1 and "shift_labels" not in batch and is_causal(model)
+    shifted = labels.ndim > 1 and "shift_labels" not in batch and _shifts_labels(model)
     return int(((labels[..., 1:] if shifted else labels) != IGNORED).sum())
+
+
+def _shifts_labels(model: Any) -> bool:
+    """By its class, or for a class of the user's own by what `padding_free` found."""
+    attends_back = getattr(setup_of(model), "causal", False)
+    return is_causal(model) or (attends_back and model.get_output_embeddings() is not None)
 
 
 class Flattened:
     """Run a collator, and join the real tokens of its rows into one row. Whatever it masked stays masked."""
 
     def __init__(self, collate: Any, model: Any) -> None:
-        self._collate, self._causal = collate, is_causal(model)
+        self._collate, self._causal = collate, _shifts_labels(model)
 
     def __call__(self, samples: list[Any]) -> dict[str, Any]:
         batch = {name: value for name, value in self._collate(samples).items() if name not in _OF_A_FLAT_ROW}

@@ -5,12 +5,14 @@ from typing import Any, TypeVar
 
 from numpy.typing import ArrayLike
 from transformers import Trainer
-from transformers.trainer_utils import unwrap_peft_model
 
 from evenbatch._support.types import Budget
+from evenbatch._support.wrappers import unwrapped
 from evenbatch.integrations._examples import Flattened, lengths_in
 from evenbatch.integrations._loader import check_dataset, check_sampler, sampler_for
+from evenbatch.integrations._pairs import check_order_is_free, on_pairs, pair_sizes, unpad_models
 from evenbatch.integrations._trainer_overrides import Overrides, TrainerLoader
+from evenbatch.planning import Cost
 from evenbatch.tensors import padding_free
 from evenbatch.tensors._internal import is_installed
 from evenbatch.training._internal import default_cost
@@ -22,51 +24,64 @@ def attach(trainer: _Trainer, budget: Budget = None, *, sizes: ArrayLike | None 
     """Make a `Trainer`, or any subclass, train on a plan, and return it. Every process must call it.
 
     The loss is weighed by the step's targets, and checkpoints carry the position. Evaluation is left as it was.
+    A trainer whose loss depends on the batch, such as TRL's KTO, GRPO and RLOO, is refused: use `tensors.unpad`.
 
     Args:
         trainer: Its ranks and `gradient_accumulation_steps` hold. The plan replaces its batch size and its order.
         budget: The most that one batch may occupy.
-        sizes: By default the lengths of the training set's `input_ids`.
+        sizes: By default the lengths of the training set's `input_ids`, or each pair's tokens.
         options: The plan's. With `layout="packed"`, the collator's output is flattened into one row. By default `seed`
             is the trainer's, `cost` comes from the model's config, and `multiple_of` from the collator.
     """
     if not isinstance(trainer, Trainer):
         raise TypeError(f"trainer is a {type(trainer).__name__}. Pass a transformers Trainer.")
+    layout = options.get("layout", "padded")
+    packed = (layout if isinstance(layout, str) else layout[0]) == "packed"
     measured: tuple[Any, Any] = (None, sizes)  # a dataset, and its sizes
 
     def planned(plain_loader: Callable[[], Any]) -> TrainerLoader:
         nonlocal measured
-        _check(trainer)
+        _check(trainer, packed)
         plain = plain_loader()
         if sizes is None and measured[0] is not trainer.train_dataset:
-            measured = trainer.train_dataset, lengths_in(trainer.train_dataset)
-        return _loader(trainer, plain, measured[1], budget, options)
+            found = pair_sizes(trainer, plain, packed) if on_pairs(trainer) else lengths_in(trainer.train_dataset)
+            measured = trainer.train_dataset, found
+        return _loader(trainer, plain, measured[1], budget, options, packed)
 
     Overrides(trainer, planned)
     return trainer
 
 
-def _loader(trainer: Any, plain: Any, sizes: ArrayLike, budget: Budget, options: dict[str, Any]) -> TrainerLoader:
-    args, model, layout = trainer.args, unwrap_peft_model(trainer.model), options.get("layout", "padded")
-    packed = (layout if isinstance(layout, str) else layout[0]) == "packed"
+def _loader(
+    trainer: Any, plain: Any, sizes: ArrayLike, budget: Budget, options: dict[str, Any], packed: bool
+) -> TrainerLoader:
+    args, model, pairs = trainer.args, unwrapped(trainer.model), on_pairs(trainer)
+    rows, cost = (
+        2 if pairs and not packed else 1,
+        default_cost(model, sizes),
+    )  # a padded pair is two rows of half its size
+    multiple = None if packed else getattr(trainer.data_collator, "pad_to_multiple_of", None)
     options = {
         "seed": args.seed if args.data_seed is None else args.data_seed,
-        "cost": default_cost(model, sizes),
-        "multiple_of": (not packed and getattr(trainer.data_collator, "pad_to_multiple_of", None)) or 1,
+        "cost": cost and Cost(quadratic=cost.quadratic / rows),
+        "multiple_of": rows * multiple if multiple else 1,
         "empty": "filler",
         **options,
     }
     place = {"rank": args.process_index, "ranks": args.world_size, "accumulate": args.gradient_accumulation_steps}
     sampler = sampler_for(sizes, budget, options, "trainer", epoch=0, **place)
+    if packed and pairs:
+        unpad_models(trainer)
+    elif packed and not is_installed(model):
+        padding_free(model)
+    return TrainerLoader(trainer, plain, sampler, Flattened(plain.collate_fn, model) if packed and not pairs else None)
+
+
+def _check(trainer: Any, packed: bool) -> None:
+    args = trainer.args
+    check_order_is_free(trainer)
     if packed and getattr(getattr(trainer.model, "active_peft_config", None), "is_prompt_learning", False):
         raise ValueError('Virtual tokens would join only the first sample of a row. Pass layout="padded".')
-    if packed and not is_installed(model):
-        padding_free(model)
-    return TrainerLoader(trainer, plain, sampler, Flattened(plain.collate_fn, model) if packed else None)
-
-
-def _check(trainer: Any) -> None:
-    args = trainer.args
     if getattr(args, "packing", False):
         raise ValueError(
             'packing=True has joined or cut the samples already. Set it to False, and pass layout="packed" to attach.'

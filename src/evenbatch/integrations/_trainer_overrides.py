@@ -3,6 +3,7 @@
 - `get_train_dataloader` serves the plan, and `get_resumed_dataloader` skips none of it a second time.
 - `set_initial_training_values` counts the steps that are left, which other ranks or another budget change.
 - `get_batch_samples` counts a step's targets, and `training_step` weighs each batch's loss by its share of them.
+- `save_state` writes the position of now. The trainer asks its callbacks only at a checkpoint.
 - `_inner_training_loop`, private, learns the checkpoint before the loader is made. A subclass's `train` may choose it.
 - `_init_training_state`, private, returns the epoch and batch to start at, which the trainer derives from its step.
 """
@@ -18,17 +19,18 @@ from typing import Any
 from torch import Tensor
 from transformers.trainer import TRAINER_STATE_NAME
 from transformers.trainer_callback import ExportableState, TrainerCallback, TrainerState
-from transformers.trainer_utils import unwrap_peft_model
 
+from evenbatch._support.wrappers import unwrapped
 from evenbatch.distributed import loss_scale
 from evenbatch.integrations._examples import targets_in
 from evenbatch.integrations._loader import Planned
+from evenbatch.integrations._pairs import on_pairs, uneven_gather
 
 _log = logging.getLogger("evenbatch")
 _KEY = "evenbatch"  # among the `stateful_callbacks` of trainer_state.json
 _METHODS = (
     *("get_train_dataloader", "get_resumed_dataloader", "set_initial_training_values"),
-    *("get_batch_samples", "training_step", "_inner_training_loop", "_init_training_state"),
+    *("get_batch_samples", "training_step", "save_state", "_inner_training_loop", "_init_training_state"),
 )
 
 
@@ -104,7 +106,7 @@ class Overrides:
         return dataloader  # it is at its place already
 
     def get_batch_samples(self, epoch_iterator: Iterator[Any], num_batches: int, device: Any) -> tuple[list[Any], Any]:
-        counts, model = [], unwrap_peft_model(self._trainer.model)
+        counts, model = [], unwrapped(self._trainer.model)
 
         def counted() -> Iterator[Any]:
             for batch in epoch_iterator:
@@ -126,18 +128,29 @@ class Overrides:
         trainer, (targets, weight), backward = self._trainer, self._shares.pop(0), self._trainer.accelerator.backward
         own = None if num_items_in_batch is None else num_items_in_batch.new_full((), max(targets, 1))
 
+        gather = trainer.accelerator.gather
+        if on_pairs(trainer) and trainer.args.world_size > 1:
+            gather = uneven_gather(gather, real=targets > 0)
+
         def weighed(loss: Tensor) -> Tensor:
             return loss * weight if weight else loss.nan_to_num() * 0  # the mean of no targets is not a number
 
         with (
             _setting(trainer, "current_gradient_accumulation_steps", 1),
             _setting(trainer.args, "average_tokens_across_devices", False),
+            _setting(trainer.accelerator, "gather", gather),
             _setting(trainer.accelerator, "backward", lambda loss, **options: backward(weighed(loss), **options)),
         ):
             loss = self.plain.training_step(model, inputs, own)
         if self._idle and not self._shares and trainer.accelerator.scaler is None:
             model.zero_grad()  # with no gradient the optimiser makes no update. fp16's scaler insists on one
         return weighed(loss)
+
+    def save_state(self) -> None:
+        for callback in self._trainer.callback_handler.callbacks:
+            if isinstance(callback, _Position):
+                self._trainer.state.stateful_callbacks[_KEY] = callback.state()
+        self.plain.save_state()
 
     def _resume(self, loader: TrainerLoader) -> None:
         sampler, saved = loader.sampler, self._resumed.stateful_callbacks.get(_KEY)

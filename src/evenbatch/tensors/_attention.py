@@ -1,25 +1,24 @@
-"""An attention implementation for transformers that attends within each sample of a flat row.
+"""An attention implementation for transformers that attends within each span of a flat row.
 
 Time and memory follow the sum of the samples' squares, since no mask or score over the whole row is ever made. Any
-other call, such as a padded batch or `generate`, runs as plain SDPA.
+other call, such as a padded batch or `generate`, runs as plain SDPA, or by hand if it has a soft cap or sinks.
 """
 
-from contextvars import ContextVar
-from dataclasses import dataclass
-from itertools import accumulate
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn.attention import varlen
-from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedModel
+from transformers import AttentionInterface, AttentionMaskInterface
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.masking_utils import sdpa_mask
 
-ATTENTION = "evenbatch"
+from evenbatch.tensors._opaque import as_operator
+from evenbatch.tensors._positions import with_own_temperature
+from evenbatch.tensors._row import Row, call
+from evenbatch.tensors._spans import Rule, attend_by_hand, attend_span
 
-# For each model that has been entered, whether it has a flat row. Masks are made with no sight of the keywords.
-_flat: ContextVar[tuple[bool, ...]] = ContextVar("flat", default=())
+ATTENTION = "evenbatch"
 
 
 def register_attention() -> None:
@@ -27,72 +26,18 @@ def register_attention() -> None:
     AttentionMaskInterface.register(ATTENTION, _mask)
 
 
-def install(model: nn.Module) -> list[torch.utils.hooks.RemovableHandle]:
-    """Hook every transformers model inside `model`, as callers enter at any of them."""
-    register_attention()
-    hooks = []
-    for module in model.modules():
-        if isinstance(module, PreTrainedModel) and _enter not in module._forward_pre_hooks.values():
-            hooks.append(module.register_forward_pre_hook(_enter, with_kwargs=True))
-            hooks.append(module.register_forward_hook(_leave, always_call=True))
-    return hooks
-
-
-def is_installed(model: Any) -> bool:
-    """A config that is shared with another model can have the name without the hooks."""
-    return _enter in model._forward_pre_hooks.values() and model.config._attn_implementation == ATTENTION
-
-
-def _enter(model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[tuple[Any, ...], dict[str, Any]] | None:
-    bounds = kwargs.get("cu_seq_lens_q")
-    _flat.set((*_flat.get(), bounds is not None))
-    if bounds is None or "sample_lengths" in kwargs:
-        return None
-    if model.config._attn_implementation != ATTENTION:
-        raise ValueError("The model's attention was changed after padding_free. Call padding_free(model) again.")
-    if kwargs.get("attention_mask") is not None or kwargs.get("position_ids") is None:
-        raise ValueError("A flat row needs position_ids and no attention_mask. Pass what tensors.concat returns.")
-    lengths = bounds.diff().tolist()  # once, as on a GPU this waits
-    positions = _own_positions(model, kwargs.get("input_ids", args[0] if args else None), kwargs["position_ids"])
-    cache = {"use_cache": False} if hasattr(model.config, "use_cache") else {}
-    return args, {**kwargs, **cache, "position_ids": positions, "sample_lengths": lengths}
-
-
-def _leave(*_: object) -> None:
-    _flat.set(_flat.get()[:-1])
-
-
-def padding_position(model: Any) -> int | None:
-    """RoBERTa and its kin count positions from their padding token's id plus one, and do not count that token."""
-    table = getattr(getattr(model.base_model, "embeddings", None), "position_embeddings", None)
-    return getattr(table, "padding_idx", None)
-
-
-def _own_positions(model: Any, ids: Tensor | None, positions: Tensor) -> Tensor:
-    padding = padding_position(model)
-    if padding is None or positions[0, 0] != 0:
-        return positions
-    counted = torch.ones_like(positions) if ids is None else (ids != padding).long()
-    so_far = counted.cumsum(-1)
-    before_sample = ((so_far - counted) * (positions == 0)).cummax(-1).values
-    return (so_far - before_sample) * counted + int(padding)
-
-
-@dataclass(frozen=True)
 class _Pattern:
-    """A mask that is more than causal, such as a sliding window, to be made for one sample at a time."""
+    """Stands in for a flat row's mask where that is more than causal: a window, chunks, or a model's own function."""
 
-    recipe: dict[str, Any]
-
-    def of(self, start: int, length: int) -> Tensor | None:
-        if not self.recipe.get("use_vmap") and length < self.recipe["local_size"]:
-            return None
-        place = {"q_length": length, "kv_length": length, "q_offset": start, "kv_offset": start}
-        return sdpa_mask(**self.recipe | place | {"allow_is_causal_skip": False, "allow_is_bidirectional_skip": False})
+    def __init__(self, recipe: dict[str, Any]) -> None:
+        self.recipe = recipe if recipe.get("use_vmap") else None
+        size = 0 if self.recipe else recipe["local_size"]
+        chunked = size == getattr(recipe["config"], "attention_chunk_size", None)
+        self.window, self.chunk = (0, size) if chunked else (size, 0)
 
 
 def _mask(**recipe: Any) -> Tensor | _Pattern | None:
-    if not any(_flat.get()):
+    if call.row is None:
         return sdpa_mask(**recipe)
     return _Pattern(recipe) if recipe.get("local_size") or recipe.get("use_vmap") else None
 
@@ -103,27 +48,83 @@ def _attend(
     key: Tensor,
     value: Tensor,
     attention_mask: Any,
+    flat_row: Row | None = None,
     sample_lengths: list[int] | None = None,
     **options: Any,
-) -> tuple[Tensor, None]:
-    """Take (1, heads, tokens, width), and return (1, tokens, heads, width)."""
-    if sample_lengths is None:
-        if any(_flat.get()):
+) -> tuple[Tensor, Tensor | None]:
+    """Take (1, heads, tokens, width), and return (1, tokens, heads, width). The row comes in either keyword."""
+    causal = getattr(module, "is_causal", True) if options.get("is_causal") is None else options["is_causal"]
+    scale = query.shape[-1] ** -0.5 if options.get("scaling") is None else options["scaling"]
+    rule = Rule(causal, scale, options.get("dropout") or 0.0, softcap=options.get("softcap") or 0.0)
+    row, sinks = flat_row if sample_lengths is None else Row.of(sample_lengths), options.get("s_aux")
+    if row is None:
+        if call.row is not None:
             raise ValueError("the samples' boundaries do not reach its attention")
-        return sdpa_attention_forward(module, query, key, value, attention_mask, **options)
+        if not rule.softcap and sinks is None:
+            return sdpa_attention_forward(module, query, key, value, attention_mask, **options)
+        if attention_mask is None and causal and query.shape[2] > 1:  # transformers left it to SDPA's `is_causal`
+            attention_mask = query.new_ones(query.shape[2], key.shape[2], dtype=torch.bool).tril()
+        mixed, weights = attend_by_hand(query, key, value, rule, sinks, attention_mask)
+        return mixed.transpose(1, 2).contiguous(), weights
+
     if isinstance(attention_mask, Tensor) or options.get("position_bias") is not None:
         raise ValueError("its attention takes a mask or a bias over the whole row")
-    if (len(query), query.shape[2], key.shape[2]) != (1, sum(sample_lengths), sum(sample_lengths)):
+    if len(query) != 1 or query.shape[2] != key.shape[2]:
         raise ValueError("the boundaries do not describe the row that its attention was given")
+    recipe = attention_mask and attention_mask.recipe
+    if attention_mask is not None:
+        rule = rule._replace(window=attention_mask.window, chunk=attention_mask.chunk)
+    if row.keys is not None:
+        if recipe or not causal:
+            raise ValueError("its attention is not plainly causal, so samples cannot share a prefix")
+        key, value = (
+            held.transpose(1, 2).index_select(1, row.keys.to(held.device)).transpose(1, 2) for held in (key, value)
+        )
+    # Under autocast, rotary positions leave the query and key in float32.
+    device = query.device.type
+    dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else value.dtype
+    inputs = [held.to(dtype) for held in (with_own_temperature(module, query, row), key, value)]
+    inputs, bounds = inputs if sinks is None else [*inputs, sinks], [row.bounds, row.key_bounds, row.used]
+    if torch.compiler.is_compiling() and not recipe:
+        return _attend_opaquely(inputs, bounds, rule), None
+    return _attend_row(inputs, bounds, rule, recipe), None
 
-    starts = accumulate(sample_lengths, initial=0)
-    masks = [attention_mask and attention_mask.of(*span) for span in zip(starts, sample_lengths, strict=False)]
-    plain = all(mask is None for mask in masks) and not options.get("dropout") and options.get("softcap") is None
-    if plain and _has_kernel(query, value):
-        return _in_one_kernel(module, query, key, value, max(sample_lengths), options), None
-    pieces = (tensor.split(sample_lengths, dim=2) for tensor in (query, key, value))
-    samples = [sample for sample in zip(*pieces, masks, strict=True) if sample[0].shape[2]]
-    return torch.cat([sdpa_attention_forward(module, *sample, **options)[0] for sample in samples], dim=1), None
+
+def _attend_row(inputs: list[Tensor], bounds: list[Tensor], rule: Rule, recipe: dict[str, Any] | None = None) -> Tensor:
+    """The one place that chooses a kernel. The filling of `concat(length=)` gets zeros."""
+    (query, key, value, *sinks), (starts, key_starts, used) = inputs, (held.numpy() for held in bounds)
+    if starts[-1] != query.shape[2]:
+        raise ValueError("the boundaries do not describe the row that its attention was given")
+    kept = (starts[1:] > starts[:-1]) & (starts[1:] <= used)
+    queries, keys = ((held[1:] - held[:-1])[kept].tolist() for held in (starts, key_starts))
+    if filling := query.shape[2] - sum(queries):
+        query, key, value = (held[:, :, :-filling] for held in (query, key, value))
+
+    plain = not (recipe or sinks or rule.dropout or rule.softcap or rule.is_local(max(keys, default=0)))
+    if not queries:
+        mixed = (query @ key.mT.sum(1, keepdim=True) @ value.sum(1, keepdim=True)).transpose(
+            1, 2
+        )  # empty, in the graph
+    elif plain and _has_kernel(query, value):
+        mixed = _in_one_kernel(query, key, value, queries, keys, rule)
+    else:
+        spans = zip(query.split(queries, 2), key.split(keys, 2), value.split(keys, 2), starts[:-1][kept], strict=True)
+        pieces = [
+            attend_span(*span, rule, sinks[0] if sinks else None, _own_mask(recipe, start, span[0].shape[2]))  # type: ignore[call-arg]
+            for *span, start in spans
+        ]
+        mixed = torch.cat([piece.transpose(1, 2) for piece in pieces], dim=1)
+    return nn.functional.pad(mixed, (0, 0, 0, 0, 0, filling)) if filling else mixed
+
+
+_attend_opaquely = as_operator(_attend_row)
+
+
+def _own_mask(recipe: dict[str, Any] | None, start: int, length: int) -> Tensor | None:
+    if recipe is None:
+        return None
+    place = {"q_length": length, "kv_length": length, "q_offset": int(start), "kv_offset": int(start)}
+    return sdpa_mask(**recipe | place | {"allow_is_causal_skip": False, "allow_is_bidirectional_skip": False})
 
 
 def _has_kernel(query: Tensor, value: Tensor) -> bool:
@@ -134,13 +135,12 @@ def _has_kernel(query: Tensor, value: Tensor) -> bool:
 
 
 def _in_one_kernel(
-    module: nn.Module, query: Tensor, key: Tensor, value: Tensor, longest: int, options: dict[str, Any]
+    query: Tensor, key: Tensor, value: Tensor, queries: list[int], keys: list[int], rule: Rule
 ) -> Tensor:
-    causal = getattr(module, "is_causal", True) if options.get("is_causal") is None else options["is_causal"]
-    # Under autocast, rotary positions leave the query and key in float32.
-    query, key, value = (tensor[0].transpose(0, 1).to(value.dtype).contiguous() for tensor in (query, key, value))
-    bounds = options["cu_seq_lens_q"].to(query.device, torch.int32)
-    shape = {"window_size": (-1, 0 if causal else -1), "enable_gqa": query.shape[1] != key.shape[1]}
+    """FlashAttention aligns a causal mask at the lower right, as a span with a prefix needs."""
+    query, key, value = (tensor[0].transpose(0, 1).contiguous() for tensor in (query, key, value))
+    bounds = torch.tensor([[0, *queries], [0, *keys]]).cumsum(1).int().to(query.device, non_blocking=True)
+    shape = {"window_size": (-1, 0 if rule.causal else -1), "enable_gqa": query.shape[1] != key.shape[1]}
     attend: Any = varlen.varlen_attn
-    mixed: Tensor = attend(query, key, value, bounds, bounds, longest, longest, scale=options.get("scaling"), **shape)
+    mixed: Tensor = attend(query, key, value, *bounds, max(queries), max(keys), scale=rule.scale, **shape)
     return mixed[None]

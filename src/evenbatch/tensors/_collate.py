@@ -8,13 +8,19 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from evenbatch._support.checks import one_of, whole
+
 IGNORED = -100  # the label that `cross_entropy` passes over
 
 
 def pad(
-    samples: Sequence[Mapping[str, Any]], *, values: Mapping[str, float] | None = None, multiple_of: int = 1
+    samples: Sequence[Mapping[str, Any]],
+    *,
+    values: Mapping[str, float] | None = None,
+    multiple_of: int = 1,
+    side: str = "right",
 ) -> dict[str, Tensor]:
-    """Pad each field on the right to its longest, and add an `attention_mask`. Single numbers are stacked.
+    """Pad each field to its longest, and add an `attention_mask`. Single numbers are stacked.
 
     >>> pad([{"input_ids": [5, 6]}, {"input_ids": [7]}])["attention_mask"].tolist()
     [[1, 1], [1, 0]]
@@ -23,7 +29,9 @@ def pad(
         samples: The mask follows their `input_ids`, or else their first sequence that is not `labels`.
         values: What to pad a field with. By default −100 for `labels`, and 0 for the others.
         multiple_of: Round each padded length up to this.
+        side: Where the padding goes. `"left"` is for generation.
     """
+    left = one_of("side", side, ("right", "left")) == "left"
     columns, lead = _columns(samples)
     columns.setdefault("attention_mask", [torch.ones(len(row), dtype=torch.int64) for row in columns[lead]])
     fills = {"labels": IGNORED, **(values or {})}
@@ -35,11 +43,11 @@ def pad(
         length = -(-max(map(len, rows)) // multiple_of) * multiple_of
         batch[name] = rows[0].new_full((len(rows), length, *rows[0].shape[1:]), fills.get(name, 0))
         for padded, row in zip(batch[name], rows, strict=True):
-            padded[: len(row)] = row
+            padded[slice(length - len(row), None) if left else slice(len(row))] = row
     return batch
 
 
-def concat(samples: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
+def concat(samples: Sequence[Mapping[str, Any]], length: int | None = None) -> dict[str, Any]:
     """Join the samples into one row, for a model that `padding_free` has prepared. Single numbers are stacked.
 
     It adds `position_ids`, unless the samples have them, and the boundaries under the names that transformers uses.
@@ -48,14 +56,40 @@ def concat(samples: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
     >>> row = concat([{"input_ids": [5, 6], "labels": [5, 6]}, {"input_ids": [7, 8], "labels": [7, 8]}])
     >>> row["labels"].tolist(), row["cu_seq_lens_q"].tolist()
     ([[-100, 6, -100, 8]], [0, 2, 4])
+
+    Args:
+        samples: Each one's sequences are equally long.
+        length: Fill the row up to this many tokens, so that every batch has the same shapes, as `torch.compile` needs.
+            The filling attends to no sample and has the label −100. It begins at `used_length`.
     """
+    columns, lengths = unpadded_columns(samples)
+    columns.setdefault("position_ids", [torch.arange(count) for count in lengths])
+    bounds = [0, *accumulate(lengths)]
+    used = bounds[-1]
+    if length is not None and whole("length", length, least=1) < used:
+        raise ValueError(f"The samples have {used:,} tokens, and length is {length:,}. Pass the plan's budget.")
+    batch: dict[str, Any] = {}
+    for name, rows in columns.items():
+        if rows[0].ndim and length is not None:
+            rows.append(rows[0].new_full((length - used, *rows[0].shape[1:]), IGNORED * name.endswith("labels")))
+        batch[name] = torch.cat(rows)[None] if rows[0].ndim else torch.stack(rows)
+    if "labels" in batch and batch["labels"].ndim > 1:
+        batch["labels"][0, [start for start in bounds if start < used]] = IGNORED
+    if length is not None:  # the filling is one more sample, and empty ones follow it
+        bounds += [length] * max(1, length + 2 - len(bounds))
+        batch["used_length"] = torch.tensor(used)
+    batch["cu_seq_lens_q"] = batch["cu_seq_lens_k"] = torch.tensor(bounds, dtype=torch.int32)
+    batch["max_length_q"] = batch["max_length_k"] = length or max(lengths)
+    return batch
+
+
+def unpadded_columns(samples: Sequence[Mapping[str, Any]]) -> tuple[dict[str, list[Tensor]], list[int]]:
+    """Each field's tensors, but for a mask, and each sample's one length."""
     columns, lead = _columns(samples)
     lengths = [len(row) for row in columns[lead]]
     for number, mask in enumerate(columns.pop("attention_mask", [])):
         if not mask.all():
             raise ValueError(f"samples[{number}] is padded: its attention_mask has zeros. Tokenize with no padding.")
-    columns.setdefault("position_ids", [torch.arange(length) for length in lengths])
-    batch: dict[str, Any] = {}
     for name, rows in columns.items():
         for number, row in enumerate(rows):
             if row.ndim and len(row) != lengths[number]:
@@ -63,13 +97,7 @@ def concat(samples: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
                     f"samples[{number}] has {len(row)} {name} for {lengths[number]} {lead}. In one flat row, a "
                     "sample's sequences must be equally long. Use pad for these."
                 )
-        batch[name] = torch.cat(rows)[None] if rows[0].ndim else torch.stack(rows)
-    bounds = [0, *accumulate(lengths)]
-    if "labels" in batch and batch["labels"].ndim > 1:
-        batch["labels"][0, [start for start in bounds if start < bounds[-1]]] = IGNORED
-    batch["cu_seq_lens_q"] = batch["cu_seq_lens_k"] = torch.tensor(bounds, dtype=torch.int32)
-    batch["max_length_q"] = batch["max_length_k"] = max(lengths)
-    return batch
+    return columns, lengths
 
 
 def _columns(samples: Sequence[Mapping[str, Any]]) -> tuple[dict[str, list[Tensor]], str]:

@@ -6,7 +6,7 @@ whatever wraps the model or that layer, such as DDP or FSDP, sees an ordinary fo
 
 import logging
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import partial
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
@@ -133,18 +133,19 @@ def _forward_of(module: Any, forward: Callable[..., Tensor]) -> Iterator[None]:
 def _squash_of(model: Any) -> Squash | None:
     """Feed known values from the output layer, and see what the model makes of them."""
     fed: list[Tensor] = []
+    logits = None
 
     def feed(_head: object, _inputs: object, logits: Tensor) -> Tensor:
         sweep = torch.linspace(-60, 60, logits.shape[-1], device=logits.device)
         fed.append(torch.stack([torch.full_like(sweep, 2.0**-20), torch.full_like(sweep, 2.0**40), sweep])[None])
         return fed[-1].clone()
 
-    with on_trial(model) as tried, torch.no_grad():
+    with suppress(ValueError), on_trial(model) as tried, torch.no_grad():
         if (head := tried.get_output_embeddings()) is not None:
             ids = torch.arange(3, device=tried.get_input_embeddings().weight.device)[None]
             with head.register_forward_hook(feed):
                 logits = tried(input_ids=ids, use_cache=False, return_dict=True).logits
-    if len(fed) == 1 and logits.shape == fed[0].shape:
+    if len(fed) == 1 and logits is not None and logits.shape == fed[0].shape:
         scale, top = logits[0, 0, 0].item() * 2.0**20, logits[0, 1, 0].item()
         squash = Squash(scale, top if top < scale * 2.0**39 else 0.0)
         if torch.allclose(squash(fed[0]), logits.to(fed[0]), rtol=1e-5, atol=1e-5):

@@ -6,33 +6,27 @@ from contextlib import contextmanager
 from typing import Any
 
 import torch
-from torch import nn
 from torch.distributed.tensor import DTensor
 from transformers import PreTrainedModel
+from transformers.integrations import deepspeed
 
 from evenbatch._support.modes import evaluating
+from evenbatch._support.wrappers import unwrapped
 
-_WRAPPED = ("_orig_mod", "module", "_fsdp_wrapped_module", "_checkpoint_wrapped_module")
-_HEADS = ("num_attention_heads", "num_key_value_heads")
 _WIDTHS = ("intermediate_size", "ffn_dim", "ffn_hidden_size", "n_inner", "hidden_dim", "_lora_rank")
-
-
-def unwrapped(model: Any) -> Any:
-    """The model inside `torch.compile`, DDP, FSDP, DeepSpeed and PEFT, in any order."""
-    while isinstance(model, nn.Module) and not isinstance(model, PreTrainedModel):
-        if inner := [model._modules[name] for name in _WRAPPED if name in model._modules]:
-            model = inner[0]
-        elif hasattr(type(model), "get_base_model"):
-            model = model.get_base_model()  # type: ignore[operator]
-        else:
-            break
-    return model
 
 
 def transformer_in(model: Any) -> Any:
     if not isinstance(inner := unwrapped(model), PreTrainedModel):
         raise TypeError(f"model is a {type(model).__name__}. Pass a transformers model, or a wrapper of one.")
     return inner
+
+
+def backbone_of(model: Any) -> Any:
+    """The model without its head."""
+    if model.base_model is not model or model.get_output_embeddings() is None:
+        return model.base_model
+    return next((part for part in model.children() if isinstance(part, PreTrainedModel)), model)
 
 
 def on_flash(model: Any) -> bool:
@@ -60,15 +54,20 @@ def _runs_alone(model: Any) -> bool:
 def miniature(model: Any) -> Any:
     """A model of the same class and settings, with every layer but narrow, and with random weights on the CPU."""
     kind = next(kind for kind in type(model).__mro__ if not kind.__module__.startswith("torch."))
-    config = narrowed(model.config)
-    config._attn_implementation = "eager"
-    from transformers.integrations import deepspeed
-
     zero3, deepspeed._hf_deepspeed_config_weak_ref = getattr(deepspeed, "_hf_deepspeed_config_weak_ref", None), None
     try:  # under ZeRO-3, a new model would be sharded too
         with torch.device("cpu"):
             torch.default_generator.manual_seed(0)
-            return kind(config).float()
+            config = narrowed(model.config)
+            config._attn_implementation = "eager"
+            small = kind(config).float()
+            small.eval()(input_ids=torch.arange(3)[None], return_dict=True)
+            return small
+    except Exception as error:  # a config may tie its widths together in any way
+        raise ValueError(
+            f"it cannot be tried as it is, and a narrow copy fails ({error}). To have it tried, call "
+            "tensors.padding_free while its weights are whole, and on SDPA"
+        ) from error
     finally:
         deepspeed._hf_deepspeed_config_weak_ref = zero3
 
@@ -86,10 +85,10 @@ def narrowed(config: Any) -> Any:
             setattr(config, name, min(value, 256))
         elif type(value) is int and name in ("pad_token_id", "bos_token_id", "eos_token_id") and value >= 256:
             setattr(config, name, 0)
-    heads, width = getattr(config, _HEADS[0], None), getattr(config, "hidden_size", None)
+    heads, width = getattr(config, "num_attention_heads", None), getattr(config, "hidden_size", None)
     if type(heads) is int and type(width) is int and heads > 2:
-        config.hidden_size = 2 * (width // heads if width % heads == 0 else 64)
-        for name in _HEADS:
-            if type(getattr(config, name, None)) is int:
-                setattr(config, name, min(getattr(config, name), 2))
+        if type(shared := getattr(config, "num_key_value_heads", None)) is int:
+            config.num_key_value_heads = 2 if shared == heads else 1
+        config.num_attention_heads = 2
+        config.hidden_size = 2 * (width // heads if width % (4 * heads) == 0 else 64)
     return config

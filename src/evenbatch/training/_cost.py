@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
+from evenbatch._support.wrappers import unwrapped
 from evenbatch.planning import Cost
 from evenbatch.training._task import Task
 
@@ -18,7 +19,7 @@ def transformer_cost(config: Any) -> Cost:
     It counts multiplications. A token meets each weight that it uses once, and each token that it sees twice in every
     layer. The unit is one token's pass through the weights.
     """
-    text = _text_config(config)
+    text = _text_config(config := unwrapped(config))
     width, layers, heads = (_first(text, name) for name in ("hidden_size", "num_hidden_layers", "num_attention_heads"))
     if not (width and layers):
         raise ValueError(f"{type(text).__name__} has no hidden_size or num_hidden_layers. Measure it with calibrate.")
@@ -39,7 +40,8 @@ def cost_of(task: Task) -> Cost | Sequence[Cost] | None:
 
 def default_cost(model: Any, sizes: ArrayLike) -> Cost | None:
     """A transformer's cost where the sizes can be its tokens, and otherwise the plan's default."""
-    return known_cost(model) if getattr(model, "main_input_name", None) == "input_ids" and np.ndim(sizes) == 1 else None
+    takes_tokens = getattr(unwrapped(model), "main_input_name", None) == "input_ids"
+    return known_cost(model) if takes_tokens and np.ndim(sizes) == 1 else None
 
 
 def known_cost(model: Any, tokens_a_unit: float = 1) -> Cost | None:
@@ -51,7 +53,7 @@ def known_cost(model: Any, tokens_a_unit: float = 1) -> Cost | None:
 
 def is_causal(model: Any) -> bool:
     """Whether a model, or a config, predicts each token from those before it in the same row."""
-    config = getattr(model, "config", model)
+    config = getattr(model := unwrapped(model), "config", model)
     if getattr(config, "is_encoder_decoder", False):
         return False
     if names := _names(model):

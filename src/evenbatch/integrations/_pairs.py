@@ -1,0 +1,94 @@
+"""TRL's trainers: which can follow a plan, and what those that train on pairs of answers need for it."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+from accelerate.utils import gather_object
+from torch import Tensor
+
+from evenbatch._support.types import Ints
+from evenbatch._support.wrappers import unwrapped
+from evenbatch.tensors import unpad
+from evenbatch.tensors._internal import common_prefix, has_dropout, setup_of
+
+_ON_PAIRS = ("trl.trainer.dpo_trainer.DPOTrainer", "trl.trainer.reward_trainer.RewardTrainer")
+_PROVED = (*_ON_PAIRS, "trl.trainer.sft_trainer.SFTTrainer")
+_OF_THE_BATCH = ("aot", "aot_unpaired", "sft")  # DPO's losses that are not a mean over pairs
+_UNPAD = "Leave its batches as they are, and call evenbatch.tensors.unpad(trainer.model) instead."
+_AT_A_TIME = 64  # pairs, through the collator
+
+
+def _library_class(trainer: Any) -> str | None:
+    """The class from TRL or sentence-transformers that the trainer is, or is derived from."""
+    names = (f"{kind.__module__}.{kind.__name__}" for kind in type(trainer).__mro__)
+    return next((name for name in names if name.startswith(("trl.", "sentence_transformers."))), None)
+
+
+def on_pairs(trainer: Any) -> bool:
+    return _library_class(trainer) in _ON_PAIRS
+
+
+def check_order_is_free(trainer: Any) -> None:
+    """KTO pairs a sample with its neighbour, GRPO and RLOO group a prompt's answers, and others may do the like."""
+    if _library_class(trainer) not in (None, *_PROVED):
+        raise ValueError(
+            f"{type(trainer).__name__}'s loss may depend on which samples share a batch, and a plan would change "
+            f"that. {_UNPAD}"
+        )
+    if on_pairs(trainer) and (losses := [name for name in getattr(trainer, "loss_types", ()) if name in _OF_THE_BATCH]):
+        raise ValueError(f"loss_type {losses[0]!r} depends on which pairs share a batch, as a plan changes. {_UNPAD}")
+
+
+def unpad_models(trainer: Any) -> bool:
+    """The policy and the reference. Return whether a pair's prompt will be computed once."""
+    models = [unwrapped(model) for model in (trainer.model, getattr(trainer, "ref_model", None)) if model is not None]
+    setups: list[Any] = []
+    for model in models:
+        if not getattr(setup_of(model), "unpads", False):
+            try:
+                unpad(model)
+            except ValueError as refusal:
+                raise ValueError(
+                    f'{type(model).__name__} cannot run padding-free: {refusal.__cause__}. Pass layout="padded".'
+                ) from refusal
+        setups.append(setup_of(model))
+    return all(setup.can_share and setup.wants_to_share for setup in setups) and not has_dropout(models[0], True)
+
+
+def pair_sizes(trainer: Any, loader: Any, packed: bool) -> Ints:
+    """The tokens that each pair occupies, as the collator cuts it: two padded rows, or its part of a flat one."""
+    shares, sizes = packed and unpad_models(trainer), []
+    limit = getattr(setup_of(unwrapped(trainer.model)), "plain_length", np.inf) if packed else np.inf
+    for start in range(0, len(loader.dataset), _AT_A_TIME):
+        pairs = [loader.dataset[index] for index in range(start, min(start + _AT_A_TIME, len(loader.dataset)))]
+        batch = loader.collate_fn(pairs)
+        if any(name.startswith("pixel_values") for name in batch):
+            raise ValueError('These pairs have images. Pass sizes=, with a size for each pair, and layout="padded".')
+        if batch["input_ids"].shape[1] > limit:
+            raise ValueError(
+                f"Past {limit:,} tokens, this model's output depends on the padding. Lower max_length to that, or "
+                'pass layout="padded".'
+            )
+        rows = [
+            ids[mask != 0]
+            for ids, mask in zip(batch["input_ids"].numpy(), batch["attention_mask"].numpy(), strict=True)
+        ]
+        for chosen, rejected in zip(rows[: len(pairs)], rows[len(pairs) :], strict=True):
+            flat = len(chosen) + len(rejected) - (common_prefix(chosen, rejected) if shares else 0)
+            sizes.append(flat if packed else 2 * max(len(chosen), len(rejected)))
+    return np.array(sizes, np.int64)
+
+
+def uneven_gather(gather: Callable[[Any], Any], real: bool) -> Callable[[Any], Any]:
+    """For the values that TRL logs, one for each pair, of which ranks have unequal counts. A filler's are left out."""
+
+    def gathered(value: Any) -> Any:
+        if not isinstance(value, Tensor) or not value.ndim:
+            return gather(value)
+        parts = gather_object([(real, value.detach().cpu())])
+        kept = [part for counts, part in parts if counts] or [part for _, part in parts]
+        return torch.cat(kept).to(value.device)
+
+    return gathered

@@ -1,0 +1,116 @@
+"""Wrap the `forward` of a transformers model, and of those inside it, since callers enter at any of them.
+
+Hooks would not do: PEFT and sentence-transformers call `forward` itself.
+"""
+
+import inspect
+from collections.abc import Callable
+from contextlib import ExitStack
+from functools import partial, update_wrapper
+from typing import Any
+
+import torch
+from transformers import PreTrainedModel
+
+from evenbatch.tensors import _padded
+from evenbatch.tensors._attention import ATTENTION, register_attention
+from evenbatch.tensors._models import backbone_of, on_flash
+from evenbatch.tensors._positions import hook_rotaries, own_positions, plain_length
+from evenbatch.tensors._row import Row, call
+from evenbatch.tensors._setup import Setup, setup_of
+
+
+def install(model: Any, undo: ExitStack) -> Setup:
+    """Closing `undo` leaves the model as it was."""
+    register_attention()
+    parts = [part for part in model.modules() if isinstance(part, PreTrainedModel)]
+    setup = next(filter(None, map(setup_of, parts)), Setup())
+    setup.plain_length, backbone = plain_length(model), backbone_of(model)
+    inside = set(backbone.modules())
+    for part in parts:
+        if setup_of(part) is None:
+            own = vars(part).get("forward")
+            undo.callback(_uninstall, part, own)
+            parameters = list(inspect.signature(type(part).forward).parameters.values())[1:]
+            names = tuple(held.name for held in parameters if held.kind == held.POSITIONAL_OR_KEYWORD)
+            wrapper = partial(_forward, part, part.forward, names, part in inside and "input_ids" in names)
+            part.forward, part._evenbatch = update_wrapper(wrapper, part.forward, updated=()), setup
+    if getattr(model, "loss_type", "") is None:  # its default, less a warning that would break a compiled graph
+        undo.callback(setattr, model, "loss_type", None)
+        model.loss_type = "ForCausalLM"
+    for hook in hook_rotaries(model):
+        undo.callback(hook.remove)
+    if not on_flash(model):
+        configs = [part.config for part in parts]
+        for config in configs:
+            undo.callback(setattr, config, "_attn_implementation_internal", config._attn_implementation)
+        model.set_attn_implementation(ATTENTION)
+    return setup
+
+
+def _uninstall(part: Any, own: Any) -> None:
+    del part.forward, part._evenbatch
+    if own is not None:
+        part.forward = own
+
+
+def is_ready(model: Any) -> bool:
+    """A config that is shared with another model can have the attention's name without the wrappers."""
+    return setup_of(model) is not None and (model.config._attn_implementation == ATTENTION or on_flash(model))
+
+
+def is_installed(model: Any) -> bool:
+    """Whether `model(**concat(samples))` is known to be exact."""
+    return is_ready(model) and model._evenbatch.per_token
+
+
+def _forward(
+    model: Any, forward: Callable[..., Any], names: tuple[str, ...], is_backbone: bool, /, *args: Any, **kwargs: Any
+) -> Any:
+    if call.stays_padded:
+        return forward(*args, **kwargs)
+    given = dict(zip(names, args, strict=False)) | kwargs
+    if given.get("cu_seq_lens_q") is not None or "flat_row" in given:
+        return _flat(model, forward, given, is_backbone)
+    if not model._evenbatch.unpads or call.row is not None:
+        return forward(*args, **kwargs)
+    if not is_backbone and not _padded.head_reads_padding(model, given):
+        return forward(*args, **kwargs)
+    if is_backbone and is_ready(model) and (flattened := _padded.flatten(model, names, given)):
+        return flattened.restore(model, _flat(model, forward, flattened.inputs, is_backbone))
+    call.stays_padded = True
+    try:
+        return forward(*args, **kwargs)
+    finally:
+        call.stays_padded = False
+
+
+def _flat(model: Any, forward: Callable[..., Any], given: dict[str, Any], is_backbone: bool) -> Any:
+    if "flat_row" not in given:
+        if given.get("attention_mask") is not None or given.get("position_ids") is None:
+            raise ValueError("A flat row needs position_ids and no attention_mask. Pass what tensors.concat returns.")
+        given["flat_row"] = Row(given["cu_seq_lens_q"], used=given.get("used_length"))
+        given["position_ids"] = own_positions(model, given.get("input_ids"), given["position_ids"])
+    if not is_ready(model):
+        raise ValueError("The model's attention was changed after padding_free. Call padding_free(model) again.")
+    if hasattr(model.config.get_text_config(), "use_cache"):
+        given["use_cache"] = False
+    row, positions = given["flat_row"], given["position_ids"]
+    if "used_length" in given:  # a head's router loss reads the mask, to leave the filling out
+        real = torch.arange(positions.shape[-1], device=positions.device)[None] < given["used_length"]
+        given["attention_mask"] = None if is_backbone else real
+    filled = "used_length" in given and on_flash(model) and not torch.compiler.is_compiling()
+    if row.keys is None and (filled or given.get("cu_seq_lens_q") is None):
+        given |= _boundaries(row, positions.device)
+    outer, call.row = call.row, row
+    try:
+        return forward(**given)
+    finally:
+        call.row = outer
+
+
+@torch.compiler.disable  # type: ignore[untyped-decorator]
+def _boundaries(row: Row, device: torch.device) -> dict[str, Any]:
+    """For kernels that read them, such as FlashAttention. Empty samples would each cost it a launch."""
+    bounds, longest = row.bounds.unique_consecutive().to(device, torch.int32), int(row.bounds.diff().max())
+    return {"cu_seq_lens_q": bounds, "cu_seq_lens_k": bounds, "max_length_q": longest, "max_length_k": longest}

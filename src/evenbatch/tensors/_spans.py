@@ -1,0 +1,76 @@
+"""Attention over one span of a flat row, on any device. The span's queries are the last of its keys."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+
+class Rule(NamedTuple):
+    """How a layer attends. A `window`, `chunk` or `softcap` of 0 is none."""
+
+    causal: bool
+    scale: float
+    dropout: float = 0.0
+    window: int = 0
+    chunk: int = 0
+    softcap: float = 0.0
+
+    def is_local(self, keys: int) -> bool:
+        return 0 < (self.window or self.chunk) < keys
+
+
+def attend_span(
+    query: Tensor, key: Tensor, value: Tensor, rule: Rule, sinks: Tensor | None, mask: Tensor | None = None
+) -> Tensor:
+    """Take and return (1, heads, tokens, width). `mask` stands in for the rule's own."""
+    queries, keys = query.shape[2], key.shape[2]
+    by_hand, prefix = bool(rule.softcap) or sinks is not None, keys - queries
+    if mask is None and (rule.is_local(keys) or (rule.causal and (by_hand or prefix > queries))):
+        mask = _mask(rule, queries, keys, query.device)
+    if by_hand:
+        return attend_by_hand(query, key, value, rule, sinks, mask)[0]
+    causal = rule.causal and mask is None
+    if causal and prefix:  # `is_causal` aligns at the upper left. A few idle queries cost less than a mask does
+        query = functional.pad(query, (0, 0, prefix, 0))
+    grouped = query.shape[1] != key.shape[1]
+    if grouped and query.device.type != "cpu" and (mask is not None or key.shape[-1] != value.shape[-1]):
+        key, value, grouped = *_repeated(query, key, value), False  # or it would fall back to the slowest kernel
+    mixed = functional.scaled_dot_product_attention(
+        query, key, value, mask, rule.dropout, is_causal=causal, scale=rule.scale, enable_gqa=grouped
+    )
+    return mixed[:, :, prefix:] if causal and prefix else mixed
+
+
+def attend_by_hand(
+    query: Tensor, key: Tensor, value: Tensor, rule: Rule, sinks: Tensor | None, mask: Tensor | None
+) -> tuple[Tensor, Tensor]:
+    """The output and the weights, with what SDPA lacks: a soft cap on the scores, and a sink for each head."""
+    key, value = _repeated(query, key, value)
+    scores = query @ key.mT * rule.scale
+    if rule.softcap:
+        scores = (scores / rule.softcap).tanh() * rule.softcap
+    if mask is not None:
+        scores = scores.where(mask, torch.finfo(scores.dtype).min) if mask.dtype == torch.bool else scores + mask
+    if sinks is not None:
+        scores = torch.cat([scores, sinks.view(1, -1, 1, 1).expand(*scores.shape[:3], 1)], dim=-1)
+    weights = scores.softmax(-1, dtype=torch.promote_types(scores.dtype, torch.float32))[..., : key.shape[2]]
+    weights = functional.dropout(weights.to(value.dtype), rule.dropout, training=rule.dropout > 0)
+    return weights @ value, weights
+
+
+def _repeated(query: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
+    groups = query.shape[1] // key.shape[1]
+    return (key, value) if groups == 1 else (key.repeat_interleave(groups, 1), value.repeat_interleave(groups, 1))
+
+
+def _mask(rule: Rule, queries: int, keys: int, device: torch.device) -> Tensor:
+    seen = torch.arange(keys, device=device)
+    seer = seen[keys - queries :, None]
+    mask = seen <= seer if rule.causal else torch.ones(queries, keys, dtype=torch.bool, device=device)
+    if rule.window:  # transformers counts the token itself in a causal window, and not in another
+        mask &= seen > seer - rule.window if rule.causal else (seen - seer).abs() <= rule.window
+    if rule.chunk:
+        mask &= seen // rule.chunk == seer // rule.chunk
+    return mask
