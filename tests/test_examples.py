@@ -28,6 +28,13 @@ def test_the_vision_language_model_learns():
     assert losses[-1] < losses[0] / 3
 
 
+@pytest.mark.parametrize("method", ["dpo", pytest.param("grpo", marks=pytest.mark.long)])
+def test_the_post_training_examples_learn(method, tmp_path):
+    for printed in on_ranks(2, script, EXAMPLES / f"with_{method}.py", tmp_path):
+        first, last = (float(line.split()[-1]) for line in printed.splitlines()[-2:])
+        assert last > first + 0.2
+
+
 @pytest.mark.parametrize("library", ["trainer", "accelerate", "lightning", "torchdata"])
 def test_each_librarys_example_learns_and_resumes(library, tmp_path):
     first, again = (on_ranks(2, training_script, EXAMPLES / f"with_{library}.py", tmp_path / "run") for _ in range(2))

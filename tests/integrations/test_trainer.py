@@ -151,6 +151,18 @@ def test_no_sample_predicts_the_next_ones_first_token_whatever_the_model_is_call
     assert batch["labels"].tolist() == [[-100, 4, 5, -100, 4, 5]]
 
 
+@pytest.mark.parametrize("state", ["on flash", "partitioned"])
+def test_a_model_that_cannot_run_before_training_places_it_is_packed(state, tmp_path):
+    trainer = trainer_jobs.trainer_of("causal", tmp_path)
+    if state == "on flash":
+        trainer.model.config._attn_implementation_internal = "flash_attention_2"
+    else:  # as ZeRO-3 leaves the weights
+        for number, weight in enumerate(trainer.model.parameters()):
+            weight.data, weight.ds_id = torch.empty(0), number
+    assert len(next(iter(attach(trainer, budget=56, layout="packed").get_train_dataloader()))["input_ids"]) == 1
+    assert (trainer.model.config._attn_implementation == "flash_attention_2") == (state == "on flash")
+
+
 def test_what_would_lose_or_repeat_data_is_refused(tmp_path):
     def refused(words, kind="causal", dataset=None, change=None, options=None, **changes):
         trainer = trainer_jobs.trainer_of(kind, tmp_path, dataset, **changes)

@@ -3,12 +3,15 @@ import inspect
 import pickle
 
 import pytest
+import sentence_transformers
 import torch
 import transformers as hf
 
 from evenbatch.tensors import concat, log_probs, pad, padding_free, unpad
+from evenbatch.tensors._internal import setup_of
 
 from support.tiny_models import CAUSAL, GROUPED, WIDE, answers, assert_same, made, scored_alone, with_gradients
+from support.trainer_jobs import tokenizer
 
 ENCODERS = {
     "bert": lambda: hf.BertForSequenceClassification(hf.BertConfig(**WIDE)),
@@ -135,6 +138,25 @@ def test_a_copy_runs_on_its_own_weights_and_the_signature_stays():
     model.model.norm.weight.data.zero_()
     for other in copies:
         assert_same(other(**batch).logits, expected)
+
+
+def test_a_sentence_transformer_gives_the_same_embeddings(tmp_path):
+    made(ENCODERS["bert"]).bert.save_pretrained(tmp_path)
+    tokenizer().save_pretrained(tmp_path)
+    model, texts = sentence_transformers.SentenceTransformer(str(tmp_path), device="cpu"), ["51617", "8", "919"]
+    expected = model.encode(texts)
+    shape, found = computed(model[0].auto_model, lambda: unpad(model).encode(texts))
+    assert shape == (1, 9)
+    assert_same(found, expected)
+    with pytest.raises(TypeError, match="several"):
+        unpad(torch.nn.ModuleList([model, made("llama")]))
+
+
+@pytest.mark.parametrize("name", ["gpt2", "opt", "llama"])
+def test_half_precision_does_not_blur_how_a_model_counts_positions(name):
+    found = [vars(setup_of(unpad(made(name).to(dtype)))) for dtype in (torch.float32, torch.bfloat16)]
+    assert found[0] == found[1]
+    assert (found[0]["counts_padding"], found[0]["can_share"]) == (name == "gpt2", True)
 
 
 def test_a_refused_model_is_left_as_it_was():

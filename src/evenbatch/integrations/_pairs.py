@@ -38,11 +38,15 @@ def check_order_is_free(trainer: Any) -> None:
             f"that. {_UNPAD}"
         )
     if on_pairs(trainer) and (losses := [name for name in getattr(trainer, "loss_types", ()) if name in _OF_THE_BATCH]):
-        raise ValueError(f"loss_type {losses[0]!r} depends on which pairs share a batch, as a plan changes. {_UNPAD}")
+        raise ValueError(
+            f"loss_type {losses[0]!r} depends on which pairs share a batch, which a plan changes. {_UNPAD}"
+        )
 
 
 def unpad_models(trainer: Any) -> bool:
     """The policy and the reference. Return whether a pair's prompt will be computed once."""
+    if trainer.args.neftune_noise_alpha:
+        raise ValueError('NEFTune scales its noise by the padded length. Pass layout="padded".')
     models = [unwrapped(model) for model in (trainer.model, getattr(trainer, "ref_model", None)) if model is not None]
     setups: list[Any] = []
     for model in models:

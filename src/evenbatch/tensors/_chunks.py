@@ -26,7 +26,7 @@ class Squash:
 
 def chunk_size(vocabulary: int, device: torch.device) -> int:
     """In tokens. A CPU gains from logits that stay in its cache, and a GPU from few calls."""
-    return max(128, (1 << 22 if device.type == "cpu" else 1 << 26) // vocabulary)
+    return max(256, (1 << 20 if device.type == "cpu" else 1 << 26) // vocabulary)
 
 
 def linear_scores(

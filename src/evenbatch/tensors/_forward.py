@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from transformers import PreTrainedModel
 
-from evenbatch.tensors import _padded
+from evenbatch.tensors import _fused_head, _padded
 from evenbatch.tensors._attention import ATTENTION, register_attention
 from evenbatch.tensors._models import backbone_of, on_flash
 from evenbatch.tensors._positions import hook_rotaries, own_positions, plain_length
@@ -67,6 +67,8 @@ def is_installed(model: Any) -> bool:
 def _forward(
     model: Any, forward: Callable[..., Any], names: tuple[str, ...], is_backbone: bool, /, *args: Any, **kwargs: Any
 ) -> Any:
+    if is_backbone and (cells := kwargs.pop(_fused_head.SCORED, None)) is not None:
+        return _fused_head.at_cells(_forward(model, forward, names, is_backbone, *args, **kwargs), cells)
     if call.stays_padded:
         return forward(*args, **kwargs)
     given = dict(zip(names, args, strict=False)) | kwargs
@@ -75,7 +77,8 @@ def _forward(
     if not model._evenbatch.unpads or call.row is not None:
         return forward(*args, **kwargs)
     if not is_backbone and not _padded.head_reads_padding(model, given):
-        return forward(*args, **kwargs)
+        fused = _fused_head.applies(given) and model.base_model is not model
+        return _fused_head.at_labels(forward, given) if fused else forward(*args, **kwargs)
     if is_backbone and is_ready(model) and (flattened := _padded.flatten(model, names, given)):
         return flattened.restore(model, _flat(model, forward, flattened.inputs, is_backbone))
     call.stays_padded = True

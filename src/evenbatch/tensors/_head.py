@@ -5,9 +5,9 @@ whatever wraps the model or that layer, such as DDP or FSDP, sees an ordinary fo
 """
 
 import logging
-from collections.abc import Callable, Iterator, Mapping
+import threading
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
-from functools import partial
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
@@ -20,7 +20,7 @@ from evenbatch.tensors._chunks import Squash, chunk_size, linear_scores
 from evenbatch.tensors._models import on_trial, transformer_in
 
 _log = logging.getLogger("evenbatch")
-_squashes: WeakKeyDictionary[nn.Module, Squash | None] = WeakKeyDictionary()
+_scorers: WeakKeyDictionary[nn.Module, "_Scorer | None"] = WeakKeyDictionary()
 
 
 class Scored(NamedTuple):
@@ -56,21 +56,18 @@ def score_targets(
     anything else to them is still exact, but its logits are held whole, with a warning.
     """
     inner = transformer_in(model)
-    if inner not in _squashes:
-        _squashes[inner] = _squash_of(inner)
-    inputs, squash = {"use_cache": False, **inputs, "return_dict": True}, _squashes[inner]
-    if squash is None:
+    if inner not in _scorers:
+        squash = _squash_of(inner)
+        _scorers[inner] = squash and _Scorer(squash)
+    inputs, scorer = {"use_cache": False, **inputs, "return_dict": True}, _scorers[inner]
+    if scorer is None:
         output = model(**inputs)
         scores = _picked(_at(output.logits, places), targets.flatten())
         scores = scores.sum() if summed else scores
     else:
-        head = inner.get_output_embeddings()
-        plain = type(head).forward is nn.Linear.forward and "forward" not in vars(head)
-        found: list[Tensor] = []
-        score = partial(_score, head, None if plain else head.forward, squash, targets.flatten(), places, summed, found)
-        with _forward_of(head, score):
+        with scorer.in_place_of(inner.get_output_embeddings(), targets.flatten(), places, summed):
             output = model(**inputs)
-        scores = found[0] + output.logits.sum().to(found[0])
+            scores = scorer.scores + output.logits.sum().to(scorer.scores)
     balance = getattr(output, "aux_loss", None)
     weight = getattr(inner, "router_aux_loss_coef", getattr(inner.config.get_text_config(), "router_aux_loss_coef", 0))
     return Scored(
@@ -78,32 +75,46 @@ def score_targets(
     )
 
 
-def _score(
-    head: Any,
-    forward: Callable[[Tensor], Tensor] | None,
-    squash: Squash,
-    targets: Tensor,
-    places: Tensor | None,
-    summed: bool,
-    found: list[Tensor],
-    hidden: Tensor,
-) -> Tensor:
-    rows, targets = _at(hidden, places), targets.to(hidden.device)
-    if len(rows) != len(targets):
-        raise ValueError(f"There are {len(targets)} targets for {len(rows)} tokens. Give each token one, or -100.")
-    if forward is None:
-        scores = linear_scores(rows, head.weight, head.bias, targets, squash, summed)
-    else:  # it has an adapter or is quantised, so only its own forward will do
+class _Scorer:
+    """Stands in for an output layer's `forward`. A model keeps one, as the compiler would start again for a new one."""
 
-        def chunk(rows: Tensor, targets: Tensor) -> Tensor:
-            return _picked(squash(forward(rows)), targets)
+    def __init__(self, squash: Squash) -> None:
+        self._squash, self._turn = squash, threading.Lock()
+        self._request: Any = None
+        self.scores: Any = None
 
-        size = chunk_size(getattr(head, "out_features", 1 << 17), rows.device)
-        chunks = zip(rows.split(size), targets.split(size), strict=True)
-        scores = torch.cat([checkpoint(chunk, *pair, use_reentrant=False) for pair in chunks])
-        scores = scores.sum() if summed else scores
-    found.append(scores)
-    return scores.reshape(1, -1, 1)[:, :0].clone()
+    @contextmanager
+    def in_place_of(self, head: Any, targets: Tensor, places: Tensor | None, summed: bool) -> Iterator[None]:
+        with self._turn:
+            own = vars(head).get("forward")
+            plain = type(head).forward is nn.Linear.forward and own is None
+            self._request, head.forward = (head, None if plain else head.forward, targets, places, summed), self
+            try:
+                yield
+            finally:
+                self._request = self.scores = None
+                del head.forward
+                if own is not None:
+                    head.forward = own
+
+    def __call__(self, hidden: Tensor) -> Tensor:
+        head, forward, targets, places, summed = self._request
+        rows, targets = _at(hidden, places), targets.to(hidden.device)
+        if len(rows) != len(targets):
+            raise ValueError(f"There are {len(targets)} targets for {len(rows)} tokens. Give each token one, or -100.")
+        if forward is None:
+            scores = linear_scores(rows, head.weight, head.bias, targets, self._squash, summed)
+        else:  # it has an adapter or is quantised, so only its own forward will do
+
+            def chunk(rows: Tensor, targets: Tensor) -> Tensor:
+                return _picked(self._squash(forward(rows)), targets)
+
+            size = chunk_size(getattr(head, "out_features", 1 << 17), rows.device)
+            chunks = zip(rows.split(size), targets.split(size), strict=True)
+            scores = torch.cat([checkpoint(chunk, *pair, use_reentrant=False) for pair in chunks])
+            scores = scores.sum() if summed else scores
+        self.scores = scores
+        return scores.reshape(1, -1, 1)[:, :0].clone()
 
 
 def _at(outputs: Tensor, places: Tensor | None) -> Tensor:
@@ -114,20 +125,6 @@ def _at(outputs: Tensor, places: Tensor | None) -> Tensor:
 def _picked(logits: Tensor, targets: Tensor) -> Tensor:
     logits = logits.to(torch.promote_types(logits.dtype, torch.float32))
     return -cross_entropy(logits, targets.to(logits.device), reduction="none")
-
-
-@contextmanager
-def _forward_of(module: Any, forward: Callable[..., Tensor]) -> Iterator[None]:
-    own = vars(module).get("forward")
-    if getattr(own, "func", None) is _score:
-        raise ValueError("Another thread is scoring with this model. Give each thread a model, or take turns.")
-    module.forward = forward
-    try:
-        yield
-    finally:
-        del module.forward
-        if own is not None:
-            module.forward = own
 
 
 def _squash_of(model: Any) -> Squash | None:

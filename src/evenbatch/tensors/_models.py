@@ -22,6 +22,15 @@ def transformer_in(model: Any) -> Any:
     return inner
 
 
+def only_transformer_in(model: Any) -> Any:
+    """The outermost transformers model, anywhere inside a module."""
+    found = [part for part in getattr(model, "modules", list)() if isinstance(part, PreTrainedModel)]
+    if not found or not set(found) <= set(found[0].modules()):
+        count = "several transformers models" if found else "no transformers model"
+        raise TypeError(f"model is a {type(model).__name__}, which holds {count}. Pass one such model.")
+    return found[0]
+
+
 def backbone_of(model: Any) -> Any:
     """The model without its head."""
     if model.base_model is not model or model.get_output_embeddings() is None:

@@ -30,12 +30,13 @@ def unpad(model: _Model, share_prefixes: bool = True) -> _Model:
     left as it was.
 
     Args:
-        model: A text model with any head, or a wrapper of one, such as PEFT's or DDP.
+        model: A text model with any head, or a module that holds one, such as PEFT's, DDP or a `SentenceTransformer`.
         share_prefixes: In a causal model, compute a beginning that rows have in common once, unless dropout is on.
     """
     require("train", "transformers")
+    from evenbatch.tensors._models import only_transformer_in
     from evenbatch.tensors._probe import prepare
 
-    setup = prepare(model, unpadding=True)
+    setup = prepare(only_transformer_in(model), unpadding=True)
     setup.unpads, setup.wants_to_share = True, share_prefixes
     return model

@@ -87,6 +87,7 @@ def _error(found: Tensor, expected: Tensor) -> float:
 
 def _is_close(model: Any, found: Tensor, expected: Tensor) -> bool:
     exact = model.dtype in (torch.float32, torch.float64) and not torch.is_autocast_enabled(expected.device.type)
+    exact = exact and not hasattr(model, "_original_forward")  # Accelerate has put autocast inside it
     return _error(found, expected) <= (2e-3 if exact else 0.1)
 
 
@@ -140,7 +141,9 @@ def _padded_outputs(model: Any, samples: list[Tensor], flat: bool = False) -> li
     outputs, fill = [], getattr(model.config.get_text_config(), "pad_token_id", None) or 0
     table, pooled = model.get_input_embeddings().weight, []
     for side in ("left", "right"):
-        batch = pad([{"input_ids": ids} for ids in samples], values={"input_ids": fill % len(table)}, side=side)
+        batch = pad(
+            [{"input_ids": ids} for ids in samples], values={"input_ids": fill % len(table)}, multiple_of=12, side=side
+        )
         batch = {name: held.to(table.device) for name, held in batch.items()}
         call.stays_padded = not flat or (side == "left" and getattr(model, "pooler", None) is not None)
         try:

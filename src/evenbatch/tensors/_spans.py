@@ -27,7 +27,7 @@ def attend_span(
     """Take and return (1, heads, tokens, width). `mask` stands in for the rule's own."""
     queries, keys = query.shape[2], key.shape[2]
     by_hand, prefix = bool(rule.softcap) or sinks is not None, keys - queries
-    if mask is None and (rule.is_local(keys) or (rule.causal and (by_hand or prefix > queries))):
+    if mask is None and (rule.is_local(keys) or (rule.causal and (by_hand or _mask_pays(queries, keys, query.device)))):
         mask = _mask(rule, queries, keys, query.device)
     if by_hand:
         return attend_by_hand(query, key, value, rule, sinks, mask)[0]
@@ -58,6 +58,11 @@ def attend_by_hand(
     weights = scores.softmax(-1, dtype=torch.promote_types(scores.dtype, torch.float32))[..., : key.shape[2]]
     weights = functional.dropout(weights.to(value.dtype), rule.dropout, training=rule.dropout > 0)
     return weights @ value, weights
+
+
+def _mask_pays(queries: int, keys: int, device: torch.device) -> bool:
+    """Against idle queries for the prefix, with `is_causal`. A CPU skips keys in blocks of 512, so few in a short span."""
+    return keys - queries > (queries / 8 if device.type == "cpu" and keys <= 1024 else queries)
 
 
 def _repeated(query: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
