@@ -28,7 +28,8 @@ def test_the_vision_language_model_learns():
     assert losses[-1] < losses[0] / 3
 
 
-@pytest.mark.parametrize("method", ["dpo", pytest.param("grpo", marks=pytest.mark.long)])
+@pytest.mark.parametrize("method", ["dpo", "grpo"])
+@pytest.mark.long
 def test_the_post_training_examples_learn(method, tmp_path):
     for printed in on_ranks(2, script, EXAMPLES / f"with_{method}.py", tmp_path):
         first, last = (float(line.split()[-1]) for line in printed.splitlines()[-2:])

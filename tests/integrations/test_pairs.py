@@ -27,7 +27,13 @@ def test_a_plan_of_pairs_gives_the_plain_trainers_update_within_the_budget(kind,
     assert preference_jobs.planned_as_plain(kind, layout, tmp_path, **changes)["loss"] > 0
 
 
-def test_two_ranks_with_unequal_counts_train_as_the_plain_trainers_do(tmp_path):
+def test_two_ranks_with_unequal_counts_of_pairs_train_as_the_plain_trainer_does(tmp_path):
+    first, second = on_ranks(2, preference_jobs.planned_as_plain, "dpo", "packed", str(tmp_path), 14)
+    assert first["rewards/margins"] == second["rewards/margins"]
+
+
+@pytest.mark.long
+def test_every_trainer_and_layout_on_two_ranks(tmp_path):
     assert on_ranks(2, preference_jobs.on_two_ranks, str(tmp_path)) == ["same", "same"]
 
 

@@ -40,6 +40,7 @@ def test_an_epoch_of_filled_rows_is_one_graph(name, backend):
     assert counter.frame_count == 1
 
 
+@pytest.mark.long
 def test_a_padded_call_has_no_break_and_an_unpadded_one_is_right():
     model, batch = padding_free(made("llama")), pad(answers())
     expected = model(**batch).loss

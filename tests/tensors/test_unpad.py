@@ -3,7 +3,6 @@ import inspect
 import pickle
 
 import pytest
-import sentence_transformers
 import torch
 import transformers as hf
 
@@ -141,6 +140,7 @@ def test_a_copy_runs_on_its_own_weights_and_the_signature_stays():
 
 
 def test_a_sentence_transformer_gives_the_same_embeddings(tmp_path):
+    sentence_transformers = pytest.importorskip("sentence_transformers")
     made(ENCODERS["bert"]).bert.save_pretrained(tmp_path)
     tokenizer().save_pretrained(tmp_path)
     model, texts = sentence_transformers.SentenceTransformer(str(tmp_path), device="cpu"), ["51617", "8", "919"]
@@ -148,8 +148,13 @@ def test_a_sentence_transformer_gives_the_same_embeddings(tmp_path):
     shape, found = computed(model[0].auto_model, lambda: unpad(model).encode(texts))
     assert shape == (1, 9)
     assert_same(found, expected)
+
+
+def test_a_module_may_hold_the_model_if_it_holds_one():
+    holder, batch = unpad(torch.nn.Sequential(made("llama").model, torch.nn.Identity())), inputs_of(answers())
+    assert computed(holder[0], lambda: holder[0].forward(**batch))[0] == (1, prefixes(answers()))
     with pytest.raises(TypeError, match="several"):
-        unpad(torch.nn.ModuleList([model, made("llama")]))
+        unpad(holder.append(made("llama")))
 
 
 @pytest.mark.parametrize("name", ["gpt2", "opt", "llama"])

@@ -33,7 +33,8 @@ class _Pattern:
         self.recipe = recipe if recipe.get("use_vmap") else None
         size = 0 if self.recipe else recipe["local_size"]
         chunked = size == getattr(recipe["config"], "attention_chunk_size", None)
-        self.window, self.chunk = (0, size) if chunked else (size, 0)
+        self.window: int = 0 if chunked else size
+        self.chunk: int = size if chunked else 0
 
 
 def _mask(**recipe: Any) -> Tensor | _Pattern | None:

@@ -38,7 +38,8 @@ def linear_scores(
     hidden, weight = hidden.to(dtype), weight.to(dtype)
     bias = weight.new_empty(0) if bias is None else bias.to(dtype)
     wanted = [held.requires_grad and torch.is_grad_enabled() for held in (hidden, weight, bias)]
-    return (_Sum if summed else _Each).apply(hidden, weight, bias, targets, squash.scale, squash.cap, wanted)
+    function: Any = _Sum if summed else _Each
+    return function.apply(hidden, weight, bias, targets, squash.scale, squash.cap, wanted)
 
 
 class _Each(torch.autograd.Function):

@@ -58,7 +58,7 @@ def score_targets(
     inner = transformer_in(model)
     if inner not in _scorers:
         squash = _squash_of(inner)
-        _scorers[inner] = squash and _Scorer(squash)
+        _scorers[inner] = None if squash is None else _Scorer(squash)
     inputs, scorer = {"use_cache": False, **inputs, "return_dict": True}, _scorers[inner]
     if scorer is None:
         output = model(**inputs)

@@ -99,7 +99,8 @@ def _flatten(model: Any, names: tuple[str, ...], given: dict[str, Any]) -> Flatt
     if embedded is not None:
         inputs["inputs_embeds"] = embedded.flatten(0, 1)[torch.from_numpy(np.flatnonzero(real))][None]
     as_tuple = not (model.config.return_dict if given.get("return_dict") is None else given["return_dict"])
-    return Flattened(inputs, *(torch.from_numpy(held).to(lead.device) for held in (cells.ravel(), ~real)), as_tuple)
+    index, padding = (torch.from_numpy(held).to(lead.device) for held in (cells.ravel(), ~real))
+    return Flattened(inputs, index, padding, as_tuple)
 
 
 def _present(given: dict[str, Any]) -> list[str]:

@@ -70,7 +70,10 @@ def _proved(model: Any, undo: ExitStack, unpadding: bool) -> Setup:
                 trials[counts] = _padded_outputs(entry, samples, flat=True)
         skipping, counting = (_error(trials[counts][0], padded[0]) for counts in (False, True))
         # Skipping the padding lets more rows share. Rounding blurs the two, so only a clear gap overrules the design.
-        found.counts_padding = skipping > 4 * counting + 1e-4 if is_rotary(entry) else counting <= 2 * skipping + 1e-5
+        if is_rotary(entry):
+            found.counts_padding = skipping > 4 * counting + _rounding(entry) / 2
+        else:
+            found.counts_padding = counting <= 2 * skipping + 1e-5
         if not all(_is_close(entry, *pair) for pair in zip(trials[found.counts_padding], padded, strict=True)):
             raise ValueError("a padded batch's outputs change when it runs flat")
     return found
@@ -85,10 +88,14 @@ def _error(found: Tensor, expected: Tensor) -> float:
     return float((found - expected).float().norm() / expected.float().norm().clamp(min=1e-30))
 
 
+def _rounding(model: Any) -> float:
+    """The relative error that its precision may cause. Accelerate puts autocast inside a model's `forward`."""
+    cast = torch.is_autocast_enabled(model.device.type) or hasattr(model, "_original_forward")
+    return 2e-3 if model.dtype in (torch.float32, torch.float64) and not cast else 0.1
+
+
 def _is_close(model: Any, found: Tensor, expected: Tensor) -> bool:
-    exact = model.dtype in (torch.float32, torch.float64) and not torch.is_autocast_enabled(expected.device.type)
-    exact = exact and not hasattr(model, "_original_forward")  # Accelerate has put autocast inside it
-    return _error(found, expected) <= (2e-3 if exact else 0.1)
+    return _error(found, expected) <= _rounding(model)
 
 
 def _reach(model: Any, inputs: dict[str, Any], places: Tensor) -> tuple[Tensor, Tensor]:

@@ -61,7 +61,7 @@ def attend_by_hand(
 
 
 def _mask_pays(queries: int, keys: int, device: torch.device) -> bool:
-    """Against idle queries for the prefix, with `is_causal`. A CPU skips keys in blocks of 512, so few in a short span."""
+    """Against idle queries for the prefix, with `is_causal`. A CPU skips few keys in a short span."""
     return keys - queries > (queries / 8 if device.type == "cpu" and keys <= 1024 else queries)
 
 
