@@ -13,6 +13,7 @@ import fairness
 import language
 import one_step
 import pillars
+import post_training
 import quality
 import speed
 import spoken
@@ -27,6 +28,7 @@ TABLES = {
         *(answering.reading, answering.features, answering.accuracy),
         *(pillars.voxels, pillars.detection, pillars.learning),
         *(balancing.assignment, balancing.exchange, trainers.libraries, trainers.calibration),
+        *(post_training.preferences, post_training.rollouts, post_training.scoring),
     )
 }
 
