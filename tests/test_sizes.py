@@ -82,6 +82,66 @@ def test_a_list_of_tokens_gives_its_length(read, tmp_path):
     assert read(parquet(tmp_path, "SELECT unnest([[5, 6], []]) AS input_ids")) == [2, 0]
 
 
+def test_any_other_list_gives_its_length_only_when_named(read, tmp_path):
+    for content in ('{"id": 1, "tags": [5, 6]}\n', '{"tags": [5, 6]}', parquet(tmp_path, "SELECT [5, 6] AS tags")):
+        with pytest.raises(ValueError, match="lengths of 'tags', say so with --column"):
+            read(content)
+        assert read(content, "tags") == [2]
+    assert read('{"id": 1, "input_ids": [5, 6, 7], "tags": [1]}') == [3]
+    with pytest.raises(ValueError, match="holds lists of sizes"):
+        read('{"shape": [812, 80]}', "shape")
+    with pytest.raises(ValueError, match="line 2: .* is not a number"):
+        read('{"size": 4}\n{"size": [812, 80]}\n{"size": 5}')
+
+
+def mixed(*tracks):
+    return {"id": "m", "tracks": [{"cut": cut, "offset": offset} for offset, cut in tracks], "type": "MixedCut"}
+
+
+MONO = {"id": "c", "start": 7, "duration": 3.0, "channel": 0, "supervisions": [], "type": "MonoCut"}
+PADDING = {"id": "p", "duration": 2.1, "sampling_rate": 16000, "feat_value": -23, "num_samples": 33600}
+PADDED = mixed((0, MONO), (3.0, PADDING))
+TOOLKITS = [
+    ("speech_shape", "a 812,80\nb 344,80\n", [812, 344]),
+    ("text_shape.bpe", "1 12,5000\n\n2 7,5000\n", [12, 7]),
+    ("speech_shape", "1 48000\n2 16000\n", [48000, 16000]),
+    ("sizes", "a 812,2,80\nb 344,2,80\nc 9,2,80\n", [812, 344, 9]),
+    ("sizes", "take 1,80\ntake 2,80\ntake 3,80\n", [80, 80, 80]),
+    ("sizes", "name,size\na 1,80\nb 2,80\nc 3,80\n", [80, 80, 80]),
+    ("train.tsv", "/my corpus/v1.2\na b.flac\t48000\n2.flac\t16000\n", [48000, 16000]),
+    ("train.tsv", ".\nall.zip:0:99\t48000\n", [48000]),
+    ("train.tsv", "id\taudio\tn_frames\ttgt_text\tspeaker\n1\ta.npy\t812\thi\t7\n", [812]),
+    ("segments", "u0 r0 0.00 1.50\n1 2 3.00 4.60 1\nu2\tr1\t6 7.7\n", [1.5, 1.6, 1.7]),
+    ("segments.txt", "3\n4\n", [3, 4]),
+    ("cuts.jsonl", [PADDED, mixed((0, MONO), (0.5, PADDING)), mixed((1, PADDED))], [5.1, 3, 6.1]),
+    ("cuts.jsonl", [MONO] * 300 + [PADDED, PADDING], [3] * 300 + [5.1, 2.1]),
+    ("recordings.jsonl", [{"id": "r", "sources": [{}], "num_samples": 48000, "duration": 3.0}], [3]),
+]
+
+
+@pytest.mark.parametrize("saved", SAVED)
+@pytest.mark.parametrize(("name", "content", "sizes"), TOOLKITS)
+def test_speech_toolkits_files(read, name, content, sizes, saved):
+    text = content if isinstance(content, str) else "\n".join(map(json.dumps, content))
+    assert read(SAVED[saved](text), name=name) == sizes
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("sizes", "a 1,5\nb 3,25\nc 2,5\n", "more than one way"),
+        ("speech_shape", "a 812,80\nb 3,80\nc\n", "line 3: 'c' is not an id and a shape"),
+        ("segments", "u0 r0 0 1.5\nu1 r0 3 -1\n", "line 2: the segment runs from 3 to -1"),
+        ("sizes", "u0 r0 0 1.5\nu1 r0 3 4\n", "name the file segments"),
+        ("train.tsv", "a.flac\nb.flac\t4\nc.flac\t5\n", "line 1: the size is missing"),
+        ("cuts", json.dumps(mixed((0, {}))), "line 1: the size is missing"),
+    ],
+)
+def test_a_toolkits_file_that_is_unclear_is_refused(read, name, content, message):
+    with pytest.raises(ValueError, match=message):
+        read(content, name=name)
+
+
 @pytest.mark.parametrize("column", ["num_tokens", "Num Tokens", "2"])
 def test_a_column_is_chosen_by_name_or_number(read, column):
     assert read("seconds,num_tokens\n1.5,7\n2.5,9\n", column) == [7, 9]

@@ -15,8 +15,8 @@ __all__ = ["read_sizes"]
 def read_sizes(path: str | os.PathLike[str], column: str | None = None, *, counts: str | None = None) -> NDArray[Any]:
     """Return one size a sample, in the file's order: int64 if all are whole, and otherwise floats.
 
-    The file is a list of numbers, CSV, TSV, JSON Lines, Parquet, `.npy` or Kaldi's `utt2dur`, gzipped or not. A row
-    with no valid size raises a `ValueError` that names its line.
+    The file is a list of numbers, CSV, TSV, JSON Lines, Parquet, `.npy`, or a table of Kaldi, ESPnet, fairseq or
+    Lhotse, gzipped or not. A row with no valid size raises a `ValueError` that names its line.
 
     Args:
         path: The file.

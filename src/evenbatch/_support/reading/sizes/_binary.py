@@ -34,13 +34,13 @@ def read_npy(stream: io.BufferedIOBase, choice: Choice) -> Table:
 
 
 def read_parquet(stream: Stream, choice: Choice) -> Table:
-    """A column of lists, of tokens say, gives their lengths."""
+    """A column of lists, of tokens say, may give their lengths."""
     with parquet_database(stream) as database:
         table = database.sql("FROM stored")
         kinds = [kind.id for kind in table.types]
         numeric = [at for at, kind in enumerate(kinds) if kind.removeprefix("u") in _NUMERIC]
         lists = [at for at, kind in enumerate(kinds) if kind in ("list", "array")]
-        chosen, columns = choice.among(table.columns, numeric or lists), []
+        chosen, columns = choice.with_lists(table.columns, numeric, lists), []
         for at in chosen:  # by position, so that no name from the file becomes part of a query
             if at not in numeric + lists and kinds[at] != "varchar":
                 raise Fault(f"column {shown(table.columns[at])} holds {table.types[at]} values. Choose numbers.")

@@ -1,4 +1,4 @@
-"""Read a list of numbers, CSV, TSV or a Kaldi table."""
+"""Read a list of numbers, CSV, TSV or a speech toolkit's table."""
 
 import re
 from array import array
@@ -6,15 +6,18 @@ from collections.abc import Iterator
 from itertools import islice
 from pathlib import Path
 
-from evenbatch._support.reading.csv import long_cells, too_wide
+from evenbatch._support.reading.csv import Dialect, long_cells, too_wide
 from evenbatch._support.reading.sizes._numbers import Numbers, is_number
 from evenbatch._support.reading.sizes._shape import Shape, shape_of
-from evenbatch._support.reading.sizes._table import Choice, Table
+from evenbatch._support.reading.sizes._table import Choice, Table, numbered
+from evenbatch._support.reading.sizes._toolkits import has_fairseq_root, read_toolkit_table
 from evenbatch._support.reading.text import Fault
 
 _KALDI = re.compile(r"(.*[._-])?(utt2dur|utt2num_frames|reco2dur)(\.txt)?(\.gz)?", re.IGNORECASE)
 _TOTAL = re.compile(r"\W*(grand |sub)?(total|sum)s?\W*", re.IGNORECASE)
 _COMMAS = " If the commas are decimal marks or separate thousands, write the numbers without them."
+_SEGMENTS = " If these are the start and end in Kaldi's segments, name the file segments."
+_FAIRSEQ = Shape(Dialect("\t"), numbered(2), False, [1], 2, 1.0)
 _CHUNK = 1 << 14
 
 
@@ -22,7 +25,9 @@ def read_delimited(head: str, lines: Iterator[str], path: Path, choice: Choice) 
     """Read `lines`, whose text starts with `head`."""
     with long_cells():
         kaldi = bool(_KALDI.fullmatch(path.name))
-        shape = shape_of(head, choice.column, kaldi)
+        if not kaldi and (table := read_toolkit_table(head, lines, path, choice)):
+            return table
+        shape = _FAIRSEQ if has_fairseq_root(head) else shape_of(head, choice.column, kaldi)
         lines = islice(lines, shape.first_line - 1, None)
         if len(shape.names) == 1:  # so that only a line of "", as pandas writes a missing value, has one empty cell
             lines = map(str.lstrip, lines)
@@ -36,6 +41,7 @@ def read_delimited(head: str, lines: Iterator[str], path: Path, choice: Choice) 
             if len(cells) > 1 and is_number(cells[0]):  # a list, typed on one line
                 return _read(((line, [cell]) for cell in cells), Shape(shape.dialect, ["1"], False, [0], 1, 1), [0])
         hint = _COMMAS if shape.dialect.separator == "," and not shape.headed else ""
+        hint = _SEGMENTS if shape.dialect.separator is None and shape.names == numbered(4) else hint
         return _read(rows, shape, choice.among(shape.names, shape.numeric, 1 if kaldi else None, hint))
 
 

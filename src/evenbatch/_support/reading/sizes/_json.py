@@ -1,4 +1,4 @@
-"""Read JSON Lines, such as a NeMo manifest, or one JSON list. A field that is a list gives its length."""
+"""Read JSON Lines, such as a manifest of NeMo or Lhotse, or one JSON list."""
 
 import json
 from array import array
@@ -11,6 +11,7 @@ from evenbatch._support.reading.sizes._numbers import Numbers, is_number, not_a_
 from evenbatch._support.reading.sizes._table import Choice, Table, words
 from evenbatch._support.reading.text import Fault
 
+_MANIFEST_KEYS = {"audio filepath", "supervisions", "tracks", "sources", "recording id", "feat value"}
 _HEAD = 200
 _CHUNK = 1 << 14
 
@@ -18,9 +19,12 @@ _CHUNK = 1 << 14
 def read_json(blocks: Iterator[str], choice: Choice) -> Table:
     records, unit = json_records(blocks)
     head = list(islice(records, _HEAD))
-    keys = _keys([record for _, record in head if isinstance(record, dict)], choice)
+    keys, lists = _keys([record for _, record in head if isinstance(record, dict)], choice)
     columns, places = [Numbers(unit, typed=True) for _ in keys], array("q")
-    rows = ((place, [_cell(record, key, unit, place) for key in keys]) for place, record in chain(head, records))
+    rows = (
+        (place, [_cell(record, key, key in lists, unit, place) for key in keys])
+        for place, record in chain(head, records)
+    )
     while chunk := list(islice(rows, _CHUNK)):
         numbers = [place for place, _ in chunk]
         for at, column in enumerate(columns):
@@ -29,34 +33,52 @@ def read_json(blocks: Iterator[str], choice: Choice) -> Table:
     return Table(keys[0], [column.finished() for column in columns], unit, places)
 
 
-def _keys(objects: list[dict[str, Any]], choice: Choice) -> list[str | None]:
-    """The keys to read, or None where each record is itself a size."""
+def _keys(objects: list[dict[str, Any]], choice: Choice) -> tuple[list[str | None], set[str]]:
+    """The keys to read, or None where each record is itself a size, and the keys that hold lists."""
     if not objects:
         choice.among(["1"], [0])
-        return [None]
+        return [None], set()
     fields: dict[str, tuple[str, list[Any]]] = {}
     for record in objects:
-        for key, value in record.items():
+        for key, value in (record | ({"duration": 0} if _is_mixed_cut(record) else {})).items():
             fields.setdefault(words(key), (key, []))[1].extend([] if value is None else [value])
     names, seen = [key for key, _ in fields.values()], [values for _, values in fields.values()]
     numeric = [at for at, values in enumerate(seen) if values and 2 * sum(map(_is_size, values)) >= len(values)]
     lists = [at for at, values in enumerate(seen) if values and isinstance(values[0], list)]
-    nemo = list(fields).index("duration") if {"audio filepath", "duration"} <= fields.keys() else None
-    return [names[at] for at in choice.among(names, numeric or lists, nemo)]
+    timed = "duration" in fields and not _MANIFEST_KEYS.isdisjoint(fields)
+    chosen = choice.with_lists(names, numeric, lists, list(fields).index("duration") if timed else None)
+    return [names[at] for at in chosen], {names[at] for at in lists if at not in numeric}
+
+
+def _is_mixed_cut(record: dict[str, Any]) -> bool:
+    tracks = record.get("tracks")
+    return isinstance(tracks, list) and bool(tracks) and isinstance(tracks[0], dict) and "cut" in tracks[0]
+
+
+def _seconds_of(cut: dict[str, Any]) -> float:
+    """Lhotse stores no duration for a mixed or padded cut. It lasts until its last track ends."""
+    if "tracks" not in cut:
+        return cut["duration"]
+    return round(max(track.get("offset", 0) + _seconds_of(track["cut"]) for track in cut["tracks"]), 8)
 
 
 def _is_size(value: object) -> bool:
     return type(value) in (int, float) or (isinstance(value, str) and is_number(value))
 
 
-def _cell(record: Any, key: str | None, unit: str, place: int) -> str:
+def _cell(record: Any, key: str | None, listed: bool, unit: str, place: int) -> str:
     if key is None:
         value = record
     elif not isinstance(record, dict):
         raise Fault("this is not an object, as the others are. Correct it, or remove it.", f"{unit} {place}")
+    elif key == "duration" and _is_mixed_cut(record):
+        try:
+            value = _seconds_of(record)
+        except (LookupError, TypeError, AttributeError, ValueError):
+            value = None
     elif (value := record.get(key)) is None:
         value = next((value for name, value in record.items() if words(name) == words(key)), None)
-    if isinstance(value, list) and key is not None:
+    if isinstance(value, list) and listed:
         return str(len(value))
     if type(value) not in (int, float, str):
         raise not_a_size(value if value is None else json.dumps(value), f"{unit} {place}")

@@ -13,6 +13,8 @@ _NEVER_A_SIZE = re.compile(
     r"(.* )?(id|idx|index|key|label|class|speaker|channel|offset|start|end|rate|sr|year|date|timestamp)"
     r"|unnamed 0|index level 0|row|"
 )
+_SEQUENCE = re.compile(r"((.* )?(input|token) )?ids|(.* )?(tokens|words|phonemes|points)|input (values|features)")
+_HOLDS_SIZES = re.compile(r"(.* )?(shape|size|length|duration)s?")
 _MOST_LISTED = 12
 
 
@@ -55,6 +57,20 @@ class Choice:
                 hint = f" If the file is a histogram, pass --counts {shown(names[at])}."
         listed = _listed([names[at] for at in candidates])
         raise Fault(f"the sizes could be in column {listed}. Choose one with --column.{hint}")
+
+    def with_lists(
+        self, names: Sequence[str], numeric: Sequence[int], lists: Sequence[int], usual: int | None = None
+    ) -> list[int]:
+        """As `among`. A list gives its length if the user names it, or if its name says that it is the sample."""
+        sequences = [at for at in lists if _SEQUENCE.fullmatch(words(names[at]))]
+        sizes = [at for at in numeric if not _NEVER_A_SIZE.fullmatch(words(names[at]))]
+        if lists and self.column is None and usual is None and not (sizes or sequences):
+            listed = _listed([names[at] for at in lists])
+            raise Fault(f"no column looks like sizes. If they are the lengths of {listed}, say so with --column.")
+        chosen = self.among(names, sizes or sequences, usual)
+        if chosen[0] in lists and _HOLDS_SIZES.fullmatch(words(names[chosen[0]])):
+            raise Fault(f"column {shown(names[chosen[0]])} holds lists of sizes. Save one number for each sample.")
+        return chosen
 
 
 def words(name: str) -> str:
