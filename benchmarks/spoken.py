@@ -1,17 +1,26 @@
 """Speech recognition beside plain transformers. Each function yields a table's heading, then its rows."""
 
-import json
+import itertools
+import subprocess
+import sys
 import time
+from functools import partial
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from timeit import timeit
 
 import corpora
 import jiwer
 import numpy as np
 import soundfile
+import soxr
 import torch
 import transformers
 from language import plain_epoch
 
 from evenbatch.tasks import speech
+from evenbatch.tasks.speech import _audio
+from evenbatch.tasks.speech._audio import _ffmpeg
 from evenbatch.training import Settings, evaluate, fit
 
 MODEL = "facebook/wav2vec2-base-960h"
@@ -32,43 +41,99 @@ def _padded(batch, extractor):
     return extractor(audio, sampling_rate=16_000, padding=True, return_tensors="pt")
 
 
-def transcription():
-    yield "transcription", "audio seconds a second", "evenbatch ÷ this", "WER", "transcripts that differ"
-    utterances, (model, extractor, tokenizer) = _utterances(), speech.load(MODEL)
+def _as_mp3(utterances, folder):
+    for one in utterances:
+        samples = soxr.resample(soundfile.read(one.path)[0], 16_000, 44_100)
+        soundfile.write(folder / f"{one.path.stem}.mp3", samples, 44_100)
+    return [folder / f"{one.path.stem}.mp3" for one in utterances]
+
+
+def _spread(values, style):
+    return f"{np.median(values):{style}} ({min(values):{style}} to {max(values):{style}})"
+
+
+def transcription(count=40, turns=3):
+    yield "transcription of MP3", "audio seconds a second", "evenbatch ÷ this", "WER", "transcripts that differ"
+    utterances, (model, extractor, tokenizer) = _utterances()[:count], speech.load(MODEL)
     plain = transformers.AutoModelForCTC.from_pretrained(MODEL)
-    alone = json.loads((corpora.folder().parent / "speech/wav2vec2-base-960h.json").read_text())
 
-    def theirs(size):
+    def theirs(paths, size):
         texts = {}
-        for batch in _shuffled(utterances, size):
-            with torch.no_grad():
-                best = plain(**_padded(batch, extractor)).logits.argmax(-1)
+        for batch in _shuffled(paths, size):
+            audio = [soxr.resample(soundfile.read(path, dtype="float32")[0], 44_100, 16_000) for path in batch]
+            with torch.inference_mode():
+                best = plain(**extractor(audio, sampling_rate=16_000, padding=True, return_tensors="pt")).logits.argmax(
+                    -1
+                )
             texts |= zip(batch, tokenizer.batch_decode(best), strict=True)
-        return [texts[one].lower() for one in utterances]
+        return [" ".join(texts[path].lower().split()) for path in paths]
 
-    speech.transcribe([utterances[0].path], model, extractor, tokenizer)  # loads the planner's kernels
     methods = {
-        "evenbatch": lambda: speech.transcribe([one.path for one in utterances], model, extractor, tokenizer),
-        "one file at a time": lambda: theirs(1),
-        "shuffled, padded": lambda: theirs(BATCH_SIZE),
+        "evenbatch": lambda paths: speech.transcribe(paths, model, extractor, tokenizer),
+        "one file at a time": lambda paths: theirs(paths, 1),
+        "shuffled, padded": lambda paths: theirs(paths, BATCH_SIZE),
     }
     times, found = {name: [] for name in methods}, {}
-    for name in [*methods, *list(methods)[:2]]:  # the two that are close get a second turn
-        start, found[name] = time.perf_counter(), methods[name]()
-        times[name].append(time.perf_counter() - start)
+    with TemporaryDirectory() as folder:
+        paths = _as_mp3(utterances, Path(folder))
+        for method in methods.values():  # loads the weights and the planner's kernels
+            method(paths[:1])
+        for name in [*list(methods)[:2] * turns, "shuffled, padded"]:  # the two that are close take turns
+            start, found[name] = time.perf_counter(), methods[name](paths)
+            times[name].append(time.perf_counter() - start)
     for name, texts in found.items():
-        speed, ratio = (
-            sum(one.duration for one in utterances) / min(times[name]),
-            min(times[name]) / min(times["evenbatch"]),
-        )
-        differ = sum(text != alone[f"audio/{one.path.name}"] for one, text in zip(utterances, texts, strict=True))
+        speeds = sum(one.duration for one in utterances) / np.array(times[name])
+        ratios = np.array(times[name]) / times["evenbatch"]
+        differ = sum(text != alone for text, alone in zip(texts, found["one file at a time"], strict=True))
+        wer = jiwer.wer([one.text for one in utterances], texts)
         yield (
             name,
-            f"{speed:.1f}",
-            f"{ratio:.2f} ×",
-            f"{jiwer.wer([one.text for one in utterances], texts):.2%}",
+            f"{np.median(speeds):.1f}",
+            "" if name == "evenbatch" else _spread(ratios, ".2f"),
+            f"{wer:.2%}",
             differ,
         )
+
+
+def decoding():
+    yield "milliseconds a file", "to measure: libsndfile", "FFmpeg", "to decode: libsndfile", "FFmpeg"
+
+    def with_libsndfile(recording, decode):
+        return _audio.samples_of(recording, 16_000, 0, None) if decode else _audio.seconds_in(recording)
+
+    def with_ffmpeg(recording, decode):
+        return _ffmpeg.read(recording, 0, None) if decode else _ffmpeg.scan(recording)
+
+    with TemporaryDirectory() as folder:
+        for suffix in ("wav", "flac"):
+            recordings, row = [], [suffix.upper()]
+            for one in _utterances():
+                recordings.append(_audio.Recording(Path(folder, f"{one.path.stem}.{suffix}")))
+                soundfile.write(recordings[-1].path, *soundfile.read(one.path))
+            for decode, method in itertools.product((False, True), (with_libsndfile, with_ffmpeg)):
+                times = [timeit(partial(method, recording, decode), number=1) for recording in recordings]
+                row.append(f"{1000 * np.median(times):.2f}")
+            yield row
+
+
+def long_recordings():
+    """Each length runs in a process of its own. The model is narrow, so that the audio's share is plain to see."""
+    yield "minutes of MP3", "peak memory, MB"
+    script = (
+        "import re, sys; from evenbatch.tasks import speech; "
+        "speech.transcribe_words([sys.argv[1]], *speech.load(sys.argv[2], texts=['abc'])); "
+        "print(re.search(r'VmHWM:\\s*(\\d+)', open('/proc/self/status').read())[1])"
+    )
+    minute = np.concatenate([soundfile.read(one.path)[0] for one in _utterances()[:15]])[: 60 * 16_000]
+    narrow = {"hidden_size": 48, "num_hidden_layers": 1, "intermediate_size": 96, "conv_dim": (16,) * 7}
+    with TemporaryDirectory() as folder:
+        transformers.Wav2Vec2Model(transformers.Wav2Vec2Config(**narrow)).save_pretrained(folder)
+        soundfile.write(path := Path(folder, "long.mp3"), soxr.resample(minute, 16_000, 44_100), 44_100)
+        stored = path.read_bytes()
+        for minutes in (6, 60):
+            path.write_bytes(stored * minutes)
+            peak = subprocess.run([sys.executable, "-c", script, path, folder], capture_output=True, check=True).stdout
+            yield minutes, round(int(peak) / 1024)
 
 
 def speech_training():

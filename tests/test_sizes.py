@@ -90,7 +90,7 @@ def test_any_other_list_gives_its_length_only_when_named(read, tmp_path):
     assert read('{"id": 1, "input_ids": [5, 6, 7], "tags": [1]}') == [3]
     with pytest.raises(ValueError, match="holds lists of sizes"):
         read('{"shape": [812, 80]}', "shape")
-    with pytest.raises(ValueError, match="line 2: .* is not a number"):
+    with pytest.raises(ValueError, match=r"line 2: .* is not a number"):
         read('{"size": 4}\n{"size": [812, 80]}\n{"size": 5}')
 
 

@@ -1,10 +1,13 @@
+import json
 from pathlib import Path
 
+import av
 import numpy as np
+import pytest
 import soundfile
 import transformers
 
-from support.synthetic_speech import headless, tones
+from support.synthetic_speech import encoded, headless, parakeet, tones
 
 
 def test_from_a_folder_to_transcripts_of_speech_that_it_has_not_heard(cli):
@@ -32,3 +35,51 @@ def test_from_a_folder_to_transcripts_of_speech_that_it_has_not_heard(cli):
     plain = transformers.pipeline("automatic-speech-recognition", "run")
     assert plain(tones("ba c").astype(np.float32))["text"] == "ba c"
     assert "no file missing.wav" in cli("speech", "transcribe", "missing.wav", "--model", "run").status
+
+    Path("talks/day 1").mkdir(parents=True)
+    encoded(Path("talks/day 1/talk.mkv"), np.column_stack([tones("ba c"), tones("cab ")]), 16_000, "flac")
+    Path("talks/broken.mp3").write_text("not audio")
+    flags = ["--model", "run", "--timestamps", "--channel", 0, "--subtitles", "out"]
+    partly = cli("speech", "transcribe", "talks", *flags, "--json")
+    assert "1 of 2 files were not transcribed" in partly.status and "broken.mp3 cannot be read" in partly.status
+    ba, c = json.loads(partly.out)["words"]["talks/day 1/talk.mkv"]
+    assert (ba["word"], c["word"]) == ("ba", "c") and 0.5 < c["confidence"] <= 1
+    assert [ba["start"], ba["end"], c["start"], c["end"]] == pytest.approx([0.05, 0.15, 0.35, 0.35], abs=0.08)
+    assert cli("speech", "transcribe", "talks/day 1", *flags, "--subtitle-format", "vtt").out.endswith("\tc\n")
+    for name in ("out/day 1/talk.srt", "out/talk.vtt"):
+        with av.open(name) as container:
+            assert [(cue.pts / 1000, bytes(cue)) for cue in container.demux() if cue.size] == [(ba["start"], b"ba c")]
+
+    Path("metadata.csv").write_text('file_name,text\na.wav,"Ba, c"\nz.wav,cab a ca\n')
+    rates = cli("speech", "evaluate", ".", "--model", "run", "--predictions", "p.jsonl", "--json").result
+    rows = [json.loads(line) for line in Path("p.jsonl").read_text().splitlines()]
+    assert [(row["reference"], row["transcript"], row["errors"], row["insertions"]) for row in rows] == [
+        ("ba c", "ba c", 0, 0),
+        ("cab a ca", "cab b ca bac", 2, 1),
+    ]
+    assert rates["wer"] == 100 * 2 / 5
+    assert (
+        "part of a corpus" in cli("speech", "evaluate", ".", "--model", "run", "--predictions", "metadata.csv").status
+    )
+
+
+def test_another_alphabet_is_refused_until_the_vocabulary_is_changed(cli):
+    soundfile.write("a.wav", tones("abc cba acb bb"), 16_000)
+    Path("wav.scp").write_text("1 a.wav\n")
+    Path("text").write_text("1 Привет, мир\n", encoding="utf-8")
+    command = [
+        "speech",
+        "train",
+        ".",
+        "--model",
+        parakeet(Path("model")),
+        "--out",
+        "run",
+        "--steps",
+        120,
+        "--lr",
+        0.005,
+    ]
+    assert "--vocabulary extend" in cli(*command).status
+    assert cli(*command, "--vocabulary", "extend").status == 0
+    assert cli("speech", "evaluate", ".", "--model", "run", "--json").result["cer"] == 0

@@ -1,5 +1,6 @@
 import math
 from collections import Counter
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -9,7 +10,7 @@ from torch.utils.data import DataLoader
 
 from evenbatch.compat import nemo
 
-from support.synthetic_speech import manifest_of
+from support.synthetic_speech import manifest_of, subwords, tarred, tones
 
 LABELS = [*" abcdefghijklmnopqrstuvwxyz'"]
 DURATIONS = np.random.default_rng(0).uniform(1, 17, 2003)
@@ -106,8 +107,54 @@ def test_filters_and_several_manifests(tmp_path):
 
 
 @pytest.mark.parametrize(
-    "options", [{"trim": True}, {"int_values": True}, {"augmentor": 1}, {"channel_selector": 0}, {"parser": "de"}]
+    "options", [{"trim": True}, {"int_values": True}, {"augmentor": 1}, {"channel_selector": [0]}, {"parser": "de"}]
 )
 def test_an_unsupported_argument_is_refused_by_name(tmp_path, options):
     with pytest.raises(ValueError, match=next(iter(options))):
         nemo.AudioToCharDataset(manifest_of(tmp_path, ["a"]), LABELS, 16_000, **options)
+
+
+def test_a_channel_is_selected(tmp_path):
+    path = manifest_of(tmp_path, ["a"])
+    soundfile.write(tmp_path / "0.wav", np.column_stack([tones("a"), tones("b")]), 16_000)
+    audio = nemo.AudioToCharDataset(path, LABELS, 16_000, channel_selector=1)[0][0]
+    assert np.allclose(audio, tones("b"), atol=1e-4)
+
+
+def test_subwords_come_from_nemos_tokenizer_or_from_transformers(tmp_path):
+    path = manifest_of(tmp_path, ["ab ca", "c"])
+    own = SimpleNamespace(text_to_ids=lambda text: [len(word) + 10 for word in text.split()], bos_id=1, eos_id=-1)
+    assert nemo.AudioToBPEDataset(path, own, 16_000)[0][2].tolist() == [1, 12, 12]
+    dataset = nemo.AudioToBPEDataset(path, own, 16_000, use_start_end_token=False)
+    assert dataset.collate_fn(dataset[[0, 1]])[2].tolist() == [[12, 12], [11, 0]]
+    dataset = nemo.AudioToBPEDataset(path, subwords(), 16_000)
+    assert dataset.collate_fn(dataset[[0, 1]])[2].tolist() == [[6, 1, 7], [1, 4, 8]]
+
+
+SHARDS = [["a", "ab", "abc"], ["b", "bc", "bca"], ["c", "ca", "cab"], ["aa", "bb", "cc"]]
+
+
+def tarred_texts(folder, tars="audio_{0..3}.tar", manifests="tarred_audio_manifest.json", workers=0, **options):
+    dataset = nemo.TarredAudioToCharDataset(f"{folder}/{tars}", f"{folder}/{manifests}", LABELS, 16_000, **options)
+    texts = []
+    for audio, _, tokens, _ in DataLoader(dataset, batch_size=None, num_workers=workers):
+        texts.append("".join(LABELS[token] for token in tokens))
+        assert np.allclose(audio, tones(texts[-1]), atol=1e-4)
+    return texts
+
+
+def test_a_tarred_set_is_shared_among_ranks_and_workers(tmp_path, caplog):
+    tarred(tmp_path, SHARDS)
+    every = [text for shard in SHARDS for text in shard]
+    assert tarred_texts(tmp_path, "audio__OP_0..3_CL_.tar", "sharded_manifests/manifest_{0..3}.json") == every
+    assert tarred_texts(tmp_path, global_rank=1, world_size=2) == every[6:]
+    assert tarred_texts(tmp_path, global_rank=1, world_size=2, shard_strategy="replicate") == every
+    assert sorted(tarred_texts(tmp_path, workers=2, shuffle_n=4, world_size=2)) == sorted(every[:6])
+    shares = [tarred_texts(tmp_path, global_rank=rank, world_size=5) for rank in range(5)]
+    assert {len(share) for share in shares} == {3} and {text for share in shares for text in share} == set(every)
+    assert "3 of 12 are served twice" in caplog.text
+    assert tarred_texts(tmp_path, "audio_1.tar", min_duration=0.2) == ["bc", "bca"]
+    assert "Left out 9 lines whose audio is in none of the tar files" in caplog.text
+    torch.manual_seed(0)
+    first, second = (tarred_texts(tmp_path, shuffle_n=4) for _ in range(2))
+    assert first != second and sorted(first) == sorted(every)

@@ -1,7 +1,11 @@
-"""NeMo's semi-sorted sampler, character dataset and manifests. docs/migrating.md lists what differs."""
+"""NeMo's semi-sorted sampler, datasets and manifests. docs/migrating.md lists what differs."""
 
+import logging
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
+from numbers import Integral
+from os import PathLike
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
@@ -12,14 +16,24 @@ import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
-from torch.utils.data import Dataset, DistributedSampler
+from torch.utils.data import Dataset, DistributedSampler, IterableDataset, get_worker_info
 
 from evenbatch._support.checks import checked_sizes, number, one_of, whole
 from evenbatch._support.types import Source
 from evenbatch.compat._refuse import refuse
 from evenbatch.sampler._internal import find_place
 
-__all__ = ["AudioToCharDataset", "SemiSortBatchSampler", "_speech_collate_fn", "read_manifest", "write_manifest"]
+__all__ = [
+    "AudioToBPEDataset",
+    "AudioToCharDataset",
+    "SemiSortBatchSampler",
+    "TarredAudioToCharDataset",
+    "_speech_collate_fn",
+    "read_manifest",
+    "write_manifest",
+]
+
+_log = logging.getLogger("evenbatch")
 
 
 def read_manifest(manifest: Source) -> list[dict[str, Any]]:
@@ -80,7 +94,47 @@ class _Collection(list[_Sample]):
         return self
 
 
-class AudioToCharDataset(Dataset[Any]):
+class _Items:
+    """What the datasets share. An item is the audio, its length, the tokens, their count and perhaps its index."""
+
+    def _hold(
+        self,
+        utterances: list[speech.Utterance],
+        tokens: list[list[int]],
+        sample_rate: int,
+        return_sample_id: bool,
+        **ids: int | None,
+    ) -> None:
+        collection = _Collection(
+            _Sample(at, str(one.path), one.duration, own, one.offset, one.text)
+            for at, (one, own) in enumerate(zip(utterances, tokens, strict=True))
+        )
+        self.manifest_processor, self.return_sample_id = SimpleNamespace(collection=collection, **ids), return_sample_id
+        self._utterances, self._rate = utterances, whole("sample_rate", sample_rate, least=1)
+
+    def __len__(self) -> int:
+        return len(self._utterances)
+
+    def _item(self, index: Any) -> Any:
+        if np.ndim(index):
+            return [self._item(int(one)) for one in index]
+        processor = self.manifest_processor
+        audio = torch.from_numpy(speech.audio_of(self._utterances[index], self._rate))
+        ids = [processor.bos_id, *processor.collection[index].text_tokens, processor.eos_id]
+        tokens = torch.tensor([token for token in ids if token is not None], dtype=torch.int64)
+        item = audio, torch.tensor(len(audio)), tokens, torch.tensor(len(tokens))
+        return (*item, index) if self.return_sample_id else item
+
+    def get_manifest_sample(self, sample_id: int) -> _Sample:
+        return self.manifest_processor.collection[sample_id]
+
+    def collate_fn(self, batch: Iterable[tuple[Any, ...]]) -> tuple[Tensor | None, ...]:
+        return _speech_collate_fn(batch, self.manifest_processor.pad_id)
+
+    _collate_fn = collate_fn
+
+
+class AudioToCharDataset(_Items, Dataset[Any]):
     """An item is the audio, its length, the tokens, their count and, if asked for, the item's index."""
 
     def __init__(
@@ -105,47 +159,140 @@ class AudioToCharDataset(Dataset[Any]):
         channel_selector: object = None,
         manifest_parse_func: object = None,
     ) -> None:
-        unsupported = {"int_values": int_values, "augmentor": augmentor, "trim": trim}
-        channels = {} if channel_selector == "average" else {"channel_selector": channel_selector}
-        refuse("AudioToCharDataset", unsupported | channels | {"manifest_parse_func": manifest_parse_func})
-        manifests = manifest_filepath.split(",") if isinstance(manifest_filepath, str) else manifest_filepath
-        kept = speech.within(speech.utterances_in(manifests, trusting=True), min_duration, max_duration)
-        self._utterances = speech.without(kept, [0 < (max_utts or 0) <= at for at in range(len(kept))], "past max_utts")
-        texts = [utterance.text for utterance in self._utterances]
-        if callable(parser):
-            tokens = list(map(parser, texts))
-        else:
-            english = one_of("parser", parser, ("en", "base")) == "en"
-            texts = [speech.normalised(text, labels, english) for text in texts] if normalize else texts
-            tokens = speech.tokenized(texts, labels, unk_index, blank_index)
-        collection = _Collection(
-            _Sample(at, str(one.path), one.duration, ids, one.offset, one.text)
-            for at, (one, ids) in enumerate(zip(self._utterances, tokens, strict=True))
-        )
-        self.manifest_processor = SimpleNamespace(collection=collection, bos_id=bos_id, eos_id=eos_id, pad_id=pad_id)
-        self.labels, self.return_sample_id = labels, return_sample_id
-        self._rate = whole("sample_rate", sample_rate, least=1)
-
-    def __len__(self) -> int:
-        return len(self._utterances)
+        _refuse(self, int_values, augmentor, trim, manifest_parse_func)
+        kept = _utterances(manifest_filepath, min_duration, max_duration, max_utts, _channel(self, channel_selector))
+        tokens = _characters(kept, labels, parser, normalize, unk_index, blank_index)
+        self._hold(kept, tokens, sample_rate, return_sample_id, bos_id=bos_id, eos_id=eos_id, pad_id=pad_id)
+        self.labels = labels
 
     def __getitem__(self, index: Any) -> Any:
-        if np.ndim(index):
-            return [self[int(one)] for one in index]
-        processor = self.manifest_processor
-        audio = torch.from_numpy(speech.audio_of(self._utterances[index], self._rate))
-        ids = [processor.bos_id, *processor.collection[index].text_tokens, processor.eos_id]
-        tokens = torch.tensor([token for token in ids if token is not None], dtype=torch.int64)
-        item = audio, torch.tensor(len(audio)), tokens, torch.tensor(len(tokens))
-        return (*item, index) if self.return_sample_id else item
+        return self._item(index)
 
-    def get_manifest_sample(self, sample_id: int) -> _Sample:
-        return self.manifest_processor.collection[sample_id]
 
-    def collate_fn(self, batch: Iterable[tuple[Any, ...]]) -> tuple[Tensor | None, ...]:
-        return _speech_collate_fn(batch, self.manifest_processor.pad_id)
+class AudioToBPEDataset(_Items, Dataset[Any]):
+    """As `AudioToCharDataset`, with the tokens of NeMo's `tokenizer.text_to_ids`, or of a transformers tokenizer."""
 
-    _collate_fn = collate_fn
+    def __init__(
+        self,
+        manifest_filepath: Source | Sequence[Source],
+        tokenizer: Any,
+        sample_rate: int,
+        int_values: bool = False,
+        augmentor: object = None,
+        max_duration: float | None = None,
+        min_duration: float | None = None,
+        max_utts: int = 0,
+        trim: bool = False,
+        use_start_end_token: bool = True,
+        return_sample_id: bool = False,
+        channel_selector: object = None,
+        manifest_parse_func: object = None,
+    ) -> None:
+        _refuse(self, int_values, augmentor, trim, manifest_parse_func)
+        if hasattr(tokenizer, "tokenizers_dict"):
+            raise ValueError("AudioToBPEDataset does not support an aggregate tokenizer. Pass one language's.")
+        kept = _utterances(manifest_filepath, min_duration, max_duration, max_utts, _channel(self, channel_selector))
+        encode = getattr(tokenizer, "text_to_ids", None) or partial(tokenizer.encode, add_special_tokens=False)
+        bos, eos, pad = (  # to NeMo, an id of 0 or less means that there is no such token
+            max(getattr(tokenizer, f"{name}_id", getattr(tokenizer, f"{name}_token_id", None)) or 0, 0)
+            for name in ("bos", "eos", "pad")
+        )
+        ends = {"bos_id": bos * use_start_end_token or None, "eos_id": eos * use_start_end_token or None}
+        tokens: list[list[int]] = [encode(one.text) if one.text else [] for one in kept]
+        self._hold(kept, tokens, sample_rate, return_sample_id, pad_id=pad, **ends)
+
+    def __getitem__(self, index: Any) -> Any:
+        return self._item(index)
+
+
+class TarredAudioToCharDataset(_Items, IterableDataset[Any]):
+    """The items of `AudioToCharDataset`, read from tar files. As in NeMo, its length is that of all ranks together."""
+
+    def __init__(
+        self,
+        audio_tar_filepaths: Source | Sequence[Source],
+        manifest_filepath: Source | Sequence[Source],
+        labels: Sequence[str],
+        sample_rate: int,
+        int_values: bool = False,
+        augmentor: object = None,
+        shuffle_n: int = 0,
+        min_duration: float | None = None,
+        max_duration: float | None = None,
+        blank_index: int = -1,
+        unk_index: int = -1,
+        normalize: bool = True,
+        trim: bool = False,
+        bos_id: int | None = None,
+        eos_id: int | None = None,
+        parser: str | Callable[[str], list[int]] = "en",
+        pad_id: int = 0,
+        shard_strategy: str = "scatter",
+        shard_manifests: bool = False,
+        global_rank: int = 0,
+        world_size: int = 0,
+        return_sample_id: bool = False,
+        manifest_parse_func: object = None,
+    ) -> None:
+        _refuse(self, int_values, augmentor, trim, manifest_parse_func)
+        ranks = whole("world_size", world_size, least=0) or 1
+        place = find_place(whole("global_rank", global_rank, least=0), ranks, None)
+        scattered = one_of("shard_strategy", shard_strategy, ("scatter", "replicate")) == "scatter"
+        self._rank, self._reach = (place.rank, ranks) if scattered else (0, 1), whole("shuffle_n", shuffle_n, least=0)
+        patterns = [audio_tar_filepaths] if isinstance(audio_tar_filepaths, str | PathLike) else audio_tar_filepaths
+        shards = speech.Shards(given=[Path(name) for pattern in patterns for name in speech.expanded(str(pattern))])
+        kept = _utterances(manifest_filepath, min_duration, max_duration, 0, None, shards)
+        if repeated := -len(kept) % self._rank[1]:
+            _log.warning("To give all ranks as many utterances, %d of %d are served twice.", repeated, len(kept))
+        tokens = _characters(kept, labels, parser, normalize, unk_index, blank_index)
+        self._hold(kept, tokens, sample_rate, return_sample_id, bos_id=bos_id, eos_id=eos_id, pad_id=pad_id)
+        self.labels = labels
+
+    def __iter__(self) -> Iterator[Any]:
+        worker = (info.id, info.num_workers) if (info := get_worker_info()) else (0, 1)
+        seed = int(torch.randint(2**62, ())) if self._reach else 0  # a loader seeds its workers anew in each epoch
+        return map(self._item, speech.served(self._utterances, self._rank, worker, self._reach, seed))
+
+
+def _refuse(dataset: _Items, int_values: bool, augmentor: object, trim: bool, manifest_parse_func: object) -> None:
+    unsupported = {"int_values": int_values, "augmentor": augmentor, "trim": trim}
+    refuse(type(dataset).__name__, unsupported | {"manifest_parse_func": manifest_parse_func})
+
+
+def _channel(dataset: _Items, selector: object) -> int | None:
+    if isinstance(selector, Integral) and not isinstance(selector, bool):
+        return whole("channel_selector", selector, least=0)
+    refuse(type(dataset).__name__, {} if selector == "average" else {"channel_selector": selector})
+    return None
+
+
+def _utterances(
+    manifests: Source | Sequence[Source],
+    shortest: float | None,
+    longest: float | None,
+    most: int,
+    channel: int | None,
+    shards: speech.Shards | None = None,
+) -> list[speech.Utterance]:
+    paths = manifests.split(",") if isinstance(manifests, str) else manifests
+    kept = speech.within(speech.utterances_in(paths, channel, trusting=True, shards=shards), shortest, longest)
+    return speech.without(kept, [0 < (most or 0) <= at for at in range(len(kept))], "past max_utts")
+
+
+def _characters(
+    utterances: list[speech.Utterance],
+    labels: Sequence[str],
+    parser: str | Callable[[str], list[int]],
+    normalize: bool,
+    unknown: int,
+    blank: int,
+) -> list[list[int]]:
+    texts = [utterance.text for utterance in utterances]
+    if callable(parser):
+        return list(map(parser, texts))
+    english = one_of("parser", parser, ("en", "base")) == "en"
+    texts = [speech.normalised(text, labels, english) for text in texts] if normalize else texts
+    return speech.tokenized(texts, labels, unknown, blank)
 
 
 def _speech_collate_fn(batch: Iterable[tuple[Any, ...]], pad_id: int) -> tuple[Tensor | None, ...]:

@@ -2,6 +2,7 @@ import copy
 import json
 import tracemalloc
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import pytest
@@ -15,7 +16,7 @@ from evenbatch.training import Settings, evaluate, fit
 
 from support import synthetic_speech
 from support.launch import on_ranks
-from support.synthetic_speech import headless, manifest_of, tones
+from support.synthetic_speech import headless, manifest_of, parakeet, tones
 
 TEXTS = ["a", "abc cab", "b a c b a c", "ca", "abcabcabc ba cb ac abc"]
 REAL = "facebook/wav2vec2-base-960h"
@@ -29,29 +30,40 @@ REAL = "facebook/wav2vec2-base-960h"
         ("hubert", {"conv_bias": True}),
         ("wavlm", {}),
         ("wav2vec2-bert", {"feature_projection_input_dim": 160, "conformer_conv_dropout": 0.0}),
+        (
+            "wav2vec2-bert",
+            {"add_adapter": True, "use_intermediate_ffn_before_adapter": True, "conformer_conv_dropout": 0.0},
+        ),
+        (
+            "wav2vec2",
+            {"conv_kernel": (40, 3, 3), "conv_stride": (79, 2, 2), "conv_bias": True, "num_conv_pos_embeddings": 7},
+        ),
+        ("parakeet", {}),
     ],
 )
 def test_a_batch_has_the_losses_and_gradient_of_each_utterance_alone(tmp_path, family, changes):
-    folder = headless(tmp_path / "model", family, apply_spec_augment=False, **changes)
+    make = parakeet if family == "parakeet" else partial(headless, family=family, apply_spec_augment=False, **changes)
+    folder = make(tmp_path / "model")
     if family == "wav2vec2-bert":
         transformers.SeamlessM4TFeatureExtractor().save_pretrained(folder)
     model, extractor, tokenizer = speech.load(folder, texts=TEXTS)
     plain, utterances = copy.deepcopy(model).train(), speech.read_utterances(manifest_of(tmp_path, TEXTS))
     expected = []
+    for module in plain.modules():
+        module.training = not isinstance(module, torch.nn.BatchNorm1d)
     for one in utterances:
         inputs = extractor(soundfile.read(one.path)[0], sampling_rate=16_000, return_tensors="pt")
-        expected.append(
-            plain(inputs[model.main_input_name], labels=tokenizer(one.text, return_tensors="pt").input_ids).loss
-        )
+        expected.append(plain(**inputs, labels=tokenizer(one.text, return_tensors="pt").input_ids).loss)
     sum(expected).backward()
 
     task = speech.SpeechTask(utterances, model.train(), extractor, tokenizer, train_convolutions=True)
     batch = task.batch(list(range(5)), None)
     loss, targets = task.loss(batch)
     loss.backward()
-    assert targets == len("".join(TEXTS))
+    assert targets == sum(map(len, tokenizer(TEXTS).input_ids))
     with torch.no_grad():
         each = task.predict(batch)
+        assert task._acoustics.frames(task.sizes).tolist() == list(map(len, task._acoustics.logits(batch[0])))
     assert [loss for loss, _ in each] == pytest.approx([loss.item() for loss in expected], rel=1e-4)
     found, wanted = (
         torch.cat([p.grad.flatten() for p in m.parameters() if p.grad is not None]) for m in (model, plain)
@@ -84,10 +96,40 @@ def test_windows_join_into_the_transcript_of_the_whole(tmp_path, monkeypatch):
     loaded = speech.load(folder, texts=["abcdefgh"])
     soundfile.write(tmp_path / "long.flac", np.random.default_rng(0).uniform(-1, 1, 16_000 * 97 + 123), 16_000)
     soundfile.write(tmp_path / "empty.wav", np.zeros(0), 16_000)
-    windowed, _ = speech.transcribe([tmp_path / "long.flac", tmp_path / "empty.wav"], *loaded)
+    windowed, _ = speech.transcribe_words([tmp_path / "long.flac", tmp_path / "empty.wav"], *loaded)
     monkeypatch.setattr(_transcribe, "_WHOLE", 100)
-    assert [windowed] == speech.transcribe([tmp_path / "long.flac"], *loaded)
-    assert len(windowed) > 1000
+    assert [windowed.text] == speech.transcribe([tmp_path / "long.flac"], *loaded)
+    assert len(windowed.text) > 1000 and len(windowed.words) > 100
+    with torch.no_grad():
+        chances, best = (
+            loaded[0]
+            .eval()(torch.tensor(soundfile.read(tmp_path / "long.flac")[0])[None].float())
+            .logits[0]
+            .softmax(-1)
+            .max(-1)
+        )
+    offsets = loaded[2].decode(best, output_word_offsets=True).word_offsets
+    assert [(one.word, round(one.start * 50), round(one.end * 50)) for one in windowed.words] == [
+        (one["word"], one["start_offset"], one["end_offset"]) for one in offsets
+    ]
+    for one in windowed.words:
+        assert (
+            any(chances[round(one.start * 50) : round(one.end * 50)] > one.confidence - 0.001) and one.confidence > 0.09
+        )
+
+
+def test_a_file_that_fails_while_it_is_read_loses_no_other(tmp_path):
+    loaded = speech.load(parakeet(tmp_path / "model"))
+    soundfile.write(good := tmp_path / "good.wav", tones("abc cab" * 3), 16_000)
+    soundfile.write(bad := tmp_path / "bad.wav", np.full(800, np.nan), 16_000, "FLOAT")
+    found = speech.transcribe_words([bad, good, tmp_path / "missing.wav"], *loaded)
+    assert "not finite" in found[0].error and "no file" in found[2].error
+    with torch.no_grad():
+        inputs = loaded[1](soundfile.read(good)[0], sampling_rate=16_000, return_tensors="pt")
+        assert found[1].text == " ".join(loaded[2].decode(loaded[0].generate(**inputs)[0]).split()) != ""
+    assert "no file" in speech.transcribe_words([tmp_path / "missing.wav"], *loaded)[0].error
+    with pytest.raises(ValueError, match="not finite"):
+        speech.transcribe([good, bad], *loaded)
 
 
 def test_an_hour_is_never_held_in_memory(tmp_path):

@@ -2,21 +2,26 @@
 
 from evenbatch._support.extras import require
 
-require("speech", "torch", "accelerate", "transformers", "soundfile", "soxr", "jiwer")
+require("speech", "torch", "accelerate", "transformers", "av", "soundfile", "soxr", "jiwer")
 
-from evenbatch.tasks.speech._folder import Found, make_manifest
-from evenbatch.tasks.speech._manifest import Utterance, read_utterances
+from evenbatch.tasks.speech._corpora import Found, make_manifest, read_utterances
 from evenbatch.tasks.speech._model import load
+from evenbatch.tasks.speech._subtitles import subtitles
 from evenbatch.tasks.speech._task import SpeechTask
-from evenbatch.tasks.speech._transcribe import TranscriptionTask, transcribe
+from evenbatch.tasks.speech._transcribe import Transcript, TranscriptionTask, Word, transcribe, transcribe_words
+from evenbatch.tasks.speech._utterance import Utterance
 
 __all__ = [
     "Found",
     "SpeechTask",
+    "Transcript",
     "TranscriptionTask",
     "Utterance",
+    "Word",
     "load",
     "make_manifest",
     "read_utterances",
+    "subtitles",
     "transcribe",
+    "transcribe_words",
 ]

@@ -1,67 +1,187 @@
-"""Fit transcripts to the characters that a model has."""
+"""Turn transcripts into a model's labels, and its frames into words.
 
-import json
+Labels and references share one normaliser, and a reference is what its labels decode to. So a model that gives exactly
+its labels makes no error, in any script.
+"""
+
 import logging
+import re
 import unicodedata
 from collections import Counter
-from collections.abc import Iterable, Sequence
-from pathlib import Path
-from tempfile import TemporaryDirectory
-from typing import Any
+from collections.abc import Iterator, Sequence
+from functools import cache
+from typing import Any, NamedTuple
 
-import transformers
+import numpy as np
+from numpy.typing import NDArray
 
 _log = logging.getLogger("evenbatch")
 _APOSTROPHES = str.maketrans("\u2019\u02bc", "''")
+_TAG = re.compile(r"<.+>|\[.+\]")
+_UNSPACED = re.compile("[\u3040-\u30ff\u3400-\u9fff\U00020000-\U0003ffff]")  # kana and ideographs
+
+
+class Spelling(NamedTuple):
+    """A word in the model's characters."""
+
+    known: str  # without those that the model lacks
+    whole: str  # with them, unless they are silent
+    lacking: str
+
+
+class Span(NamedTuple):
+    """A word of a transcript, and which of the tokens make it up."""
+
+    word: str
+    first: int
+    last: int
+    spaced: bool  # from the word before it
+
+
+def is_silent(letter: str) -> bool:
+    """Punctuation, spaces and invisible marks, such as Persian's non-joiner."""
+    kind = unicodedata.category(letter)
+    return kind[0] in "PZ" or kind in ("Cc", "Cf")
+
+
+def plain(text: str) -> str:
+    """In lower case, with one kind of apostrophe. Turkish's İ would otherwise become two characters."""
+    lower = unicodedata.normalize("NFC", text).replace("İ", "i").lower()
+    return unicodedata.normalize("NFC", lower).translate(_APOSTROPHES)
+
+
+def is_separator(letter: str) -> bool:
+    return unicodedata.category(letter) == "Pd" or letter in "/|"
 
 
 class Alphabet:
-    def __init__(self, tokenizer: Any) -> None:
-        self._tokenizer = tokenizer
-        self._shouts = self._has("A") and not self._has("a")
+    def __init__(self, tokenizer: Any, size: int | None = None) -> None:
+        """`size` is that of the model's head. A tokenizer may have more tokens, which the model cannot give."""
+        self._tokenizer, self._subwords = tokenizer, tokenizer.is_fast
+        self._phonemes = hasattr(tokenizer, "phone_delimiter_token")  # whose tokens are written apart
+        self._ids = {token: at for token, at in tokenizer.get_vocab().items() if size is None or at < size}
+        self._tokens = {at: token for token, at in self._ids.items()}
+        delimiter = getattr(tokenizer, "word_delimiter_token", None) if not self._subwords else None
+        self._space = self._ids.get(delimiter, None if self._subwords or self._phonemes else self._ids.get(" "))
+        special = {*tokenizer.all_special_tokens, delimiter} - {tokenizer.unk_token}
+        self._spelling, self._letter, self._encoded = cache(self._spell), cache(self._fit), cache(self._encode)
+        self._piece = cache(self._text_of)
 
-    def labels(self, texts: Sequence[str]) -> list[list[int]]:
-        """Letters take the model's case. Characters that it lacks are left out, and reported."""
-        return [self._ids(text) for text in self._fitted(texts, keep_words=False)]
+        named = [token for token in self._ids if token not in special]
+        letters = {letter for token in named if not _TAG.fullmatch(token) for letter in token}
+        capitals, small = any(map(str.isupper, letters)), any(one.islower() for one in letters - {"ß"})
+        self.has_only_capitals = capitals and (not small or ("A" in letters and "a" not in letters))
+        self._lowered = not self._phonemes and (self.has_only_capitals or getattr(tokenizer, "do_lower_case", False))
+        # A token such as tʃ or [noise] is kept whole, as its characters need not be tokens.
+        whole = [token for token in named if len(token) > 1 and (_TAG.fullmatch(token) or not self._subwords)]
+        self._whole = {token.lower(): token for token in whole} | {token: token for token in whole}
+        names = "|".join(map(re.escape, sorted(whole, key=len, reverse=True))) or "(?!)"
+        self._pieces = re.compile(f"({names})", 0 if capitals and small else re.IGNORECASE)
 
-    def comparable(self, texts: Sequence[str]) -> list[str]:
-        """References to score against. Case and punctuation that the model lacks are not held against it."""
-        return [text.lower() for text in self._fitted(texts, keep_words=True)]
+    def labels(self, text: str) -> list[int]:
+        """Letters take the model's case. Characters that it lacks are left out."""
+        return self._labels(" ".join(word.known for word in self._spelt(text)))
 
-    def text(self, frames: list[int]) -> str:
-        """Collapse each frame's best token. A model that has only capitals gives lower case."""
-        text = " ".join(self._tokenizer.decode(frames, clean_up_tokenization_spaces=False).split())
-        return text.lower() if self._shouts else text
+    def reference(self, text: str) -> str:
+        """What to score against. Case, and punctuation that the model lacks, are not held against it."""
+        words = " ".join(word.whole for word in self._spelt(text)).split()
+        said = (self.text(self._labels(word)) if self._spelling(word).known == word else word for word in words)
+        apart = self._subwords or self._phonemes or self._space is not None
+        return plain((" " if apart else "").join(filter(None, said)))
 
-    def _fitted(self, texts: Sequence[str], keep_words: bool) -> list[str]:
-        texts = [unicodedata.normalize("NFC", text) for text in texts]
-        table, lacking = {}, Counter[str]()
-        for letter, count in Counter("".join(texts)).items():
-            forms = [letter, letter.translate(_APOSTROPHES), letter.upper(), letter.lower()]
-            fitted = " " if letter.isspace() else next(filter(self._has, forms), None)
-            if fitted is None:
-                lacking[letter] = count
-                kind = unicodedata.category(letter)
-                fitted = " " if kind == "Pd" or letter == "/" else letter * (keep_words and kind[0] != "P")
-            table[ord(letter)] = fitted
-        if lacking:
+    def lacking(self, text: str) -> str:
+        """The characters, other than silent ones, that its labels leave out."""
+        return "".join(letter for word in self._spelt(text) for letter in word.lacking if not is_silent(letter))
+
+    def report(self, texts: Sequence[str], fate: str) -> None:
+        if lacking := Counter("".join(word.lacking for text in texts for word in self._spelt(text))):
             listed = ", ".join(f"{letter!r} ({count:,})" for letter, count in lacking.most_common(30))
-            fate = "All but punctuation count as errors" if keep_words else "They are left out of the transcripts"
             _log.warning("The model lacks %d characters: %s. %s.", len(lacking), listed, fate)
-        return [" ".join(text.translate(table).split()) for text in texts]
 
-    def _ids(self, text: str) -> list[int]:
-        return self._tokenizer.encode(text, add_special_tokens=False)
+    def runs(self, frames: NDArray[Any]) -> tuple[NDArray[np.intp], NDArray[np.intp]]:
+        """CTC's collapse of each frame's best token: where each token's frames start, and where they stop."""
+        starts = np.flatnonzero(np.diff(frames, prepend=-1))
+        kept = frames[starts] != self._tokenizer.pad_token_id
+        return starts[kept], np.append(starts[1:], len(frames))[: len(starts)][kept]
+
+    def text(self, tokens: Sequence[int]) -> str:
+        """A model that has only capitals gives lower case."""
+        return "".join(" " * span.spaced + span.word for span in self.words(tokens)).strip()
+
+    def words(self, tokens: Sequence[int]) -> Iterator[Span]:
+        """In a script or a vocabulary with no spaces, each token counts as a word."""
+        groups: list[tuple[list[int], bool]] = []
+        spaced = alone = False
+        for at, token in enumerate(tokens):
+            piece = self._piece(token)
+            spaced = spaced or self._phonemes or piece[:1].isspace()
+            if piece.strip():
+                unspaced = not (self._subwords or self._space is not None) or bool(_UNSPACED.match(piece.strip()))
+                if spaced or unspaced or alone or not groups:
+                    groups.append(([], spaced))
+                groups[-1][0].append(at)
+                spaced, alone = piece[-1].isspace(), unspaced
+        for places, spaced in groups:
+            names = [self._tokens.get(tokens[at], self._tokenizer.unk_token or "") for at in places]
+            word = (self._tokenizer.convert_tokens_to_string(names) if self._subwords else "".join(names)).strip()
+            yield Span(word.lower() if self._lowered else word, places[0], places[-1], spaced)
+
+    def _text_of(self, token: int) -> str:
+        """What a token adds to a text. A subword says whether it starts a word only when it follows another."""
+        name = self._tokens.get(token, self._tokenizer.unk_token or "")
+        if self._subwords:
+            return self._tokenizer.convert_tokens_to_string(["a", name])[1:]
+        return " " if token == self._space else name
+
+    def _spelt(self, text: str) -> list[Spelling]:
+        text = unicodedata.normalize("NFC", text)
+        if self._phonemes and self._tokenizer.do_phonemize:
+            text = self._tokenizer.phonemize(text.lower())
+        return [self._spelling(word) for word in text.split()]
+
+    def _spell(self, word: str) -> Spelling:
+        known = whole = lacking = ""
+        if "Σ" in word and not self._has("Σ"):
+            word = re.sub(r"(?<=\w)Σ\b", "ς", word)
+        for at, piece in enumerate(self._pieces.split(word)):
+            if at % 2:
+                token = self._whole.get(piece, self._whole.get(piece.lower(), piece))
+                known, whole = known + token, whole + token
+                continue
+            for letter in piece:
+                if (fitted := self._letter(letter)) is not None:
+                    known, whole = known + fitted, whole + fitted
+                else:
+                    gap = " " * is_separator(letter)
+                    known, whole = known + gap, whole + (gap if is_silent(letter) or gap else letter)
+                    lacking += letter * (letter != "|")
+        return Spelling(known, whole, lacking)
+
+    def _fit(self, letter: str) -> str | None:
+        cases = [letter, letter.translate(_APOSTROPHES), letter.upper(), plain(letter), plain(letter).upper()]
+        cases.append(letter.casefold())
+        forms = [
+            *cases,
+            *(unicodedata.normalize("NFD", form) for form in cases),
+        ]  # a vocabulary may be of Hangul's parts
+        return next(filter(self._has, forms), None)
 
     def _has(self, letters: str) -> bool:
-        return bool(ids := self._ids(letters)) and self._tokenizer.unk_token_id not in ids
+        ids = self._encoded(letters)
+        unknown = self._tokenizer.unk_token_id in ids and self._tokenizer.unk_token not in letters
+        return bool(ids) and not unknown and all(one in self._tokens for one in ids)
 
+    def _labels(self, text: str) -> list[int]:
+        if self._subwords:
+            ids = self._encode(" ".join(text.split()))
+        else:  # a word at a time, as the tokenizer would swallow a space beside a token of several characters
+            gap = [] if self._space is None or self._phonemes else [self._space]
+            ids = [one for word in text.split() for one in (*gap, *self._encoded(word))][len(gap) :]
+        return [one for one in ids if one != self._tokenizer.pad_token_id]
 
-def tokenizer_for(texts: Iterable[str]) -> Any:
-    """A vocabulary of the texts' characters in lower case, with no punctuation but the apostrophe."""
-    found = set(unicodedata.normalize("NFC", "".join(texts)).lower().translate(_APOSTROPHES)) - {"|"}
-    letters = sorted(letter for letter in found if letter == "'" or unicodedata.category(letter)[0] not in "PZC")
-    with TemporaryDirectory() as folder:
-        path = Path(folder, "vocab.json")
-        path.write_text(json.dumps({token: number for number, token in enumerate(["<pad>", "<unk>", "|", *letters])}))
-        return transformers.Wav2Vec2CTCTokenizer(str(path), bos_token=None, eos_token=None)
+    def _encode(self, text: str) -> list[int]:
+        if not self._phonemes:
+            return self._tokenizer.encode(text, add_special_tokens=False)
+        pieces = self._pieces.split(text)  # `encode` would take the phonemes for spelling
+        tokens = [token for at, piece in enumerate(pieces) for token in ([piece] if at % 2 else piece)]
+        return self._tokenizer.convert_tokens_to_ids(tokens)

@@ -1,5 +1,17 @@
 """What other layers need of this package, and users do not."""
 
 from evenbatch.tasks.speech._characters import normalised, tokenized
-from evenbatch.tasks.speech._manifest import audio_of, manifest_records, utterances_in, within, without, write_records
+from evenbatch.tasks.speech._corpora import (
+    LISTS,
+    Shards,
+    audio_files,
+    expanded,
+    manifest_records,
+    served,
+    utterances_in,
+    write_records,
+)
 from evenbatch.tasks.speech._semi_sorted import semi_sorted
+from evenbatch.tasks.speech._subtitles import subtitle_names
+from evenbatch.tasks.speech._transcribe import scored
+from evenbatch.tasks.speech._utterance import Utterance, audio_of, within, without

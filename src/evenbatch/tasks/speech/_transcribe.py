@@ -5,7 +5,9 @@ of its middle, and those are joined before repeats are collapsed.
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from itertools import groupby
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -14,17 +16,38 @@ import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor
 
-from evenbatch._support.types import Source
+from evenbatch._support.checks import whole
+from evenbatch._support.types import Layout, Source
 from evenbatch.tasks import _defaults
-from evenbatch.tasks.speech._alphabet import Alphabet
-from evenbatch.tasks.speech._audio import seconds_in
-from evenbatch.tasks.speech._manifest import Utterance, audio_of
-from evenbatch.tasks.speech._model import Acoustics
+from evenbatch.tasks.speech._acoustics import Acoustics
+from evenbatch.tasks.speech._alphabet import plain
+from evenbatch.tasks.speech._audio import Recording, seconds_in
+from evenbatch.tasks.speech._utterance import Utterance, audio_of
+from evenbatch.tasks.speech._vocabulary import alphabet_of
 from evenbatch.training import Task
-from evenbatch.training._internal import known_cost, predictions
+from evenbatch.training._internal import predictions
 
 _WHOLE = 40  # seconds. Up to this, an utterance is one window.
 _MIDDLE, _MARGIN = 24, 2  # seconds
+
+
+@dataclass(frozen=True, slots=True)
+class Word:
+    """Times are in seconds. `confidence` is the mean, over its tokens, of each one's highest probability."""
+
+    word: str
+    start: float
+    end: float
+    confidence: float
+
+
+@dataclass(frozen=True)
+class Transcript:
+    """What was heard in a file. One that could not be read has no text and no words, and `error` says why."""
+
+    text: str
+    words: list[Word]
+    error: str | None = None
 
 
 class _Window(NamedTuple):
@@ -38,39 +61,93 @@ class TranscriptionTask(Task):
     """Utterances to transcribe. Its metric is `wer` and `cer`, from 0 to 100, over all of them together."""
 
     model: Any
-    layout = "packed"
+    layout: Layout = "packed"
 
     def __init__(self, utterances: Sequence[Utterance], model: Any, extractor: Any, tokenizer: Any) -> None:
         self.model, self.utterances = model, list(utterances)
-        self._acoustics, self._alphabet = Acoustics(model, extractor), Alphabet(tokenizer)
+        self._acoustics, self._alphabet = Acoustics(model, extractor).prepared(), alphabet_of(model, tokenizer)
         rate = self._acoustics.frame_rate
         self._windows = [window for at, one in enumerate(utterances) for window in _windows(at, one.duration, rate)]
         self.sizes = np.array([window.stop - window.start for window in self._windows], float)
-        self.cost = known_cost(model, rate)
+        self.layout, self.cost = self._acoustics.layout, self._acoustics.cost
 
-    def batch(self, indices: list[int], rng: np.random.Generator | None) -> list[Tensor]:
-        return [
-            self._acoustics.inputs(audio_of(self.utterances[at], self._acoustics.rate, start, stop))
-            for at, start, stop, _ in (self._windows[index] for index in indices)
-        ]
+    def batch(self, indices: list[int], rng: np.random.Generator | None) -> list[Any]:
+        return [self._inputs(index) for index in indices]
 
-    def predict(self, batch: list[Tensor]) -> list[NDArray[np.int32]]:
+    def predict(self, batch: list[Any]) -> list[Any]:
         """The likeliest token of each frame."""
         return [logits.argmax(-1).int().cpu().numpy() for logits in self._acoustics.logits(batch)]
 
     def metric(self, results: list[NDArray[np.int32]]) -> dict[str, Any]:
-        heard = [text.lower() for text in self._transcripts(results)]
-        said = self._alphabet.comparable([one.text for one in self.utterances])
+        said, heard = self._compared(results)
+        self._alphabet.report([one.text for one in self.utterances], "All but punctuation count as errors")
         if not any(said):
             raise ValueError("Every transcript is empty, so there is no error rate. Use speech transcribe.")
         rates = {"wer": 100 * jiwer.wer(said, heard), "cer": 100 * jiwer.cer(said, heard)}
         return {**rates, "utterances": len(said), "hours": sum(one.duration for one in self.utterances) / 3600}
 
-    def _transcripts(self, results: list[NDArray[np.int32]]) -> list[str]:
-        frames: list[list[NDArray[np.int32]]] = [[] for _ in self.utterances]
-        for window, best in zip(self._windows, results, strict=True):
-            frames[window.utterance].append(best[window.kept])
-        return [self._alphabet.text(np.concatenate(parts).tolist()) for parts in frames]
+    def _inputs(self, index: int) -> Tensor:
+        at, start, stop, _ = self._windows[index]
+        return self._acoustics.inputs(audio_of(self.utterances[at], self._acoustics.rate, start, stop))
+
+    def _each_utterance(self, results: list[Any]) -> Iterator[list[tuple[_Window, Any]]]:
+        for _, parts in groupby(zip(self._windows, results, strict=True), lambda part: part[0].utterance):
+            yield list(parts)
+
+    def _compared(self, results: list[NDArray[np.int32]]) -> tuple[list[str], list[str]]:
+        """The references and the transcripts, as they are scored."""
+        heard = []
+        for parts in self._each_utterance(results):
+            frames = np.concatenate([best[window.kept] for window, best in parts])
+            heard.append(plain(self._alphabet.text(frames[self._alphabet.runs(frames)[0]].tolist())))
+        return [self._alphabet.reference(one.text) for one in self.utterances], heard
+
+
+def scored(task: TranscriptionTask, results: list[NDArray[np.int32]]) -> Iterator[dict[str, Any]]:
+    """Each utterance's reference, transcript and errors in words."""
+    for one, said, heard in zip(task.utterances, *task._compared(results), strict=True):
+        found = jiwer.process_words(said, heard)
+        errors = {kind: getattr(found, kind) for kind in ("substitutions", "deletions", "insertions")}
+        place = {"audio_filepath": str(one.path), "offset": one.offset, "duration": one.duration, "text": one.text}
+        counts = {"words": len(said.split()), "errors": sum(errors.values()), **errors}
+        yield {**place, "reference": said, "transcript": heard, **counts}
+
+
+class _Listening(TranscriptionTask):
+    """A window gives its frames' tokens and their probabilities or, if it cannot be read, the reason."""
+
+    def batch(self, indices: list[int], rng: np.random.Generator | None) -> list[Tensor | str]:
+        found: list[Tensor | str] = []
+        for index in indices:
+            try:
+                found.append(self._inputs(index))
+            except ValueError as error:
+                found.append(str(error))
+        return found
+
+    def predict(self, batch: list[Tensor | str]) -> list[Any]:
+        inputs = [one for one in batch if not isinstance(one, str)]
+        best = (logits.float().softmax(-1).max(-1) for logits in (self._acoustics.logits(inputs) if inputs else []))
+        frames = ((tokens.int().cpu().numpy(), chances.cpu().numpy()) for chances, tokens in best)
+        return [one if isinstance(one, str) else next(frames) for one in batch]
+
+    def transcripts(self, results: list[Any]) -> Iterator[Transcript]:
+        for one, parts in zip(self.utterances, self._each_utterance(results), strict=True):
+            error = next((result for _, result in parts if isinstance(result, str)), None)
+            yield Transcript("", [], error) if error else self._transcript(parts, one.duration)
+
+    def _transcript(self, parts: list[tuple[_Window, Any]], duration: float) -> Transcript:
+        hop = 1 / self._acoustics.frame_rate
+        frames, chances = (np.concatenate([result[at][window.kept] for window, result in parts]) for at in (0, 1))
+        times = np.concatenate([window.start + np.arange(len(best))[window.kept] * hop for window, (best, _) in parts])
+        starts, stops = self._alphabet.runs(frames)
+        peaks = [chances[start:stop].max() for start, stop in zip(starts, stops, strict=True)]
+        text, words = [], []
+        for word, first, last, spaced in self._alphabet.words(frames[starts].tolist()):
+            start, end = (min(float(time), duration) for time in (times[starts[first]], times[stops[last] - 1] + hop))
+            words.append(Word(word, round(start, 3), round(end, 3), round(float(np.mean(peaks[first : last + 1])), 3)))
+            text.append(" " * spaced + word)
+        return Transcript("".join(text).strip(), words)
 
 
 def transcribe(
@@ -81,13 +158,56 @@ def transcribe(
     *,
     budget: float = _defaults.SECONDS,
     device: str = "auto",
+    channel: int | None = None,
 ) -> list[str]:
-    """Return each audio file's transcript, in order. It does not depend on `budget`, or on the other files."""
+    """Return each audio file's transcript, in order. It does not depend on `budget`, or on the other files.
+
+    `channel` is the one to read, from 0. By default they are averaged.
+    """
+    opened = _opened(files, channel)
+    _raise_first(one for one in opened if isinstance(one, str))
+    found = _heard(opened, (model, extractor, tokenizer), budget, device)
+    _raise_first(one.error for one in found if one.error)
+    return [one.text for one in found]
+
+
+def transcribe_words(
+    files: Sequence[Source],
+    model: Any,
+    extractor: Any,
+    tokenizer: Any,
+    *,
+    budget: float = _defaults.SECONDS,
+    device: str = "auto",
+    channel: int | None = None,
+) -> list[Transcript]:
+    """As `transcribe`, with each word's times. A file that cannot be read raises nothing: look at its `error`."""
+    return _heard(_opened(files, channel), (model, extractor, tokenizer), budget, device)
+
+
+def _raise_first(errors: Iterator[str]) -> None:
+    if error := next(errors, None):
+        raise ValueError(error)
+
+
+def _opened(files: Sequence[Source], channel: int | None) -> list[Utterance | str]:
+    """Each file as an utterance, or the reason that it cannot be read."""
     if isinstance(files, str | Path):
         raise TypeError(f"files is {files!r}. Pass a list of paths.")
-    utterances = [Utterance(Path(file), 0, seconds_in(Path(file)), "") for file in files]
-    task = TranscriptionTask(utterances, model, extractor, tokenizer)
-    return task._transcripts(predictions(task, budget, None, device))
+    channel = None if channel is None else whole("channel", channel, least=0)
+    found: list[Utterance | str] = []
+    for path in map(Path, files):
+        try:
+            found.append(Utterance(path, 0, seconds_in(Recording(path), channel), "", _channel=channel))
+        except ValueError as error:
+            found.append(str(error))
+    return found
+
+
+def _heard(opened: list[Utterance | str], loaded: tuple[Any, Any, Any], budget: float, device: str) -> list[Transcript]:
+    task = _Listening([one for one in opened if not isinstance(one, str)], *loaded)
+    found = task.transcripts(predictions(task, budget, None, device))
+    return [Transcript("", [], one) if isinstance(one, str) else next(found) for one in opened]
 
 
 def _windows(utterance: int, duration: float, frame_rate: float) -> list[_Window]:

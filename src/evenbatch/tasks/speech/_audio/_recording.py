@@ -1,0 +1,56 @@
+"""Where a recording's bytes are: in a file of their own, or inside an archive."""
+
+import io
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, BinaryIO
+
+
+class Unreadable(Exception):
+    """Why a recording cannot be read."""
+
+
+@dataclass(frozen=True, slots=True)
+class Recording:
+    """The file at `path` or, if there is a `member`, its `size` bytes from `start` on."""
+
+    path: Path
+    member: str = ""
+    start: int = 0
+    size: int = 0
+
+    def __str__(self) -> str:
+        return str(self.path / self.member)
+
+    def open(self, skip: int = 0) -> BinaryIO:
+        """A file that starts `skip` bytes into the recording."""
+        if not (self.member or skip):
+            return self.path.open("rb")
+        size = self.size if self.member else self.path.stat().st_size
+        return io.BufferedReader(_Part(self.path, self.start + skip, size - skip))
+
+
+class _Part(io.RawIOBase):
+    def __init__(self, path: Path, start: int, size: int) -> None:
+        self._start, self._size, self._at, self._file = start, size, 0, io.FileIO(path)
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
+        self._at = max(0, offset + (0, self._at, self._size)[whence])
+        return self._at
+
+    def readinto(self, buffer: Any) -> int:
+        self._file.seek(self._start + self._at)
+        count = self._file.readinto(memoryview(buffer)[: max(0, self._size - self._at)]) or 0
+        self._at += count
+        return count
+
+    def close(self) -> None:
+        if hasattr(self, "_file"):
+            self._file.close()
+        super().close()

@@ -1,0 +1,59 @@
+"""What the reader of every layout gives, and the checks of fields that they share."""
+
+import math
+import os
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from evenbatch._support.reading.text import Fault, blocks_of, checked_text, lines_of, opened, shown, text_of
+from evenbatch.tasks.speech._audio import Recording
+
+
+class Entry(NamedTuple):
+    """An utterance as its corpus lists it, before its audio has been opened."""
+
+    where: str  # the file and line
+    recording: Recording
+    text: str
+    offset: float = 0.0
+    duration: float = 0.0  # or 0 for the rest of the recording
+    channel: int | None = None
+    whole: bool = False  # whether it seems to be meant as the whole recording
+
+
+def located(name: object, key: str, folder: Path) -> Path:
+    """A relative path starts at `folder`, or failing that at the working folder."""
+    if not isinstance(name, str) or not name:
+        raise Fault(f'"{key}" is {shown(name)}. Give the path of a file.')
+    given = Path(os.path.expanduser(name))  # noqa: PTH111 - Path.expanduser raises for a name such as "~take2.wav"
+    return next((path for path in (folder / given, given) if os.path.isfile(path)), folder / given)  # noqa: PTH113
+
+
+def seconds(fields: Mapping[str, Any], name: str) -> float:
+    value = fields.get(name, 0)
+    try:
+        if not isinstance(value, bool) and 0 <= (found := float(value)) < math.inf:
+            return found
+    except (ValueError, TypeError, OverflowError):
+        pass
+    raise Fault(f'"{name}" is {shown(value)}. Give it in seconds, zero or more, or leave it out.')
+
+
+def transcript(text: object) -> str:
+    if not isinstance(text, str):
+        raise Fault(f'"text" is {shown(text)}. Give the transcript as a string, which may be empty.')
+    return checked_text(text, 0)
+
+
+def transcript_in(path: Path) -> str:
+    with opened(path) as stream:
+        return " ".join(checked_text("".join(blocks_of(text_of(stream))), 1, "lines").split())
+
+
+def lines_in(path: Path) -> Iterator[tuple[str, str]]:
+    """Each line that is not empty, after its file and number."""
+    with opened(path) as stream:
+        for number, line in enumerate(lines_of(blocks_of(text_of(stream))), 1):
+            if line.strip():
+                yield f"{path}, line {number}", checked_text(line, number).strip()

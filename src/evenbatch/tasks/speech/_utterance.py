@@ -1,0 +1,61 @@
+"""An utterance, its audio, and how some are left out."""
+
+import logging
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import NDArray
+
+from evenbatch.tasks.speech._audio import Recording, samples_of
+
+_log = logging.getLogger("evenbatch")
+
+
+@dataclass(frozen=True, slots=True)
+class Utterance:
+    """`duration` seconds of a file, from `offset` on. Made by `read_utterances`.
+
+    The `path` of a tar file's member is the tar file's, then the member's name.
+    """
+
+    path: Path
+    offset: float
+    duration: float
+    text: str
+    _to_the_end: bool = field(default=True, repr=False)
+    _where: str = field(default="", repr=False)
+    _channel: int | None = field(default=None, repr=False)
+    _member: Recording | None = field(default=None, repr=False)
+
+
+def audio_of(utterance: Utterance, rate: int, start: float = 0, stop: float = math.inf) -> NDArray[np.float32]:
+    length = None if utterance._to_the_end and stop >= utterance.duration else min(stop, utterance.duration) - start
+    recording = utterance._member or Recording(utterance.path)
+    try:
+        return samples_of(recording, rate, utterance.offset + start, length, utterance._channel)
+    except ValueError as error:
+        raise ValueError(f"{utterance._where}{error}") from None
+
+
+def without(utterances: Sequence[Utterance], unwanted: Sequence[bool], why: str, timed: bool = True) -> list[Utterance]:
+    """Leave some out, and say how many."""
+    if gone := [utterance for utterance, leave in zip(utterances, unwanted, strict=True) if leave]:
+        hours, first = sum(utterance.duration for utterance in gone) / 3600, gone[0]._where + gone[0].path.name
+        _log.warning(
+            "Left out %d of %d utterances%s %s. The first is %s",
+            len(gone),
+            len(utterances),
+            f" ({hours:.3g} hours)" if timed else "",
+            why,
+            first,
+        )
+    return [utterance for utterance, leave in zip(utterances, unwanted, strict=True) if not leave]
+
+
+def within(utterances: Sequence[Utterance], shortest: float | None, longest: float | None) -> list[Utterance]:
+    low, high = shortest or 0, longest or math.inf
+    kept = without(utterances, [utterance.duration < low for utterance in utterances], f"shorter than {low:g} s")
+    return without(kept, [utterance.duration > high for utterance in kept], f"longer than {high:g} s")
