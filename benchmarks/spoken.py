@@ -74,25 +74,22 @@ def transcription(count=40, turns=3):
         "shuffled, padded": lambda paths: theirs(paths, BATCH_SIZE),
     }
     times, found = {name: [] for name in methods}, {}
+
+    def row(name):
+        speed = sum(one.duration for one in utterances) / np.median(times[name])
+        ratio = "" if name == "evenbatch" else _spread(np.array(times[name]) / times["evenbatch"], ".2f")
+        differ = sum(text != alone for text, alone in zip(found[name], found["one file at a time"], strict=True))
+        return name, f"{speed:.1f}", ratio, f"{jiwer.wer([one.text for one in utterances], found[name]):.2%}", differ
+
     with TemporaryDirectory() as folder:
         paths = _as_mp3(utterances, Path(folder))
         for method in methods.values():  # loads the weights and the planner's kernels
-            method(paths[:1])
-        for name in [*list(methods)[:2] * turns, "shuffled, padded"]:  # the two that are close take turns
-            start, found[name] = time.perf_counter(), methods[name](paths)
-            times[name].append(time.perf_counter() - start)
-    for name, texts in found.items():
-        speeds = sum(one.duration for one in utterances) / np.array(times[name])
-        ratios = np.array(times[name]) / times["evenbatch"]
-        differ = sum(text != alone for text, alone in zip(texts, found["one file at a time"], strict=True))
-        wer = jiwer.wer([one.text for one in utterances], texts)
-        yield (
-            name,
-            f"{np.median(speeds):.1f}",
-            "" if name == "evenbatch" else _spread(ratios, ".2f"),
-            f"{wer:.2%}",
-            differ,
-        )
+            method(paths[2:3])
+        for names, rounds in ((list(methods)[:2], turns), (["shuffled, padded"], 1)):  # the close two take turns
+            for name in names * rounds:
+                start, found[name] = time.perf_counter(), methods[name](paths)
+                times[name].append(time.perf_counter() - start)
+            yield from map(row, names)
 
 
 def decoding():

@@ -57,11 +57,12 @@ def test_the_length_the_whole_and_every_segment_are_those_of_decoding_from_the_s
     assert seconds_in(recording) == pytest.approx(SECONDS, abs=0.2)
     whole = samples_of(recording, rate, 0, None)[: len(expected)]
     assert np.allclose(whole, expected[: len(whole)], atol=1e-6)
+    tolerance = 0.02 if name == "a.wma" else 1e-3  # its decoder fills some bands with noise of its own
     for offset in [0.3, 11.5, *np.random.default_rng(0).uniform(1, 11, 6)]:
         segment, start = samples_of(recording, rate, offset, 0.25), round(offset * rate)
         shifts = range(-rate // 1000, rate // 1000 + 1) if rounded else [0]
         assert len(segment) == rate // 4
-        assert min(np.abs(segment - expected[start + by :][: rate // 4]).max() for by in shifts) < 2e-3
+        assert min(np.abs(segment - expected[start + by :][: rate // 4]).max() for by in shifts) < tolerance
 
 
 @pytest.mark.parametrize("name", ["piped.mp3", "a.m4a", "a.aac", "a.opus", "piped.webm"])
@@ -126,6 +127,35 @@ def test_files_joined_end_to_end_are_read_whole_or_refused(files, tmp_path):
     for parts in ([files / "a.opus", encoded(tmp_path / "b.opus", tones("ab"), RATE, "libopus")], [files / "a.ts"] * 2):
         with pytest.raises(ValueError, match="joined end to end"):
             seconds_in(joined(*parts))
+
+
+@pytest.mark.parametrize("name", ["a.m4a", "a.opus"])
+def test_a_long_file_is_measured_from_its_end(tmp_path, name):
+    (whole := tmp_path / "whole").mkdir()
+    encoded(whole / name, tones("abcabca" * 100, 8000), 8000, **FORMS[name])
+    assert seconds_in(Recording(whole / name)) == pytest.approx(70, abs=0.15)
+    if name == "a.m4a":
+        with pytest.raises(ValueError, match=r"cut short, at 4\d\.\d of 70"):
+            seconds_in(cut(whole, name, tmp_path))
+
+
+@pytest.mark.parametrize(("suffix", "rate"), [("ogg", 44_100), ("ogg", 16_000), ("mp3", 44_100), ("opus", 16_000)])
+def test_a_short_files_length_is_exactly_what_was_written(tmp_path, suffix, rate):
+    """A run stores a digest of its sizes, so it would not resume if they moved by one sample."""
+    form = {"format": "OGG", "subtype": "OPUS"} if suffix == "opus" else {}
+    for count in np.random.default_rng(0).integers(2000, 90_000, 8).tolist():
+        soundfile.write(path := tmp_path / f"{count}.{suffix}", SIGNAL[:count], rate, **form)
+        assert seconds_in(Recording(path)) == count / rate
+
+
+def test_tags_are_no_fault_but_sound_past_a_wavs_stated_end_is(files, tmp_path, caplog):
+    for name in ("a.mp3", "piped.mp3", "a.wav"):
+        (tmp_path / name).write_bytes((files / name).read_bytes() + b"TAG" + b"title".ljust(125, b"\0"))
+        assert np.array_equal(*(samples_of(Recording(folder / name), RATE, 0, None) for folder in (files, tmp_path)))
+    assert not caplog.text
+    (tmp_path / "b.wav").write_bytes((files / "a.wav").read_bytes() * 2)
+    with pytest.raises(ValueError, match="header leaves out its last"):
+        seconds_in(Recording(tmp_path / "b.wav"))
 
 
 def test_damage_in_the_middle_is_reported(files, tmp_path, caplog):

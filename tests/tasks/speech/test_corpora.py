@@ -165,6 +165,16 @@ def test_a_tarred_set_is_read_in_place(tmp_path):
             heard(manifest)
 
 
+def test_members_with_one_name_in_two_folders_are_told_apart(tmp_path):
+    with tarfile.open(tmp_path / "audio_0.tar", "w") as archive:
+        for text in "ab":
+            archive.add(encoded(tmp_path / "loose.wav", tones(text), 16_000, "pcm_s16le"), f"./{text}/x.wav")
+    line = {"audio_filepath": "a/x.wav", "text": "", "shard_id": 0}
+    assert heard(write(tmp_path, m_json=json.dumps(line)) / "m.json") == [("", "a")]
+    with pytest.raises(ValueError, match=r"x\.wav may be"):
+        heard(write(tmp_path, m_json=json.dumps(line | {"audio_filepath": "x.wav"})) / "m.json")
+
+
 def test_a_manifest_lists_every_format_and_counts_the_rest(tmp_path, caplog):
     encoded(tmp_path / "a.m4a", tones("a" * 10), 16_000, "aac")
     encoded(tmp_path / "b.odd", tones("a" * 10), 16_000, "flac", "flac")

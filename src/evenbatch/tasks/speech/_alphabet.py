@@ -154,10 +154,12 @@ class Alphabet:
                 else:
                     gap = " " * is_separator(letter)
                     known, whole = known + gap, whole + (gap if is_silent(letter) or gap else letter)
-                    lacking += letter * (letter != "|")
+                    lacking += letter
         return Spelling(known, whole, lacking)
 
     def _fit(self, letter: str) -> str | None:
+        if not self._phonemes and self._space is not None and letter == self._tokens[self._space]:
+            return " "
         cases = [letter, letter.translate(_APOSTROPHES), letter.upper(), plain(letter), plain(letter).upper()]
         cases.append(letter.casefold())
         forms = [

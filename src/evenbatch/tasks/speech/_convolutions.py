@@ -3,6 +3,7 @@
 The first layer's output is a hundred times the waveform's size, so the usual way waits on memory. Here the layers are
 matrix products over a second of audio at a time, which stays in cache. The normalisation over time would seem to forbid
 that, but its mean and variance follow from those of the waveform's patches, and are folded into the first layer.
+Those products run near the processor's peak, so the rest of the gain is from needing fewer of them.
 """
 
 import math

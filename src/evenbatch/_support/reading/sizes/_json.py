@@ -59,7 +59,8 @@ def _seconds_of(cut: dict[str, Any]) -> float:
     """Lhotse stores no duration for a mixed or padded cut. It lasts until its last track ends."""
     if "tracks" not in cut:
         return cut["duration"]
-    return round(max(track.get("offset", 0) + _seconds_of(track["cut"]) for track in cut["tracks"]), 8)
+    heard = [track for track in cut["tracks"] if not track.get("mute")] or cut["tracks"]
+    return round(max(track.get("offset", 0) + _seconds_of(track["cut"]) for track in heard), 8)
 
 
 def _is_size(value: object) -> bool:

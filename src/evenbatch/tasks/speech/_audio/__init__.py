@@ -1,7 +1,7 @@
 """Read audio of any codec, rate and channel count as one channel at the model's rate.
 
 libsndfile reads WAV, FLAC and their kin, and FFmpeg all the rest. FFmpeg could read both, but every file of a corpus is
-measured before training starts, and for those it is over ten times slower at that: see `decoding` in benchmarks/.
+measured before training starts, and for those it is several times slower at that: see `decoding` in benchmarks/.
 """
 
 import logging

@@ -62,7 +62,7 @@ def _scan(recording: Recording, version: object) -> Scan:
         times, places, last = array("d"), array("q"), deque[Any](maxlen=_LAST_PACKETS)
         count, latest, end, unit = 0, -math.inf, 0.0, float(stream.time_base)
         if name in _INDEXED and (stream.duration or 0) * unit > 60 and _is_whole(recording, stream):
-            container.seek(stream.duration - round(5 / unit), stream=stream)
+            container.seek((stream.start_time or 0) + stream.duration - round(5 / unit), stream=stream)
         for packet in container.demux():
             if packet.stream_index == stream.index and packet.size:
                 last.append(packet)
@@ -82,6 +82,9 @@ def _scan(recording: Recording, version: object) -> Scan:
         if not runs:
             raise Unreadable("its end cannot be decoded")
         seconds = (runs[-1][0] + sum(frame.samples for frame in runs[-1][1])) / rate
+        stated = float((stream.duration or 0) * stream.time_base)
+        if (name, stream.codec_context.name) == ("ogg", "vorbis") and abs(stated - seconds) < _JITTER:
+            seconds = stated  # the last page counts the samples, and the last timestamps may be a block short
         check_stated_length(container, stream, seconds, end)
     if name == "mp3":
         check_mp3(recording, places[0], count, bytes(last[-1]), rate)

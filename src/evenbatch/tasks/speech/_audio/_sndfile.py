@@ -1,5 +1,6 @@
 """Read WAV, FLAC and the other formats whose header counts their samples, with libsndfile."""
 
+import io
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -15,13 +16,14 @@ _NOT_OURS = (b"ID3", b"\xff", b"OggS")  # it only estimates an MP3's length, and
 _UNKNOWN_LENGTH = 1 << 62
 # libsndfile shortens a header's length to fit the file, and tells only its log.
 _SHORTENED = re.compile(r"^ *(?:data|SSND|Data Size|riff|Riff size) *: (\d+) \(should be (\d+)\)", re.MULTILINE)
+_LARGEST_TAG = 1 << 16  # bytes that may follow a WAV file's end
 _SLACK = 64  # bytes. Some writers count the header among the data.
 
 
 @contextmanager
 def opened(file: BinaryIO) -> Iterator[soundfile.SoundFile | None]:
     """None for a file that is FFmpeg's to read."""
-    sound, head = None, file.read(1024)
+    sound, head, size = None, file.read(1024), file.seek(0, io.SEEK_END)
     if not head.startswith(_NOT_OURS):
         file.seek(0)
         with suppress(soundfile.SoundFileError, TypeError):  # a .raw file asks for its rate with a TypeError
@@ -30,7 +32,7 @@ def opened(file: BinaryIO) -> Iterator[soundfile.SoundFile | None]:
         yield None
         return
     with sound:
-        _check_header(sound, head)
+        _check_header(sound, head, size)
         exact = sound.seekable() and sound.frames < _UNKNOWN_LENGTH and not sound.subtype.startswith("MPEG")
         yield sound if exact and sound.frames else None
 
@@ -48,10 +50,14 @@ def read(sound: soundfile.SoundFile, offset: float, duration: float | None) -> t
     return sound.read(count, "float32", always_2d=True), sound.samplerate
 
 
-def _check_header(sound: soundfile.SoundFile, head: bytes) -> None:
+def _check_header(sound: soundfile.SoundFile, head: bytes, size: int) -> None:
     for stated, found in (map(int, sizes) for sizes in _SHORTENED.findall(sound.extra_info)):
         if stated > found + _SLACK and not _stands_for_unknown(stated):
             raise Unreadable(f"it was cut short, at {found:,} of {stated:,} bytes")
+    if head.startswith(b"RIFF") and (data := re.search(r"^data : ([1-9]\d*)", sound.extra_info, re.MULTILINE)):
+        beyond = size - max(int(data[1]), int.from_bytes(head[4:8], "little"))
+        if beyond > _LARGEST_TAG:  # as when a recorder stopped before it could correct the header
+            raise Unreadable(f"its header leaves out its last {beyond:,} bytes, which ffmpeg -ignore_length 1 reads")
     count = re.search(rb"sample_count -i (\d+)", head) if sound.format == "NIST" else None
     if count and sound.frames < int(count[1]) != sound.frames * sound.channels:  # some count every channel's samples
         raise Unreadable(f"it was cut short, at {sound.frames:,} of {int(count[1]):,} samples")

@@ -28,7 +28,7 @@ def cut_entries(cut: dict[str, Any], where: str, folder: Path, channel: int | No
 
 def _entries(cut: dict[str, Any], where: str, folder: Path, channel: int | None) -> Iterator[Entry]:
     if "tracks" in cut:
-        tracks = [track for track in cut["tracks"] if "feat_value" not in track["cut"]]  # which is padding
+        tracks = [one for one in cut["tracks"] if not one.get("mute") and "feat_value" not in one["cut"]]  # padding
         spans = sorted((track.get("offset", 0), track["cut"].get("duration", float("inf"))) for track in tracks)
         if cut.get("transforms") or any(sum(one) > other[0] + _ROUNDING for one, other in pairwise(spans)):
             raise Fault(

@@ -6,6 +6,7 @@ import tarfile
 from collections import defaultdict
 from collections.abc import Sequence
 from functools import cached_property
+from itertools import chain
 from pathlib import Path
 
 import numpy as np
@@ -15,7 +16,7 @@ from evenbatch.tasks.speech._audio import SUFFIXES, Recording
 from evenbatch.tasks.speech._utterance import Utterance
 
 _RANGE = re.compile(r"(?:[{(\[<]|_OP_)(\d{1,9})\.\.(\d{1,9})(?:[})\]>]|_CL_)")
-_TAR = re.compile(r".*?(\d*)\.(?:tar|tar\.gz|tgz)")
+_TAR = re.compile(r".*[_-](\d+)\.(?:tar|tar\.gz|tgz)")
 _MOST_SHARDS = 1_000_000
 
 
@@ -59,7 +60,7 @@ class Shards:
 
     def __init__(self, manifest: Path | None = None, given: Sequence[Path] = ()) -> None:
         self._manifest, self._given = manifest, list(given)
-        self._listed: dict[Path, dict[str, Recording]] = {}
+        self._listed: dict[Path, dict[str, list[Recording]]] = {}
 
     def member(self, name: str, shard: object, loose: Path) -> Recording | None:
         """The member that a manifest's line means. None if it means the file `loose`, as it is not of a tarred set."""
@@ -68,12 +69,12 @@ class Shards:
         stem = Path(name).stem  # the suffix changes if the set was made with another codec
         keys = stem, re.sub(r"-sub\d+$", "", stem)  # further segments of a file are named so
         own = (self._list(tar) for tar in self._numbered.get(str(shard), []))
-        found = next((members[key] for members in own for key in keys if key in members), None)
+        found = next((_only(members[key], name) for members in own for key in keys if key in members), None)
         if found or (not self._given and os.path.isfile(loose)):  # noqa: PTH113
             return found
         if shard is None and not self._given and Path(name).name != name:  # a tarred set's names have no folders
             return None
-        if found := next((self._all[key] for key in keys if key in self._all), None):
+        if found := next((_only(self._all[key], name) for key in keys if key in self._all), None):
             return found
         if self._given:
             raise NotGiven
@@ -89,24 +90,37 @@ class Shards:
         numbered = defaultdict(list)
         for tar in tars:
             found = _TAR.fullmatch(tar.name)
-            numbered[str(int(found[1])) if found and found[1] else ""].append(tar)
+            numbered[str(int(found[1])) if found else ""].append(tar)
         return numbered
 
     @cached_property
-    def _all(self) -> dict[str, Recording]:
-        tars = [tar for tars in self._numbered.values() for tar in tars]
-        return {key: member for tar in tars for key, member in self._list(tar).items()}
+    def _all(self) -> dict[str, list[Recording]]:
+        every = defaultdict(list)
+        for tar in chain.from_iterable(self._numbered.values()):
+            for key, members in self._list(tar).items():
+                every[key] += members
+        return dict(every)
 
-    def _list(self, tar: Path) -> dict[str, Recording]:
+    def _list(self, tar: Path) -> dict[str, list[Recording]]:
+        """Its audio, by name without folder or suffix."""
         if tar not in self._listed:
+            members = defaultdict(list)
             try:
                 with tarfile.open(tar, "r:") as archive:
-                    self._listed[tar] = {
-                        Path(one.name).stem: Recording(tar, one.name.lstrip("/"), one.offset_data, one.size)
-                        for one in archive
-                        if one.isfile() and one.name.lower().endswith(SUFFIXES)
-                    }
+                    for one in archive:
+                        if one.isfile() and one.name.lower().endswith(SUFFIXES):
+                            name = Path(one.name.lstrip("/"))
+                            members[name.stem].append(Recording(tar, name.as_posix(), one.offset_data, one.size))
             except tarfile.TarError as error:
                 remedy = "Copy it again or, if it is compressed, run gunzip on it."
                 raise Fault(f"{tar} is not a whole, plain tar file ({error}). {remedy}") from None
+            self._listed[tar] = dict(members)
         return self._listed[tar]
+
+
+def _only(members: list[Recording], name: str) -> Recording:
+    """A file whose segments are in several shards is stored in each."""
+    members = [one for one in members if one.member == Path(name.lstrip("/")).as_posix()] or members
+    if len({(one.member, one.size) for one in members}) > 1:
+        raise Fault(f'{name} may be {members[0]} or {members[-1]}. Give its name in full, and its "shard_id".')
+    return members[0]
