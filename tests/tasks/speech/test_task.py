@@ -1,5 +1,6 @@
 import copy
 import json
+import pickle
 import tracemalloc
 from dataclasses import replace
 from functools import partial
@@ -156,6 +157,7 @@ def test_error_rates_count_edits_over_all_utterances(tmp_path):
     frames = [
         loaded[2].convert_tokens_to_ids(tokens) for tokens in (["a", "a", "b", "|", "<pad>", "c"], ["a", "|", "b"])
     ]
+    assert pickle.loads(pickle.dumps(task._alphabet)).reference("Ab, c!") == "ab c"
     result = task.metric([np.array(ids) for ids in frames])
     assert (result["wer"], result["cer"]) == (100 / 4, 100 / 8)
 

@@ -57,7 +57,7 @@ def is_separator(letter: str) -> bool:
 class Alphabet:
     def __init__(self, tokenizer: Any, size: int | None = None) -> None:
         """`size` is that of the model's head. A tokenizer may have more tokens, which the model cannot give."""
-        self._tokenizer, self._subwords = tokenizer, tokenizer.is_fast
+        self._tokenizer, self._size, self._subwords = tokenizer, size, tokenizer.is_fast
         self._phonemes = hasattr(tokenizer, "phone_delimiter_token")  # whose tokens are written apart
         self._ids = {token: at for token, at in tokenizer.get_vocab().items() if size is None or at < size}
         self._tokens = {at: token for token, at in self._ids.items()}
@@ -77,6 +77,10 @@ class Alphabet:
         self._whole = {token.lower(): token for token in whole} | {token: token for token in whole}
         names = "|".join(map(re.escape, sorted(whole, key=len, reverse=True))) or "(?!)"
         self._pieces = re.compile(f"({names})", 0 if capitals and small else re.IGNORECASE)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """The caches cannot be pickled, and a task may be sent to another process."""
+        return Alphabet, (self._tokenizer, self._size)
 
     def labels(self, text: str) -> list[int]:
         """Letters take the model's case. Characters that it lacks are left out."""
@@ -162,11 +166,8 @@ class Alphabet:
             return " "
         cases = [letter, letter.translate(_APOSTROPHES), letter.upper(), plain(letter), plain(letter).upper()]
         cases.append(letter.casefold())
-        forms = [
-            *cases,
-            *(unicodedata.normalize("NFD", form) for form in cases),
-        ]  # a vocabulary may be of Hangul's parts
-        return next(filter(self._has, forms), None)
+        decomposed = (unicodedata.normalize("NFD", form) for form in cases)  # a vocabulary may be of Hangul's parts
+        return next(filter(self._has, [*cases, *decomposed]), None)
 
     def _has(self, letters: str) -> bool:
         ids = self._encoded(letters)

@@ -23,7 +23,8 @@ _SLACK = 64  # bytes. Some writers count the header among the data.
 @contextmanager
 def opened(file: BinaryIO) -> Iterator[soundfile.SoundFile | None]:
     """None for a file that is FFmpeg's to read."""
-    sound, head, size = None, file.read(1024), file.seek(0, io.SEEK_END)
+    sound, head = None, file.read(1024)
+    _check_nothing_follows(head, file.seek(0, io.SEEK_END))
     if not head.startswith(_NOT_OURS):
         file.seek(0)
         with suppress(soundfile.SoundFileError, TypeError):  # a .raw file asks for its rate with a TypeError
@@ -32,7 +33,7 @@ def opened(file: BinaryIO) -> Iterator[soundfile.SoundFile | None]:
         yield None
         return
     with sound:
-        _check_header(sound, head, size)
+        _check_header(sound, head)
         exact = sound.seekable() and sound.frames < _UNKNOWN_LENGTH and not sound.subtype.startswith("MPEG")
         yield sound if exact and sound.frames else None
 
@@ -50,17 +51,22 @@ def read(sound: soundfile.SoundFile, offset: float, duration: float | None) -> t
     return sound.read(count, "float32", always_2d=True), sound.samplerate
 
 
-def _check_header(sound: soundfile.SoundFile, head: bytes, size: int) -> None:
+def _check_header(sound: soundfile.SoundFile, head: bytes) -> None:
     for stated, found in (map(int, sizes) for sizes in _SHORTENED.findall(sound.extra_info)):
         if stated > found + _SLACK and not _stands_for_unknown(stated):
             raise Unreadable(f"it was cut short, at {found:,} of {stated:,} bytes")
-    if head.startswith(b"RIFF") and (data := re.search(r"^data : ([1-9]\d*)", sound.extra_info, re.MULTILINE)):
-        beyond = size - max(int(data[1]), int.from_bytes(head[4:8], "little"))
-        if beyond > _LARGEST_TAG:  # as when a recorder stopped before it could correct the header
-            raise Unreadable(f"its header leaves out its last {beyond:,} bytes, which ffmpeg -ignore_length 1 reads")
     count = re.search(rb"sample_count -i (\d+)", head) if sound.format == "NIST" else None
     if count and sound.frames < int(count[1]) != sound.frames * sound.channels:  # some count every channel's samples
         raise Unreadable(f"it was cut short, at {sound.frames:,} of {int(count[1]):,} samples")
+
+
+def _check_nothing_follows(head: bytes, size: int) -> None:
+    """A recorder may stop before it corrects a WAV's header, and files get joined. A size of 0 means all the rest."""
+    data = re.search(rb"data(.{4})", head, re.DOTALL)
+    if head.startswith(b"RIFF") and head[8:12] == b"WAVE" and data and any(data[1]):
+        beyond = size - max(int.from_bytes(data[1], "little"), int.from_bytes(head[4:8], "little"))
+        if beyond > _LARGEST_TAG:
+            raise Unreadable(f"its header leaves out its last {beyond:,} bytes, which ffmpeg -ignore_length 1 reads")
 
 
 def _stands_for_unknown(size: int) -> bool:
