@@ -74,7 +74,7 @@ class Alphabet:
         self._lowered = not self._phonemes and (self.has_only_capitals or getattr(tokenizer, "do_lower_case", False))
         # A token such as tʃ or [noise] is kept whole, as its characters need not be tokens.
         whole = [token for token in named if len(token) > 1 and (_TAG.fullmatch(token) or not self._subwords)]
-        self._whole = {token.lower(): token for token in whole} | {token: token for token in whole}
+        self._whole: dict[str, str] = {token.lower(): token for token in whole} | {token: token for token in whole}
         names = "|".join(map(re.escape, sorted(whole, key=len, reverse=True))) or "(?!)"
         self._pieces = re.compile(f"({names})", 0 if capitals and small else re.IGNORECASE)
 
@@ -149,7 +149,7 @@ class Alphabet:
             word = re.sub(r"(?<=\w)Σ\b", "ς", word)
         for at, piece in enumerate(self._pieces.split(word)):
             if at % 2:
-                token = self._whole.get(piece, self._whole.get(piece.lower(), piece))
+                token = self._whole.get(piece if piece in self._whole else piece.lower(), str(piece))
                 known, whole = known + token, whole + token
                 continue
             for letter in piece:

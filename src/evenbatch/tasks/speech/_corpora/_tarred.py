@@ -95,7 +95,7 @@ class Shards:
 
     @cached_property
     def _all(self) -> dict[str, list[Recording]]:
-        every = defaultdict(list)
+        every: dict[str, list[Recording]] = defaultdict(list)
         for tar in chain.from_iterable(self._numbered.values()):
             for key, members in self._list(tar).items():
                 every[key] += members
