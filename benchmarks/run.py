@@ -25,6 +25,7 @@ TABLES = {
         *(quality.padded, quality.packed, quality.long_contexts, quality.rows, fairness.learning_trial),
         *(one_step.one_step, speed.planning, speed.scaling, cliffs.cliffs, cliffs.compiling),
         *(language.fine_tuning, language.windows, spoken.transcription, spoken.speech_training),
+        *(spoken.decoding, spoken.long_recordings),
         *(answering.reading, answering.features, answering.accuracy),
         *(pillars.voxels, pillars.detection, pillars.learning),
         *(balancing.assignment, balancing.exchange, trainers.libraries, trainers.calibration),
