@@ -1,8 +1,5 @@
 import gzip
-import json
-import struct
 import tracemalloc
-from itertools import pairwise
 
 import duckdb
 import numpy as np
@@ -13,38 +10,7 @@ import transformers
 from evenbatch.tasks import lm
 from evenbatch.tasks.lm import _documents
 
-END = "\u0100"  # token 256
-
-
-def documents_in(path):
-    """Each document's tokens and its targets, read as docs/language-models.md says."""
-    stored = path.read_bytes()
-    magic, number, width, tokens, documents, edges = struct.unpack_from("<8s5Q", stored)
-    assert (magic, number) == (b"EVENTOKS", 1)
-    ids = np.frombuffer(stored, f"<u{width}", tokens, 48)
-    places = np.frombuffer(stored, "<i8", documents + 1 + edges, 48 + (tokens * width + 7) // 8 * 8)
-    target = np.ones(tokens, bool)
-    for start, stop in places[documents + 1 :].reshape(-1, 2):
-        target[start:stop] = False
-    return [(ids[a:b].tolist(), ids[a:b][target[a:b]].tolist()) for a, b in pairwise(places[: documents + 1])]
-
-
-@pytest.fixture
-def prepared(tmp_path):
-    def prepare(content, name="in.jsonl", tokenizer="bytes", **options):
-        if isinstance(content, list):
-            content = "\n".join(map(json.dumps, content))
-        (tmp_path / name).write_bytes(content.encode() if isinstance(content, str) else content)
-        counts = lm.prepare(tmp_path / name, tokenizer, tmp_path / "out", **options)
-        found = documents_in(tmp_path / "out")
-        assert (counts.documents, counts.tokens) == (len(found), sum(len(ids) for ids, _ in found))
-        return [tuple("".join(map(chr, ids)) for ids in pair) for pair in found] if tokenizer == "bytes" else found
-
-    return prepare
-
-
-def chat(*turns):
-    return [{"role": ("user", "assistant")[turn % 2], "content": text} for turn, text in enumerate(turns)]
+from support.chats import END, chat
 
 
 def test_each_kind_of_record_marks_only_its_answers(prepared):

@@ -1,67 +1,205 @@
-"""Render a conversation with the tokenizer's chat template, and find the assistant's answers in the result.
+"""Find the targets in a conversation: for each answer, what the model must write once it is prompted for one.
 
-Rendering it again with a marker for each answer gives the text that lies between the answers. That holds for any
-template, including those that render a turn differently once a later one follows.
+The conversation is rendered again with a mark on each part of each message, which shows where the parts went. An answer
+starts where the text after the message before it stops following the template's generation prompt. It ends as it would
+if it were the last. That holds for any template, and takes time in proportion to the text.
 """
 
 import re
+from bisect import bisect_left, bisect_right
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from difflib import SequenceMatcher
 from functools import cached_property
+from itertools import accumulate, takewhile
 from typing import Any
 
-import jinja2
+from evenbatch._support.reading.text import Fault
+from evenbatch.tasks.lm._messages import Message
+from evenbatch.tasks.lm._template import ANSWER, QUESTION, Template, Tools
 
-from evenbatch._support.reading.text import Fault, shown
-from evenbatch.tasks.lm._tokenizer import chat_text
+_MARK = re.compile(r"zq(\d+)([a-z]\d*)qz")  # a message's number, and its part. Letters survive any template's escaping.
+_START, _END, _REASONING, _CALL = "s", "e", "r", "c"
+_PIECE = re.compile(r"<[^<>\s]+>|\w+|\S")
+_OPENING = re.compile(r"\s*(?:<\w*think>\s*)?")
+_LOST = 'the answers cannot be found in what the chat template gives. Use "prompt" and "completion".'
 
-_MARKER = "\U0010fffd\U0010fffc"  # private-use characters
+Span = tuple[int, int]
+
+
+@dataclass(frozen=True)
+class _Outline:
+    """A rendered conversation, and for each message the places of its parts."""
+
+    text: str
+    places: list[dict[str, int]]
+
+    def after(self, message: int) -> str:
+        return self.text[max(self.places[message].values(), default=len(self.text)) :]
 
 
 class Chat:
+    """`dropped` counts the parts that the template left out of the text, by their kind."""
+
     def __init__(self, tokenizer: Any) -> None:
         self._tokenizer = tokenizer
-
-    def rendered(self, given: Any, skip: int = 0, tools: Any = None) -> tuple[str, list[tuple[int, int]]]:
-        """The text, and each answer's span with the token that ends its turn. The first `skip` messages have none."""
-        if not isinstance(given, list):
-            raise Fault(f'"messages" is {shown(given)}. Make it a list of objects with a "role" and a "content".')
-        messages = [_checked(message) for message in given]
-        answers = [at for at, message in enumerate(messages) if at >= skip and message["role"] == "assistant"]
-        if not answers:
-            raise Fault('no message has the role "assistant", so there is nothing to learn. Add one, or remove this.')
-        marked = [message | {"content": _MARKER} if at in answers else message for at, message in enumerate(messages)]
-        try:
-            text, outline = (chat_text(self._tokenizer, turns, tools=tools) for turns in (messages, marked))
-        except (jinja2.TemplateError, TypeError, ValueError) as error:
-            raise Fault(f"the tokenizer's chat template refuses this ({error}). Correct the messages.") from None
-
-        opening, *between = outline.split(_MARKER)
-        start, spans = len(opening), []
-        for at, after in zip(answers, between, strict=False):
-            answer = messages[at]["content"].strip()  # it may quote the text that follows it
-            quoted = text.find(answer, start, start + len(messages[at]["content"]))
-            end = text.find(after, start if quoted < 0 else quoted + len(answer)) if after else len(text)
-            if end < 0:
-                break
-            closing = self._end_of_turn.match(text, end)
-            spans.append((start, closing.end() if closing else end))
-            start = end + len(after)
-        if not text.startswith(opening) or not len(spans) == len(answers) == len(between):
-            raise Fault('the answers cannot be found in what the chat template gives. Use "prompt" and "completion".')
-        return text, spans
+        self.dropped: Counter[str] = Counter()
 
     @cached_property
-    def _end_of_turn(self) -> re.Pattern[str]:
-        special = sorted(self._tokenizer.get_added_vocab(), key=len, reverse=True)
-        return re.compile(rf"\s*(?:{'|'.join(map(re.escape, special)) or '(?!)'})")
+    def template(self) -> Template:
+        return Template(self._tokenizer)
+
+    def documents(self, messages: list[Message], tools: Tools) -> Iterator[tuple[str, list[Span]]]:
+        """Yield the text with its targets' spans. Each answer that is a target is in one of them.
+
+        Many templates keep the reasoning of the latest turn alone. An earlier answer is then learnt from a further
+        document, which ends with it.
+        """
+        messages, tools = self.template.adapted(messages, tools)
+        wanted, whole = [at for at, message in enumerate(messages) if message.target], True
+        while wanted:
+            outline = self._outline(messages, tools)
+            unreasoned = [at for at in wanted if messages[at].reasoning and _REASONING not in outline.places[at]]
+            later = [at for at in unreasoned if at < len(messages) - 1]
+            self.dropped.update(["reasoning"] * (len(unreasoned) - len(later)))
+            if whole:
+                self.dropped.update(_dropped(messages, outline))
+            if now := sorted(set(wanted) - set(later)):
+                yield self._document(messages, tools, outline, now)
+            messages, wanted, whole = messages[: max(later, default=0) + 1], later, False
+
+    def _document(
+        self, messages: list[Message], tools: Tools, outline: _Outline, answers: list[int]
+    ) -> tuple[str, list[Span]]:
+        text, spans = outline.text, list[Span]()
+        marks = sorted((place, at) for at, places in enumerate(outline.places) for place in places.values())
+        prompts: dict[str, str] = {}
+        for at in answers:
+            if not outline.places[at]:
+                raise Fault(_LOST)
+            start = min(outline.places[at].values())
+            if earlier := bisect_left(marks, (start, at)):  # by place, as a template may move a system message
+                before, number = marks[earlier - 1]
+                if (role := messages[number].role) not in prompts or role == "assistant":
+                    prompts[role] = self._prompt(messages[:at], tools)
+                start = min(start, _agreed(text, before, prompts[role], with_spaces=True))
+            end, closed = self._end(messages, tools, outline, at)
+            if not closed and not text[end:].strip():
+                ending = self._ending(messages[at])
+                text = text[:end] + ending
+                end = len(text)
+            spans.append((max(start, spans[-1][1] if spans else 0), end))
+        real = self.template.text(messages, tools)
+        if real != outline.text:  # the template looked at a text that had a mark on it
+            real += text[_alike(text, outline.text) :]
+            return real, _carried_over(spans, text, real)
+        return text, spans
+
+    def _prompt(self, messages: list[Message], tools: Tools) -> str:
+        """What follows the last message when the model is asked for an answer."""
+        prompt = self._outline(messages, tools, prompting=True)
+        if prompt.text != self._outline(messages, tools).text:
+            return prompt.text[_last(prompt.places) :]
+        answered = self._outline([*messages, ANSWER], tools)  # the template has no generation prompt
+        return answered.text[_last(answered.places[:-1]) : answered.places[-1].get(_START)]
+
+    def _end(self, messages: list[Message], tools: Tools, outline: _Outline, at: int) -> tuple[int, bool]:
+        """Where an answer ends, and whether a token there ends its turn."""
+        text, last, closing = outline.text, max(outline.places[at].values()), self._closing
+        if messages[at].calls:
+            for before in ([QUESTION], messages[:at]):  # the second is slow, and for templates that number their calls
+                closing = self._outline([*before, messages[at]], tools if before[1:] else []).after(-1)
+                closing = closing.removesuffix(self._unasked_prompt)
+                if len(_PIECE.findall(text, last, _agreed(text, last, closing))) >= len(_PIECE.findall(closing)) - 1:
+                    break
+            else:
+                raise Fault(_LOST)
+        end = _agreed(text, last, closing)
+        if end > last and self._closing.strip():
+            return end, True
+        token = self._token.match(text, end)  # such as the next turn's role, where that is what ends a turn
+        return (token.end(), True) if token else (end, False)
+
+    def _ending(self, answer: Message) -> str:
+        """The token that would follow the last answer, if the conversation went on."""
+        alone = self._outline([QUESTION, answer], []).after(1)
+        followed = self._outline([QUESTION, answer, Message("tool" if answer.calls else "user", "?")], []).after(1)
+        token = self._token.match(followed, _agreed(followed, 0, alone))
+        return token[0] if token else self._tokenizer.eos_token or ""
+
+    @cached_property
+    def _closing(self) -> str:
+        return self._outline([QUESTION, ANSWER], []).after(-1).removesuffix(self._unasked_prompt)
+
+    @cached_property
+    def _unasked_prompt(self) -> str:
+        """The generation prompt of a template that ends every conversation with one. Otherwise ""."""
+        closing = self._outline([QUESTION, ANSWER], []).after(-1)
+        token = self._token.match(closing)
+        return closing[token.end() :] if token and closing == self._prompt([QUESTION], []) else ""
+
+    @cached_property
+    def _token(self) -> re.Pattern[str]:
+        special = sorted(filter(str.strip, self._tokenizer.get_added_vocab()), key=len, reverse=True)
+        return re.compile(rf"\s*(?:{'|'.join([*map(re.escape, special), '<[^<> ]+>'])})")
+
+    def _outline(self, messages: list[Message], tools: Tools, prompting: bool = False) -> _Outline:
+        parts = _MARK.split(self.template.text(list(map(_marked, messages, range(len(messages)))), tools, prompting))
+        places: list[dict[str, int]] = [{} for _ in messages]
+        for place, number, part in zip(accumulate(map(len, parts[::3])), parts[1::3], parts[2::3], strict=False):
+            if int(number) >= len(messages):
+                raise Fault(_LOST)
+            places[int(number)].setdefault(part, place)  # a tool's reply may repeat the name in its call
+        return _Outline("".join(parts[::3]), places)
 
 
-def _checked(message: Any) -> dict[str, Any]:
-    fields = {name.casefold(): value for name, value in message.items()} if isinstance(message, dict) else {}
-    role, content = fields.get("role"), fields.get("content")
-    if isinstance(content, list) and all(isinstance(part, dict) and "text" in part for part in content):
-        content = "".join(str(part["text"]) for part in content)
-    if fields.get("tool_calls"):
-        raise Fault('a message has "tool_calls", which are not supported. Write the call into its "content".')
-    if not isinstance(role, str) or not isinstance(content, str):
-        raise Fault(f'the message {shown(message)} needs a "role" and a "content" that are text. Correct it.')
-    return fields | {"role": role.strip().casefold(), "content": content}
+def _last(places: list[dict[str, int]]) -> int:
+    return max((place for own in places for place in own.values()), default=0)
+
+
+def _marked(message: Message, number: int) -> Message:
+    """The marks go inside the white space, which a template may trim, and after a <think>, which it may prompt."""
+    if (content := message.content).strip() or not message.calls:
+        end = len(content.rstrip())
+        start = opening.end() if (opening := _OPENING.match(content, 0, end)) else 0
+        content = f"{content[:start]}zq{number}{_START}qz{content[start:end]}zq{number}{_END}qz{content[end:]}"
+    calls = tuple(replace(call, name=f"zq{number}{_CALL}{at}qz{call.name}") for at, call in enumerate(message.calls))
+    reasoning = message.reasoning and f"zq{number}{_REASONING}qz{message.reasoning}"
+    return replace(message, content=content, reasoning=reasoning, calls=calls)
+
+
+def _dropped(messages: list[Message], outline: _Outline) -> Iterator[str]:
+    for message, places in zip(messages, outline.places, strict=True):
+        if message.content.strip() and _END not in places:
+            yield "text beside a tool call" if message.calls else f"{message.role!r} messages"
+        yield from ("tool calls" for at in range(len(message.calls)) if f"{_CALL}{at}" not in places)
+
+
+def _agreed(text: str, start: int, expected: str, with_spaces: bool = False) -> int:
+    """The place up to which `text`, from `start`, has the same words and tags as `expected`."""
+    end, reached = start, 0
+    for found, wanted in zip(_PIECE.finditer(text, start), _PIECE.finditer(expected), strict=False):
+        if found[0] != wanted[0]:
+            break
+        end, reached = found.end(), wanted.end()
+    spaces = expected[reached:].removesuffix(expected[reached:].lstrip()) * with_spaces
+    return end + _alike(spaces, text[end : end + len(spaces)])
+
+
+def _alike(one: str, other: str) -> int:
+    """The length of their common beginning."""
+    return sum(takewhile(bool, map(str.__eq__, one, other)))
+
+
+def _carried_over(spans: list[Span], text: str, real: str) -> list[Span]:
+    """The same spans in a text that differs here and there."""
+    pieces = [re.findall(rf"{_PIECE.pattern}|\s", either) for either in (text, real)]
+    old, new = ([0, *accumulate(map(len, either))] for either in pieces)
+    changes = SequenceMatcher(None, pieces[0], pieces[1]).get_opcodes()
+
+    def moved(place: int, is_end: bool) -> int:
+        kind, first, _, start, stop = changes[bisect_right(changes, place - is_end, key=lambda one: old[one[1]]) - 1]
+        return new[start] + place - old[first] if kind == "equal" else new[stop if is_end else start]
+
+    return [(moved(start, False), moved(end, True)) for start, end in spans]

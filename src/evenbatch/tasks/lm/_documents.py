@@ -1,45 +1,80 @@
-"""Read text files and records as passages of text, with the parts that are targets."""
+"""Read a file of text or of records, as documents."""
 
 import io
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass
 from itertools import chain
 from pathlib import Path
 from typing import Any
 
+from evenbatch._support.reading.csv import csv_records
 from evenbatch._support.reading.parquet import is_parquet
 from evenbatch._support.reading.records import records_in
-from evenbatch._support.reading.text import BLOCK, Fault, checked_text, opened, placed, shown, text_of
-from evenbatch.tasks.lm._chat import Chat
+from evenbatch._support.reading.text import (
+    BLOCK,
+    Fault,
+    Stream,
+    blocks_of,
+    checked_text,
+    lines_of,
+    opened,
+    placed,
+    shown,
+    text_of,
+)
+from evenbatch.tasks.lm._messages import decoded
+from evenbatch.tasks.lm._records import KINDS, Passage, Records, Tokenized
 
 _PASSAGE = 1 << 15  # characters. The tokenizer needs some hundred bytes for each.
 _LAST_WORD_GAP = re.compile(r".*\w(?= \w)", re.DOTALL)
 _JSON_NAME = re.compile(r"\.(jsonl?|ndjson)(\.gz)?$", re.IGNORECASE)
+_TABLE_NAME = re.compile(r"\.[ct]sv(\.gz)?$", re.IGNORECASE)
+_HEADER = re.compile(rb'(?:\xef\xbb\xbf)?("?\w*"?(?:[,;\t]"?\w+"?)+)\r?\n')
 
 
-@dataclass(frozen=True)
-class Passage:
-    """A document, or part of a long one."""
-
-    text: str
-    first: bool = True
-    last: bool = True
-    targets: list[tuple[int, int]] | None = None  # spans of characters, or None for all
-    framed: bool = False  # a chat template has put in the special tokens
-
-
-def passages_in(path: Path, chat: Chat, column: str | None, separator: str | None) -> Iterator[Passage]:
+def passages_in(path: Path, records: Records, separator: str | None) -> Iterator[Passage | Tokenized]:
     with opened(path) as stream:
-        looks_like_json = re.match(rb'\W{0,8}\{\s*"\w+"\s*:', stream.peek(256))
-        if not (column or looks_like_json or _JSON_NAME.search(path.name) or is_parquet(stream)):
+        if (found := _records_in(stream, path.name, records.column)) is None:
             yield from _in_text(_chunks(text_of(stream)), separator)
             return
-        for where, record in records_in(stream, [column or "text"]):
+        for where, record in found:
             with placed(where):
-                for passage in _in_record(record, chat, column):
-                    checked_text(passage.text, 0)
-                    yield passage
+                for document in records.documents(record):
+                    if isinstance(document, Passage):
+                        checked_text(document.text, 0)
+                    plain = isinstance(document, Passage) and document.targets is None
+                    yield from _in_text(iter([document.text]), None) if plain else [document]  # type: ignore[union-attr]
+
+
+def _records_in(stream: Stream, name: str, column: str | None) -> Iterator[tuple[str, Any]] | None:
+    """None for a file of plain text."""
+    start = stream.peek(256)
+    if is_parquet(stream):
+        return ((where, _without_nulls(record)) for where, record in records_in(stream, []))
+    if column or re.match(rb'\W{0,8}\{\s*"\w+"\s*:', start) or _JSON_NAME.search(name):
+        return records_in(stream, [column or "text"])
+    names = set(re.findall(r"\w+", header[1].decode().lower())) if (header := _HEADER.match(start)) else set()
+    return _rows(stream) if _TABLE_NAME.search(name) or any(map(names.issuperset, KINDS)) else None
+
+
+def _without_nulls(value: Any) -> Any:
+    """Parquet gives every object the fields of all the others, so one call would get the arguments of all tools."""
+    if isinstance(value, dict):
+        return {name: _without_nulls(held) for name, held in value.items() if held is not None}
+    return list(map(_without_nulls, value)) if isinstance(value, list) else value
+
+
+def _rows(stream: Stream) -> Iterator[tuple[str, dict[str, Any]]]:
+    head = next(blocks := blocks_of(text_of(stream)), "")
+    kind = next((kind for kind in KINDS if csv_records(io.StringIO(head), kind)), None)
+    if kind is None and head.strip():
+        header = shown(head.strip().splitlines()[0])
+        raise Fault(f'no column is "text", "messages" or another that is known, in {header}. Name one with --column.')
+    for where, row in csv_records(lines_of(chain([head], blocks)), kind or ["text"]) or ():
+        for name in ("prompt", "completion"):  # either may be text, or messages as JSON
+            if re.match(r'\[\s*\{\s*"(role|content|from)"', row.get(name, "")):
+                row[name] = decoded(row[name])
+        yield where, row
 
 
 def _chunks(text: io.TextIOWrapper) -> Iterator[str]:
@@ -68,39 +103,3 @@ def _in_text(chunks: Iterator[str], separator: str | None) -> Iterator[Passage]:
                 if held.strip() or not first or not separator:  # blank text between separators is no document
                     yield Passage(held, first)
                 held, first = "", True
-
-
-def _in_record(record: Any, chat: Chat, column: str | None) -> Iterator[Passage]:
-    if not isinstance(record, dict):
-        raise Fault('this is not an object. Write each document as in {"text": "..."}.')
-    fields = {name.casefold(): value for name, value in record.items() if value is not None}
-    if column is None and "messages" in fields:
-        text, targets = chat.rendered(fields["messages"], tools=fields.get("tools"))
-        yield Passage(text, targets=targets, framed=True)
-    elif column is None and isinstance(fields.get("prompt"), list) and isinstance(fields.get("completion"), list):
-        text, targets = chat.rendered(fields["prompt"] + fields["completion"], skip=len(fields["prompt"]))
-        yield Passage(text, targets=targets, framed=True)
-    elif column is None and {"prompt", "completion"} <= fields.keys():
-        yield _answered(_string(fields, "prompt"), _string(fields, "completion"))
-    elif column is None and "instruction" in fields and fields.keys() & {"output", "instances"}:
-        cases = fields.get("instances", [fields])
-        if not (cases and isinstance(cases, list) and all(isinstance(case, dict) for case in cases)):
-            raise Fault('"instances" is not a list of objects with an "output". Correct it, or remove the record.')
-        for case in cases:
-            asked = [_string(fields, "instruction"), *([_string(case, "input")] if case.get("input") else [])]
-            yield _answered("".join(part + "\n\n" for part in asked), _string(case, "output"))
-    elif (column or "text").casefold() in fields:
-        yield from _in_text(iter([_string(fields, (column or "text").casefold())]), None)
-    else:
-        wanted = shown(column) if column else '"text", no "prompt" and "completion", and no "messages"'
-        raise Fault(f"there is no {wanted}, only {shown(list(fields))}. Add it, or name the text with --column.")
-
-
-def _answered(prompt: str, completion: str) -> Passage:
-    return Passage(prompt + completion, targets=[(len(prompt), len(prompt) + len(completion))])
-
-
-def _string(fields: dict[str, Any], name: str) -> str:
-    if not isinstance(text := fields.get(name), str):
-        raise Fault(f"{shown(name)} is {shown(text)}. Make it a string.")
-    return text

@@ -12,8 +12,8 @@ from numpy.typing import NDArray
 
 from evenbatch._support.types import Source
 from evenbatch.tasks._pretrained import local_folder
-from evenbatch.tasks.lm._chat import Chat
-from evenbatch.tasks.lm._documents import Passage, passages_in
+from evenbatch.tasks.lm._documents import passages_in
+from evenbatch.tasks.lm._records import Passage, Records, Tokenized
 from evenbatch.tasks.lm._token_file import Writer, token_writer
 from evenbatch.tasks.lm._tokenizer import BYTES, end_of, opening_of, tokenizer_named, vocabulary_hash
 
@@ -24,11 +24,15 @@ _log = logging.getLogger("evenbatch")
 
 @dataclass(frozen=True)
 class Prepared:
-    """What a token file holds. `empty` counts the documents that had no text, and were left out."""
+    """What a token file holds, and what it does not.
+
+    `empty` counts the documents that had no text. `left_out` counts the records with `"label": false`, or no target.
+    """
 
     documents: int
     tokens: int
     empty: int
+    left_out: int = 0
 
 
 def prepare(
@@ -38,15 +42,17 @@ def prepare(
     *,
     column: str | None = None,
     separator: str | None = None,
+    chat: bool = False,
 ) -> Prepared:
     """Write the documents in `files` to the token file `out`. Memory does not grow with the files.
 
     Args:
-        files: Text files, or JSON Lines with `text`, `prompt` and `completion`, or chat `messages`.
+        files: Text, or records of text, chats, instructions or `input_ids`, as JSON Lines, Parquet or CSV.
         tokenizer: A hub name, a folder, or "bytes".
         out: The file to write.
         column: The field that holds a record's text, if it is not `text`.
         separator: What ends a document in a text file. By default each file is one document.
+        chat: Put instructions, and prompts with their completions, through the tokenizer's chat template.
     """
     paths, target = [Path(file) for file in ([files] if isinstance(files, str | os.PathLike) else files)], Path(out)
     for path in paths:
@@ -59,23 +65,29 @@ def prepare(
     folder = None if tokenizer == BYTES else local_folder(tokenizer)
     described = {"tokenizer": str(folder.resolve() if folder else tokenizer), "vocabulary": vocabulary_hash(loaded)}
 
-    chat, encoder = Chat(loaded), _Encoder(loaded, tokenizer == BYTES)
-    passages = (passage for path in paths for passage in passages_in(path, chat, column, separator or None))
+    records, encoder = Records(loaded, column, chat), _Encoder(loaded, tokenizer == BYTES)
+    passages = (passage for path in paths for passage in passages_in(path, records, separator or None))
     with token_writer(target, max(loaded.get_vocab().values()), described) as writer:
         for group in _groups(passages):
             encoder.write(group, writer)
-        if not writer.documents:
+        records.report()
+        if not writer.documents and not records.left_out:
             raise ValueError(f"There is no text in {', '.join(map(str, paths))}. Pass files that hold documents.")
+        if not writer.documents:
+            raise ValueError(
+                f'All {records.left_out:,} records were left out, for "label": false or for having no target. Pass '
+                "some that are to be learnt."
+            )
     if encoder.empty:
         _log.warning("Left out documents with no text: %d.", encoder.empty)
-    return Prepared(writer.documents, writer.tokens, encoder.empty)
+    return Prepared(writer.documents, writer.tokens, encoder.empty, records.left_out)
 
 
-def _groups(passages: Iterable[Passage]) -> Iterator[list[Passage]]:
+def _groups(passages: Iterable[Passage | Tokenized]) -> Iterator[list[Passage | Tokenized]]:
     group, length = [], 0
     for passage in passages:
         group.append(passage)
-        if (length := length + len(passage.text) + 32) > _GROUP:
+        if (length := length + len(passage.text if isinstance(passage, Passage) else passage.ids) + 32) > _GROUP:
             yield group
             group, length = [], 0
     yield group
@@ -90,13 +102,18 @@ class _Encoder:
         self._core.no_padding()
         self._anchor = len(self._core.encode(_ANCHOR, add_special_tokens=False))
 
-    def write(self, group: list[Passage], writer: Writer) -> None:
-        kept = [passage for passage in group if passage.text.strip() or not (passage.first and passage.last)]
+    def write(self, group: list[Passage | Tokenized], writer: Writer) -> None:
+        kept = [passage for passage in group if not _is_empty(passage)]
+        texts = [passage for passage in kept if isinstance(passage, Passage)]
         self.empty += len(group) - len(kept)
-        plain = self._plain([passage for passage in kept if passage.targets is None])
-        masked = [passage.text for passage in kept if passage.targets is not None]
+        plain = self._plain([passage for passage in texts if passage.targets is None])
+        masked = [passage.text for passage in texts if passage.targets is not None]
         encodings = iter(self._core.encode_batch(masked, add_special_tokens=False))
         for passage in kept:
+            if isinstance(passage, Tokenized):
+                writer.add(passage.ids, passage.targets)
+                writer.end_document()
+                continue
             if passage.first and not passage.framed:
                 writer.add(self._opening)
             if passage.targets is None:
@@ -116,6 +133,12 @@ class _Encoder:
         texts = [_ANCHOR * anchor + passage.text for anchor, passage in zip(anchored, passages, strict=True)]
         encodings = self._core.encode_batch_fast(texts, add_special_tokens=False)
         return (encoding.ids[self._anchor * anchor :] for anchor, encoding in zip(anchored, encodings, strict=True))
+
+
+def _is_empty(passage: Passage | Tokenized) -> bool:
+    if isinstance(passage, Tokenized):
+        return not len(passage.ids)
+    return passage.first and passage.last and not passage.text.strip()
 
 
 def _in_spans(offsets: list[tuple[int, int]], spans: list[tuple[int, int]]) -> NDArray[np.bool_]:

@@ -1,0 +1,150 @@
+"""Give a conversation to a chat template in the form that this template reads.
+
+Templates differ in where they look for reasoning, and in how they want a tool call. Each is tried once on a small
+conversation. What it has no place for is written into the messages' text, in the tags that Qwen and Hermes use.
+"""
+
+import json
+from dataclasses import replace
+from functools import cached_property
+from itertools import count
+from typing import Any
+
+import jinja2
+
+from evenbatch._support.reading.text import Fault
+from evenbatch.tasks.lm._messages import Call, Message
+from evenbatch.tasks.lm._tokenizer import chat_text
+
+_PROBE = "zqprobeqz"
+_HIDDEN = "zqhiddenqz"  # put inside the tags around reasoning, as some templates cut out what lies between them
+QUESTION, ANSWER = Message("user", "?"), Message("assistant", "!")
+_CALLING = Message("assistant", "", calls=(Call("tool", {"key": "value"}),))
+_TOOLS = "You may call these tools:\n<tools>\n{}\n</tools>"
+
+Tools = list[dict[str, Any]]
+
+
+class Template:
+    def __init__(self, tokenizer: Any) -> None:
+        self._tokenizer = tokenizer
+        self._in_parts = self._arguments_as_text = False
+        self._no_content: str | None = ""
+        self._in_parts = not self._shows([Message("user", _PROBE), ANSWER])
+
+        self.takes_calls = False
+        calling = replace(_CALLING, calls=(Call("tool", {"key": _PROBE}),))
+        for self._no_content, self._arguments_as_text in (("", False), ("", True), (None, False), (None, True)):
+            if self._shows([QUESTION, calling]) and self._shows([QUESTION, _CALLING, Message("tool", _PROBE), ANSWER]):
+                self.takes_calls = True
+                break
+
+    def adapted(self, messages: list[Message], tools: Tools) -> tuple[list[Message], Tools]:
+        """Move into the text whatever the template would leave out."""
+        messages = list(map(self._with_reasoning, messages))
+        if not self.takes_calls:
+            messages = self._with_calls_inline(messages)
+        if tools and not self._takes_tools:
+            listed = _TOOLS.format("\n".join(map(_json, tools)))
+            first, *others = messages
+            if first.role == "system":
+                return [replace(first, content=f"{first.content}\n\n{listed}"), *others], []
+            if self._takes_system:
+                return [Message("system", listed), *messages], []
+            return [replace(first, content=f"{listed}\n\n{first.content}"), *others], []
+        return messages, tools
+
+    def text(self, messages: list[Message], tools: Tools | None = None, prompting: bool = False) -> str:
+        """`prompting` adds what comes before an answer when the model is asked for one."""
+        try:
+            turns = self._turns(messages)
+            text = chat_text(self._tokenizer, turns, tools=tools or None, add_generation_prompt=prompting)
+        except (jinja2.TemplateError, TypeError, ValueError, LookupError, RecursionError) as error:
+            raise Fault(f"the tokenizer's chat template refuses this ({error}). Correct the messages.") from None
+        return text.replace(_HIDDEN, "")
+
+    def mentions(self, name: str) -> bool:
+        """Whether the template may read this field of a message."""
+        return any(form in str(self._tokenizer.chat_template) for form in (f".{name}", f"'{name}'", f'"{name}"'))
+
+    @cached_property
+    def _takes_reasoning(self) -> bool:
+        return self._shows([QUESTION, replace(ANSWER, reasoning=_PROBE)])
+
+    @cached_property
+    def _before_calls(self) -> str:
+        """The reasoning's frame, in a template that shows reasoning only before a tool call. Otherwise ""."""
+        reasoned = [QUESTION, replace(_CALLING, reasoning=_PROBE)]
+        if not (self.takes_calls and self._shows(reasoned)):
+            return ""
+        start, text = self.text([QUESTION, replace(ANSWER, content=_PROBE)]).find(_PROBE), self.text(reasoned)
+        frame = text[start:][: len(text) - len(self.text([QUESTION, _CALLING]))]
+        return frame if _PROBE in frame else ""
+
+    @cached_property
+    def _takes_tools(self) -> bool:
+        described = {"name": _PROBE, "description": "?", "parameters": {"type": "object", "properties": {}}}
+        return self._shows([QUESTION, ANSWER], [{"type": "function", "function": described}])
+
+    @cached_property
+    def _takes_system(self) -> bool:
+        return self._shows([Message("system", _PROBE), QUESTION, ANSWER])
+
+    @cached_property
+    def _takes_replies(self) -> bool:
+        return self._shows([QUESTION, ANSWER, Message("tool", _PROBE), ANSWER])
+
+    def _shows(self, messages: list[Message], tools: Tools | None = None) -> bool:
+        try:
+            return _PROBE in self.text(messages, tools)
+        except Fault:
+            return False
+
+    def _with_reasoning(self, message: Message) -> Message:
+        if not (message.reasoning or message.inline) or self._takes_reasoning or (message.calls and self._before_calls):
+            return message
+        if self._before_calls:
+            content = self._before_calls.replace(_PROBE, message.reasoning) + message.content
+        else:
+            content = message.inline or f"<think>\n{message.reasoning}\n</think>\n\n{message.content}"
+        return replace(message, content=content.replace("<", f"<{_HIDDEN}"), reasoning="")
+
+    def _with_calls_inline(self, messages: list[Message]) -> list[Message]:
+        plain: list[Message] = []
+        for before, message in zip([QUESTION, *messages], messages, strict=False):
+            if message.calls:
+                calls = (_json({"name": call.name, "arguments": call.arguments}) for call in message.calls)
+                parts = [message.content, *(f"<tool_call>\n{call}\n</tool_call>" for call in calls)]
+                message = replace(message, content="\n".join(filter(None, parts)), calls=())
+            elif message.role == "tool" and not self._takes_replies:
+                earlier = f"{plain.pop().content}\n" if before.role == "tool" else ""  # roles must often alternate
+                message = Message("user", f"{earlier}<tool_response>\n{message.content}\n</tool_response>")
+            plain.append(message)
+        return plain
+
+    def _turns(self, messages: list[Message]) -> list[dict[str, Any]]:
+        turns, numbers = [], count()
+        waiting: dict[str, str] = {}  # the names of the calls that have had no reply, by their ids
+        for message in messages:
+            content = [{"type": "text", "text": message.content}] if self._in_parts else message.content
+            turn: dict[str, Any] = {**message.rest, "role": message.role, "content": content}
+            if message.reasoning:
+                turn |= dict.fromkeys(("reasoning_content", "reasoning", "thinking"), message.reasoning)
+            if message.calls:
+                ids = [call.id or f"call{next(numbers):05}" for call in message.calls]  # Mistral's have 9 characters
+                waiting = {id: call.name for id, call in zip(ids, message.calls, strict=True)}
+                turn["tool_calls"] = list(map(self._call, ids, message.calls))
+                turn["content"] = content if message.content else self._no_content
+            elif message.role == "tool" and waiting:
+                answered = str(turn.setdefault("tool_call_id", next(iter(waiting))))
+                turn.setdefault("name", waiting.pop(answered, ""))
+            turns.append(turn)
+        return turns
+
+    def _call(self, id: str, call: Call) -> dict[str, Any]:
+        arguments = _json(call.arguments) if self._arguments_as_text else call.arguments
+        return {"id": id, "type": "function", "function": {"name": call.name, "arguments": arguments}}
+
+
+def _json(value: Any) -> str:
+    return json.dumps(value, ensure_ascii=False, default=str)
