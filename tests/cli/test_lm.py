@@ -1,9 +1,14 @@
+import gzip
 import json
 import os
 from pathlib import Path
 
 import pytest
 import transformers
+from peft import AutoPeftModelForCausalLM, PeftModel
+
+from evenbatch.tasks import lm
+from evenbatch.training import Settings, fit
 
 from support.launch import python, torchrun
 
@@ -40,6 +45,73 @@ def test_tiny_learns_its_answers_and_loads_with_transformers(cli):
     assert cli("lm", "train", "tokens", "--model", "run", "--out", "more", "--json").result["loss"] < 0.2
 
 
+def test_show_marks_the_targets(cli):
+    assert cli("lm", "show", "tokens", "--documents", 1).out.splitlines() == [
+        "--- Document 1: 31 tokens",
+        "user:",
+        "France",
+        "assistant:",
+        "⟦Paris<|endoftext|>⟧",
+    ]
+    Path("text.txt").write_text("猫\x1b[2J and more", encoding="utf-8")
+    cli("lm", "prepare", "text.txt", "--tokenizer", "bytes", "--out", "text")
+    assert cli("lm", "show", "text", "--max-tokens", 7).out.endswith("of which 7 are shown\n⟦猫?[2J⟧\n")
+
+
+@pytest.mark.parametrize("base", ["tiny", "base"])
+def test_an_adapter_is_trained_resumed_and_loaded(cli, base):
+    cli(*TRAIN, "--out", "base", "--steps", 2)
+    train = (*TRAIN[:4], base, *TRAIN[5:], "--lora", 4, "--lr", 0.01, "--recompute", "--validation", "tokens")
+    cli(*train, "--out", "run", "--steps", 2)
+    trained = cli(*train, "--out", "run", "--steps", 6, "--keep-best").result
+    assert trained["best"]["step"] == 6 and losses("run")[-1] < losses("run")[0] - 0.1
+    assert not Path("run/model.safetensors").exists()
+    evaluated = cli("lm", "evaluate", "tokens", "--model", "run", "--json").result
+    assert evaluated["loss"] == pytest.approx(trained["validation"]["loss"], abs=1e-5)
+    assert cli("lm", "train", "tokens", "--model", "run", "--out", "more", "--steps", 1).status == 0
+    assert cli("lm", "evaluate", "tokens", "--model", "more", "--json").result["loss"] < evaluated["loss"]
+    assert "of rank 4, not 8" in cli("lm", "train", "tokens", "--model", "run", "--out", "x", "--lora", 8).status
+
+    plain = transformers.AutoModelForCausalLM.from_pretrained({"tiny": "run/base", "base": "base"}[base])
+    model, tokenizer = PeftModel.from_pretrained(plain, "run"), transformers.AutoTokenizer.from_pretrained("run")
+    text = tokenizer.decode(model.generate(**tokenizer("user", return_tensors="pt"), max_new_tokens=5)[0], True)
+    assert cli("lm", "generate", "user", "--model", "run", "--max-tokens", 5, "--json").result["text"] == text
+    cli(*TRAIN, "--out", "base", "--steps", 4)
+    assert "other base weights" in cli(*train, "--out", "run", "--seed", 1).status
+
+
+def test_long_chats_are_counted_but_a_run_that_split_them_goes_on(cli):
+    result = cli(*TRAIN, "--out", "run", "--context", 32, "--steps", 1).result
+    assert (result["shortened"], result["left_out"]) == (0, 12)
+    task = lm.LanguageTask("tokens", *lm.load("tiny"), context=32, whole_turns=False)
+    identity = {name: value for name, value in task.identity().items() if name != "whole_turns"}
+    task.identity = lambda: identity
+    fit(task, Settings(budget=256, steps=1, out="old"))
+    assert cli(*TRAIN, "--out", "old", "--context", 32).result["samples"] == 48
+
+
+@pytest.mark.long
+def test_compiled_training_has_the_same_losses(cli):
+    for out, flags in {"plain": [], "compiled": ["--compile"]}.items():
+        cli(*TRAIN, "--out", out, "--epochs", 2, "--recompute", *flags)
+    assert losses("compiled") == pytest.approx(losses("plain"), abs=1e-4)
+
+
+@pytest.mark.long
+def test_a_real_chat_model_learns_tool_calls_with_lora(cli, data):
+    name = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    records = json.loads(gzip.decompress((data / "text/tool-calls.sharegpt.json.gz").read_bytes()))
+    for part, own in {"train": records[:24], "held": records[90:]}.items():
+        Path(f"{part}.json").write_text(json.dumps(own))
+        cli("lm", "prepare", f"{part}.json", "--tokenizer", name, "--out", part)
+    before = cli("lm", "evaluate", "held", "--model", name, "--context", 512, "--json").result["loss"]
+    cli("lm", "train", "train", "--model", name, "--lora", 8, "--lr", 0.001, "--budget", 512, "--out", "run")
+    assert cli("lm", "evaluate", "held", "--model", "run", "--context", 512, "--json").result["loss"] < 0.9 * before
+    assert any(
+        one.any() for key, one in AutoPeftModelForCausalLM.from_pretrained("run").named_parameters() if "lora_B" in key
+    )
+
+
 def test_two_processes_train_as_one_that_accumulates(cli):
     cli(*TRAIN, "--out", "one", "--epochs", 2, "--accumulate", 2)
     done = torchrun(2, "-m", "evenbatch", *TRAIN, "--out", "two", "--epochs", 2)
@@ -68,6 +140,9 @@ def test_a_run_of_other_tokens_with_the_same_sizes_is_refused(cli):
         ("train tokens --model tiny --out x --context 64 --budget 32", "does not fit --budget"),
         ("train tokens --model tiny --out x --context 99999", "the model takes 8,192"),
         ("train tokens --model tiny --out tokens", "cannot be written"),
+        ("train tokens --model tiny --out x --keep-best", "Pass validation data"),
+        ("train tokens --model tiny --out x --context 8", "Raise the context"),
+        ("show chat.jsonl", "run lm prepare"),
         ("generate a --model tiny --temperature -1", "temperature is -1"),
     ],
 )

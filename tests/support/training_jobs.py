@@ -3,6 +3,7 @@
 import os
 import resource
 import signal
+from unittest import mock
 
 import numpy as np
 import torch
@@ -42,7 +43,16 @@ class Toy(Task):
 
 
 def weights(task):
-    return torch.cat([parameter.detach().flatten() for parameter in task.model.parameters()])
+    wholes = (one.full_tensor() if hasattr(one, "full_tensor") else one for one in task.model.parameters())
+    return torch.cat([parameter.detach().flatten() for parameter in wholes])
+
+
+def stored_task():
+    """The task of the runs in tests/fixtures."""
+    task = Toy(samples=0)
+    task.sizes = np.arange(1, 31)
+    task.rows = [torch.ones(size, 4) for size in task.sizes]
+    return task
 
 
 def train(task_options, settings, mishap=None, at=None):
@@ -55,6 +65,42 @@ def train(task_options, settings, mishap=None, at=None):
 
 def evaluated(samples):
     return evaluate(Toy(samples), 20)
+
+
+class Branching(Toy):
+    """Only batches that start with one of a few samples use `rare`, and none uses `never`."""
+
+    def __init__(self):
+        super().__init__()
+        self.model[1].rare, self.model[1].never = nn.Parameter(torch.ones(1)), nn.Parameter(torch.ones(1))
+
+    def loss(self, batch):
+        loss, targets = super().loss(batch)
+        return loss * self.model[1].rare[0] if batch["indices"][0] % 5 == 0 else loss, targets
+
+
+def branching(accumulate):
+    """The weights, and the numbers of all-reduces that the loop made from one step's start to the next's."""
+    task, calls, real = Branching(), [], torch.distributed.all_reduce
+    with mock.patch(
+        "torch.distributed.all_reduce", lambda *given, **named: (calls.append(len(task.served)), real(*given, **named))
+    ):
+        fit(task, Settings(budget=64, lr=0.01, weight_decay=0.5, accumulate=accumulate, epochs=2))
+    return weights(task), {calls.count(served) for served in set(calls) - {0, len(task.served)}}
+
+
+def beside_an_accelerator():
+    from accelerate import Accelerator, PartialState
+
+    from evenbatch.tasks import lm
+
+    task, types = Toy(samples=3), []
+    evaluate(task, 20), lm.generate(*lm.load("tiny"), "a", max_tokens=1), fit(task, Settings(budget=999))
+    untouched, accelerator = dict(PartialState._shared_state), Accelerator(cpu=True, mixed_precision="bf16")
+    task.model.register_forward_hook(lambda _module, _inputs, output: types.append(output.dtype))
+    task.predict = lambda batch: (task.loss(batch), batch["indices"].tolist())[1]
+    evaluate(task, 999), fit(task, Settings(budget=999, precision="bf16"))
+    return [untouched, *types, accelerator.mixed_precision]
 
 
 def _on_call(owner, name, count, action):

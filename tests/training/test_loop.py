@@ -8,7 +8,7 @@ import evenbatch as eb
 from evenbatch.training import Settings, fit
 
 from support import training_jobs
-from support.launch import on_ranks
+from support.launch import finish, on_ranks, start
 from support.training_jobs import Toy, weights
 
 
@@ -38,6 +38,17 @@ def test_the_same_steps_give_the_same_training_on_any_ranks(tmp_path, task):
             assert torch.allclose(found, expected, atol=1e-5)
         for line, other in zip(lines_of(tmp_path / "1"), lines_of(settings["out"]), strict=True):
             assert line | {"seconds": 0} == pytest.approx(other | {"seconds": 0}, rel=1e-4)
+
+
+def test_parameters_that_some_batches_skip_train_as_on_one_process_with_two_all_reduces_a_step():
+    expected, _ = training_jobs.branching(4)
+    for found, all_reduces in on_ranks(2, training_jobs.branching, 2):
+        assert torch.allclose(found, expected, atol=1e-6)
+        assert all_reduces == {2}
+
+
+def test_the_callers_accelerator_and_ours_do_not_clash():
+    assert finish(start(training_jobs.beside_an_accelerator)) == [[{}, torch.float32, torch.bfloat16, "bf16"]]
 
 
 def test_a_filler_weighs_nothing():
@@ -108,6 +119,10 @@ def test_a_bad_sample_on_one_rank_stops_all_with_its_message():
         {"warmup": 100},
         {"clip": 0},
         {"device": "gpu"},
+        {"precision": "fp16"},
+        {"track": "paper"},
+        {"track": "tensorboard"},
+        {"keep_best": True},
         {"device": "cuda:99"},
     ],
 )

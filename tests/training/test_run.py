@@ -1,4 +1,7 @@
+import hashlib
 import json
+import os
+import pickle
 import shutil
 import signal
 from pathlib import Path
@@ -8,7 +11,9 @@ import pytest
 import torch
 from filelock import FileLock
 from safetensors.torch import load_file
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
+import evenbatch as eb
 from evenbatch.training import Settings, fit
 
 from support import training_jobs
@@ -28,11 +33,12 @@ def history(folder):
 
 
 def saved_step(folder):
-    return torch.load(folder / "checkpoint.pt", weights_only=True)["result"]["steps"]
+    return max(int(path.name.removeprefix("step-")) for path in (folder / "checkpoints").iterdir())
 
 
 def contents(folder):
-    return {path.name: path.read_bytes() for path in folder.iterdir() if path.name != ".lock"}
+    files = (path for path in folder.rglob("*") if path.is_file() and path.name != ".lock")
+    return {path.relative_to(folder).as_posix(): path.read_bytes() for path in files}
 
 
 @pytest.fixture(scope="module")
@@ -56,8 +62,8 @@ def assert_finishes_as(unbroken, folder):
             (training_jobs.killed_in_a_step, 21),
             (training_jobs.killed_in_a_step, 19),
         ],
-        [(training_jobs.killed_before_a_sync, at) for at in (1, 3, 4, 5)],
-        [(training_jobs.killed_before_a_rename, at) for at in (1, 2, 4, 8)],
+        [(training_jobs.killed_before_a_sync, at) for at in (1, 4, 6, 7)],
+        [(training_jobs.killed_before_a_rename, at) for at in (1, 4, 6, 11)],
         [(training_jobs.killed_half_way_through_a_save, 12)],
     ],
 )
@@ -160,27 +166,123 @@ class Trap:
         return Path.touch, (self.path,)
 
 
-@pytest.mark.parametrize("kind", ["cut", "code", "newer"])
-def test_a_bad_checkpoint_is_refused_and_runs_nothing(tmp_path, kind):
+def flip_a_bit(path, at=-10):
+    stored = bytearray(path.read_bytes())
+    stored[at] ^= 1
+    path.write_bytes(stored)
+
+
+def tensors_in(checkpoint):
+    return next(checkpoint.glob("*.safetensors"))
+
+
+def store_state(checkpoint, state):
+    """With a checksum that matches, so that it is loaded."""
+    torch.save(state, checkpoint / "state.pt")
+    checksums = json.loads((checkpoint / "checksums.json").read_text())
+    checksums["state.pt"] = hashlib.sha256((checkpoint / "state.pt").read_bytes()).hexdigest()
+    (checkpoint / "checksums.json").write_text(json.dumps(checksums))
+
+
+DAMAGE = {
+    "a bit in a tensor": lambda checkpoint: flip_a_bit(tensors_in(checkpoint)),
+    "a bit in the state": lambda checkpoint: flip_a_bit(checkpoint / "state.pt", 500),
+    "cut short": lambda checkpoint: os.truncate(tensors_in(checkpoint), 200),
+    "a file gone": lambda checkpoint: tensors_in(checkpoint).unlink(),
+    "no checksums": lambda checkpoint: (checkpoint / "checksums.json").write_text("[]"),
+    "code": lambda checkpoint: store_state(checkpoint, {"format": Trap(checkpoint.parents[1] / "ran")}),
+}
+
+
+@pytest.mark.parametrize("damage", DAMAGE)
+def test_a_damaged_checkpoint_gives_way_to_the_one_before(tmp_path, caplog, damage):
+    options = settings(tmp_path, steps=10)
+    _, expected, _ = training_jobs.train({}, options)
+    before, lines = contents(tmp_path), history(tmp_path)
+    assert {path.name for path in (tmp_path / "checkpoints").iterdir()} == {"step-8", "step-10"}
+    DAMAGE[damage](tmp_path / "checkpoints/step-10")
+    _, found, served = training_jobs.train({}, options)
+    assert "step-10 is damaged. Falling back on" in caplog.text and len(served) == 4
+    assert torch.equal(found, expected) and history(tmp_path) == lines
+    assert contents(tmp_path).keys() == before.keys()
+    assert contents(tmp_path)["model.safetensors"] == before["model.safetensors"]
+
+
+@pytest.mark.parametrize("damage", ["a bit in a tensor", "code", "newer"])
+def test_a_run_with_no_usable_checkpoint_is_refused_and_runs_nothing(tmp_path, damage):
     training_jobs.train({}, settings(tmp_path, steps=2))
-    path = tmp_path / "checkpoint.pt"
-    if kind == "cut":
-        path.write_bytes(path.read_bytes()[:2000])
-    else:
-        torch.save({"format": Trap(tmp_path / "ran") if kind == "code" else 2}, path)
+    DAMAGE.get(damage, lambda checkpoint: store_state(checkpoint, {"format": 3}))(tmp_path / "checkpoints/step-2")
     before = contents(tmp_path)
-    with pytest.raises(ValueError, match="Upgrade" if kind == "newer" else "damaged"):
+    with pytest.raises(ValueError, match="Upgrade" if damage == "newer" else "damaged"):
         training_jobs.train({}, settings(tmp_path))
     assert contents(tmp_path) == before
 
 
-def test_a_stored_run_of_format_1_resumes(tmp_path):
-    shutil.copytree(FIXTURES / "run-1", tmp_path / "run")
-    task = Toy(samples=0)
-    task.sizes = np.arange(1, 31)
-    task.rows = [torch.ones(size, 4) for size in task.sizes]
-    stored = torch.load(FIXTURES / "run-1/checkpoint.pt", weights_only=True)["model"]
+def test_a_pickle_among_the_tensors_is_never_read(tmp_path):
+    training_jobs.train({}, settings(tmp_path, steps=2))
+    (tmp_path / "checkpoints/step-2/.metadata").write_bytes(pickle.dumps(Trap(tmp_path / "ran")))
+    assert len(training_jobs.train({}, settings(tmp_path, steps=3))[2]) == 2
+    assert not (tmp_path / "ran").exists()
+
+
+@pytest.mark.parametrize("name", ["run-1", "run-2"])
+def test_a_stored_run_resumes(tmp_path, name):
+    shutil.copytree(FIXTURES / name, tmp_path / "run")
+    task, stored = training_jobs.stored_task(), load_file(FIXTURES / name / "model.safetensors")
     result = fit(task, Settings(budget=64, lr=0.0, out=tmp_path / "run"))
     assert (result.samples, len(history(tmp_path / "run"))) == (30, result.steps)
-    assert 0 < len(task.served) == result.steps - 3
+    assert 0 < len(task.served) < len(eb.BatchSampler(task.sizes, 64, layout="packed"))
+    assert len(task.served) == result.steps - len(history(FIXTURES / name))
     assert all(torch.equal(stored[name], weight) for name, weight in task.model.state_dict().items())
+    assert json.loads((tmp_path / "run/settings.json").read_text())["format"] == 2
+
+
+@pytest.mark.parametrize("kind", ["tensor", "code"])
+def test_a_bad_checkpoint_of_format_1_is_refused(tmp_path, kind):
+    path = shutil.copytree(FIXTURES / "run-1", tmp_path / "run") / "checkpoint.pt"
+    if kind == "tensor":
+        weight = torch.load(path, weights_only=True)["model"]["0.weight"]
+        flip_a_bit(path, path.read_bytes().index(weight.numpy().tobytes()) + 20)
+    else:
+        torch.save({"format": Trap(tmp_path / "run/ran")}, path)
+    before = contents(tmp_path)
+    with pytest.raises(ValueError, match="damaged"):
+        fit(training_jobs.stored_task(), Settings(budget=64, out=tmp_path / "run"))
+    assert contents(tmp_path) == before
+
+
+def test_keep_best_keeps_the_best_model_over_a_resume(tmp_path):
+    def train(steps, losses, samples=2):
+        task, held_out, seen = Toy(), Toy(samples), {}
+        held_out.model = task.model
+
+        def metric(_):
+            seen[losses[0]] = task.model[0].weight.detach().clone()
+            return {"loss": losses.pop(0)}
+
+        held_out.metric = metric
+        options = Settings(budget=64, steps=steps, evaluate_every=2, keep_best=True, out=tmp_path)
+        return fit(task, options, validation=held_out), seen
+
+    def kept():
+        return load_file(tmp_path / "model.safetensors")["0.weight"]
+
+    result, seen = train(8, [None, 3.0, 2.0, 2.5])
+    assert (result.best["step"], result.validation) == (6, {"loss": 2.5}) and torch.equal(kept(), seen[2.0])
+    assert train(10, [2.1])[0].best["step"] == 6 and torch.equal(kept(), seen[2.0])
+    result, seen = train(12, [1.0])
+    (tmp_path / "model.safetensors").unlink()
+    assert train(12, [])[0] == result and torch.equal(kept(), seen[1.0])
+    with pytest.raises(ValueError, match="other validation"):
+        train(14, [0.1], samples=3)
+
+
+def test_tensorboard_gets_the_metrics(tmp_path):
+    task, held_out = Toy(), Toy(samples=2)
+    held_out.model, held_out.metric = task.model, lambda _: {"all": {"f1": 7.0}}
+    fit(task, Settings(budget=64, steps=3, track="tensorboard", out=tmp_path), validation=held_out)
+    events = EventAccumulator(str(tmp_path / "trackers" / tmp_path.name)).Reload()
+    assert [event.value for event in events.Scalars("loss")] == pytest.approx(
+        [one["loss"] for one in history(tmp_path)]
+    )
+    assert [(event.step, event.value) for event in events.Scalars("validation/all/f1")] == [(3, 7.0)]

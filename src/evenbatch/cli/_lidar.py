@@ -107,6 +107,11 @@ def train(
         Path | None, typer.Option(metavar="PATH", help="Held-out data: a KITTI folder, or a list of FOLDER's frames.")
     ] = None,
     evaluate_every: options.EvaluateEveryOption = None,
+    keep_best: options.KeepBestOption = False,
+    track: options.TrackOption = None,
+    shard: options.ShardOption = False,
+    precision: options.PrecisionOption = options.Precision.auto,
+    compile: options.CompileOption = False,
     camera_view: Annotated[bool, typer.Option(_VIEW, help="Cut the scans to the view that KITTI labels.")] = True,
     augment: Annotated[bool, typer.Option(help="Flip, turn and scale the scans.")] = True,
     without: Annotated[

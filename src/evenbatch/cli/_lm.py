@@ -2,12 +2,12 @@
 
 from dataclasses import asdict
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
 from evenbatch.cli import _options as options
-from evenbatch.cli._common import quieten, report, settings_of
+from evenbatch.cli._common import printable, quieten, report, settings_of
 from evenbatch.cli._show import progress
 from evenbatch.tasks._internal import defaults
 
@@ -25,7 +25,7 @@ _Budget = Annotated[
 ]
 _Context = Annotated[
     int | None,
-    typer.Option(metavar="N", help="Longer documents are split. By default the model's limit, up to 2048."),
+    typer.Option(metavar="N", help="Longer texts are split, and chats lose turns. By default up to 2048."),
 ]
 
 
@@ -33,7 +33,7 @@ _Context = Annotated[
 def prepare(
     files: Annotated[
         list[Path],
-        typer.Argument(metavar="FILE...", help="Text, or JSON Lines with text, prompt and completion, or messages."),
+        typer.Argument(metavar="FILE...", help="Text, or records as JSON Lines, Parquet or CSV."),
     ],
     tokenizer: Annotated[str, typer.Option(metavar="NAME", help="A hub name, a folder or bytes.")],
     out: Annotated[Path, typer.Option(metavar="TOKENS", help="The token file to write.")],
@@ -42,6 +42,9 @@ def prepare(
         str | None,
         typer.Option(metavar="S", help=r"Ends a document in a text file, such as '\n\n'. By default a file is one."),
     ] = None,
+    chat: Annotated[
+        bool, typer.Option("--chat", help="Put instructions and prompts through the tokenizer's chat template.")
+    ] = False,
     as_json: options.JsonOption = False,
 ) -> None:
     """Tokenize documents into a token file."""
@@ -50,8 +53,29 @@ def prepare(
     quieten()
     separator = separator and separator.replace(r"\n", "\n")
     with progress("Tokenizing."):
-        prepared = lm.prepare(files, tokenizer, out, column=column, separator=separator)
+        prepared = lm.prepare(files, tokenizer, out, column=column, separator=separator, chat=chat)
     report(asdict(prepared), as_json)
+
+
+@app.command()
+def show(
+    tokens: _Tokens,
+    documents: Annotated[int, typer.Option(metavar="N", min=1, help="How many to show, from the first.")] = 3,
+    max_tokens: Annotated[int, typer.Option(metavar="N", min=1, help="The most to show of each.")] = 2048,
+    tokenizer: Annotated[str | None, typer.Option(metavar="NAME", help="By default the one that made them.")] = None,
+    as_json: options.JsonOption = False,
+) -> None:
+    """Print a few documents, with what will be learnt between ⟦ and ⟧."""
+    from evenbatch.tasks.lm._internal import documents_of
+
+    quieten()
+    found, pages = documents_of(tokens, tokenizer, documents, max_tokens), []
+    for number, document in enumerate(found, 1):
+        text = "".join(f"⟦{part['text']}⟧" if part["target"] else part["text"] for part in document["parts"])
+        cut = f", of which {document['shown']:,} are shown" * (document["shown"] < document["tokens"])
+        lines = map(printable, text.expandtabs().rstrip("\n").split("\n"))
+        pages.append("\n".join([f"--- Document {number}: {document['tokens']:,} tokens{cut}", *lines]))
+    report({"documents": found}, as_json, "\n\n".join(pages))
 
 
 @app.command()
@@ -70,15 +94,27 @@ def train(
     save_every: options.SaveEveryOption = 500,
     validation: options.ValidationOption = None,
     evaluate_every: options.EvaluateEveryOption = None,
+    keep_best: options.KeepBestOption = False,
+    track: options.TrackOption = None,
+    shard: options.ShardOption = False,
+    precision: options.PrecisionOption = options.Precision.auto,
+    compile: options.CompileOption = False,
+    lora: Annotated[
+        int | None, typer.Option(metavar="RANK", min=1, help="Train a LoRA adapter of this rank, and not the model.")
+    ] = None,
+    recompute: Annotated[
+        bool, typer.Option("--recompute", help="Save memory by computing activations again in the backward pass.")
+    ] = False,
     tokenizer: _Tokenizer = None,
     seed: options.SeedOption = 0,
     device: options.DeviceOption = "auto",
     as_json: options.JsonOption = False,
 ) -> None:
-    """Train on whole documents, packed with no padding. --lr is 0.002 for tiny, and otherwise 0.00005."""
+    """Train on whole documents, packed with no padding. --lr is 0.00005, 0.0002 for LoRA and 0.002 for tiny."""
     from evenbatch.tasks import lm  # isort: skip - first, so that a missing package names this extra
     from evenbatch import training
     from evenbatch.tasks.lm._internal import usual_context
+    from evenbatch.training._internal import device_named, is_bf16, stored_identity
 
     quieten()
     if budget and context and context > budget:
@@ -86,13 +122,16 @@ def train(
     settings = settings_of(
         command.params,
         budget=budget or max(defaults.TOKENS, context or 0),
-        lr=(2e-3 if model == "tiny" else 5e-5) if lr is None else lr,
+        lr=(2e-3 if model == "tiny" else 2e-4 if lora else 5e-5) if lr is None else lr,
     )
-    loaded = lm.load(model, tokenizer=tokenizer, tokens=tokens, seed=seed)
+    dtype = "auto" if shard else "bfloat16" if lora and is_bf16(device_named(device), precision) else "float32"
+    loaded = lm.load(model, tokenizer=tokenizer, tokens=tokens, seed=seed, lora=lora, dtype=dtype)
     context = min(usual_context(loaded[0]), budget or defaults.TOKENS) if context is None else context
-    task = lm.LanguageTask(tokens, *loaded, context=context)
+    begun = stored_identity(out)  # a run that split its long chats must go on with the same samples
+    whole_turns = begun is None or begun.get("whole_turns", False)
+    task = lm.LanguageTask(tokens, *loaded, context=context, recompute=recompute, whole_turns=whole_turns)
     held_out = None if validation is None else lm.LanguageTask(validation, *loaded, context=context)
-    report(asdict(training.fit(task, settings, validation=held_out)), as_json)
+    report(asdict(training.fit(task, settings, validation=held_out)) | _long_chats(task), as_json)
 
 
 @app.command()
@@ -112,7 +151,11 @@ def evaluate(
 
     quieten()
     task = lm.LanguageTask(tokens, *lm.load(model, tokenizer=tokenizer, tokens=tokens, seed=seed), context=context)
-    report(training.evaluate(task, budget or defaults.TOKENS, device=device), as_json)
+    report(training.evaluate(task, budget or defaults.TOKENS, device=device) | _long_chats(task), as_json)
+
+
+def _long_chats(task: Any) -> dict[str, int]:
+    return {"shortened": task.shortened, "left_out": task.left_out}
 
 
 @app.command()

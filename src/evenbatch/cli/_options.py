@@ -18,6 +18,12 @@ class Oversize(StrEnum):
     alone = "alone"
 
 
+class Precision(StrEnum):
+    auto = "auto"
+    fp32 = "fp32"
+    bf16 = "bf16"
+
+
 BudgetOption = Annotated[
     float | None,
     typer.Option(
@@ -50,3 +56,12 @@ ValidationOption = Annotated[Path | None, typer.Option(metavar="FILE", help="Hel
 EvaluateEveryOption = Annotated[
     int | None, typer.Option(metavar="N", help="Steps between evaluations. By default there is one, at the end.")
 ]
+KeepBestOption = Annotated[
+    bool, typer.Option("--keep-best", help="Keep the model with the best score on --validation, and not the last.")
+]
+TrackOption = Annotated[
+    list[str] | None, typer.Option(metavar="NAME", help="Also send the metrics to a tracker, such as tensorboard.")
+]
+ShardOption = Annotated[bool, typer.Option("--shard", help="Under torchrun, give each process a part of the model.")]
+PrecisionOption = Annotated[Precision, typer.Option(case_sensitive=False, help="auto is bf16 on a GPU that has it.")]
+CompileOption = Annotated[bool, typer.Option("--compile", help="Run the model through torch.compile.")]

@@ -6,7 +6,9 @@ from pathlib import Path
 
 import torch
 
-from evenbatch.training._internal import SETTINGS
+from evenbatch.training._internal import MARKS, SETTINGS
+
+ADAPTER = MARKS[1]
 
 
 @contextmanager
@@ -18,5 +20,5 @@ def seeded(seed: int) -> Iterator[None]:
 
 
 def check_finished(folder: Path) -> None:
-    if (folder / SETTINGS).exists() and not (folder / "config.json").exists():
+    if (folder / SETTINGS).exists() and not any((folder / mark).exists() for mark in MARKS):
         raise ValueError(f"{folder} is a run that has not finished. Run its train command again to finish it.")

@@ -1,30 +1,54 @@
-"""Choose the device, and join the processes that `torchrun` started."""
+"""Choose the device and the precision, and join the processes that `torchrun` started."""
 
 import os
 import re
+from contextlib import AbstractContextManager, nullcontext
 
 import torch
-from accelerate import Accelerator, DistributedDataParallelKwargs, DistributedType
+import torch.distributed as dist
+
+from evenbatch._support.checks import one_of
+
+PRECISIONS = ("auto", "fp32", "bf16")
 
 
-def accelerator_on(device: str) -> Accelerator:
-    """On CPUs that is Gloo and float32. On CUDA it is NCCL, and bf16 autocast where the GPU has it."""
-    device = str(device).lower()
-    if not (named := re.fullmatch(r"auto|cpu|cuda(?::(\d+))?", device)):
-        raise ValueError(f"device is {device!r}. Pass auto, cpu, cuda or cuda:N.")
-    cuda = device.startswith("cuda") or (device == "auto" and torch.cuda.is_available())
-    if cuda and int(named[1] or 0) >= torch.cuda.device_count():
-        raise ValueError(f"device is {device}, but PyTorch sees {torch.cuda.device_count()} GPUs. Pass cpu or auto.")
+def device_named(name: str) -> torch.device:
+    """Under `torchrun`, "cuda" is this process's own GPU."""
+    name = str(name).lower()
+    if not (named := re.fullmatch(r"auto|cpu|cuda(?::(\d+))?", name)):
+        raise ValueError(f"device is {name!r}. Pass auto, cpu, cuda or cuda:N.")
+    if name == "cpu" or (name == "auto" and not torch.cuda.is_available()):
+        return torch.device("cpu")
+    if int(named[1] or 0) >= (count := torch.cuda.device_count()):
+        raise ValueError(f"device is {name}, but PyTorch sees {count} GPUs. Pass cpu or auto.")
+    if not _is_launched():
+        return torch.device("cuda", int(named[1] or torch.cuda.current_device()))
     if named[1]:
-        if int(os.environ.get("WORLD_SIZE", 1)) > 1:
-            raise ValueError(f"device is {device}, which all the processes would share. Pass cuda.")
-        torch.cuda.set_device(int(named[1]))
-    accelerator = Accelerator(
-        cpu=not cuda,
-        mixed_precision="bf16" if cuda and torch.cuda.is_bf16_supported(including_emulation=False) else "no",
-        # Layer drop, and heads that a task does not use, leave parameters without a gradient.
-        kwargs_handlers=[DistributedDataParallelKwargs(find_unused_parameters=True, gradient_as_bucket_view=True)],
-    )
-    if accelerator.distributed_type not in (DistributedType.NO, DistributedType.MULTI_CPU, DistributedType.MULTI_GPU):
-        raise ValueError(f"Accelerate is set up for {accelerator.distributed_type.value}. Launch with plain torchrun.")
-    return accelerator
+        raise ValueError(f"device is {name}, which all the processes would share. Pass cuda.")
+    return torch.device("cuda", int(os.environ.get("LOCAL_RANK", torch.cuda.current_device())) % count)
+
+
+def joined_on(name: str) -> torch.device:
+    """The device, after joining the other processes, if there are any: by Gloo on CPUs, and by NCCL on CUDA."""
+    device = device_named(name)
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
+    if _is_launched() and not dist.is_initialized():
+        dist.init_process_group("nccl" if device.type == "cuda" else "gloo")
+    return device
+
+
+def is_bf16(device: torch.device, precision: str) -> bool:
+    able = device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
+    if one_of("precision", precision, PRECISIONS) == "bf16" and device.type == "cuda" and not able:
+        raise ValueError("precision is 'bf16', which this GPU lacks. Pass 'fp32'.")
+    return precision == "bf16" or (precision == "auto" and able)
+
+
+def autocast(device: torch.device, precision: str = "auto") -> AbstractContextManager[object]:
+    """With "auto", that is bf16 on a GPU that has it, and otherwise float32."""
+    return torch.autocast(device.type, torch.bfloat16) if is_bf16(device, precision) else nullcontext()
+
+
+def _is_launched() -> bool:
+    return int(os.environ.get("WORLD_SIZE") or 1) > 1

@@ -11,21 +11,24 @@ from evenbatch.distributed._internal import gathered, together
 from evenbatch.sampler import BatchSampler
 from evenbatch.training._batches import loaded
 from evenbatch.training._cost import cost_of
-from evenbatch.training._devices import accelerator_on
+from evenbatch.training._devices import autocast, joined_on
 from evenbatch.training._progress import progress
+from evenbatch.training._sharding import call_sharded, is_sharded, reshard
 from evenbatch.training._task import Task
 
 
-def evaluate(task: Task, budget: Budget, *, max_samples: int | None = None, device: str = "auto") -> dict[str, Any]:
+def evaluate(
+    task: Task, budget: Budget, *, max_samples: int | None = None, device: str = "auto", precision: str = "auto"
+) -> dict[str, Any]:
     """Return the task's metric, with each sample counted once. Every rank must call it, and all get the result.
 
     A sample over the budget gets a batch of its own.
     """
-    return task.metric(predictions(task, budget, max_samples, device))
+    return task.metric(predictions(task, budget, max_samples, device, precision))
 
 
-def predictions(task: Task, budget: Budget, max_samples: int | None, device: str) -> list[Any]:
-    accelerator = accelerator_on(device)
+def predictions(task: Task, budget: Budget, max_samples: int | None, device: str, precision: str = "auto") -> list[Any]:
+    place, sharded = joined_on(device), is_sharded(task.model)
     sampler = BatchSampler(
         task.sizes,
         budget,
@@ -39,13 +42,18 @@ def predictions(task: Task, budget: Budget, max_samples: int | None, device: str
 
     def own_share() -> dict[int, Any]:
         found: dict[int, Any] = {}
-        with torch.no_grad(), accelerator.autocast(), progress("Evaluating", 0, len(sampler)) as advance:
+        with torch.no_grad(), autocast(place, precision), progress("Evaluating", 0, len(sampler)) as advance:
             for indices, batch in loaded(task, sampler, None):  # a filler repeats a sample, under the same key
-                results = task.predict(send_to_device(batch.result(), accelerator.device))
+                if sharded:  # the ranks meet in every batch, so all must know that one could not be loaded
+                    results = call_sharded(task.model, task.predict, send_to_device(together(batch.result), place))
+                else:
+                    results = task.predict(send_to_device(batch.result(), place))
                 found.update(zip(indices, results, strict=True))
                 advance("")
         return found
 
-    with evaluating(task.model.to(accelerator.device)):
-        found = {index: result for share in gathered(together(own_share)) for index, result in share.items()}
+    with evaluating(task.model if sharded else task.model.to(place)):
+        shares = gathered(own_share() if sharded else together(own_share))
+    reshard(task.model)
+    found = {index: result for share in shares for index, result in share.items()}
     return [found[index] for index in range(len(task.sizes))]

@@ -1,8 +1,8 @@
 """What other layers need of this package, and users do not."""
 
 from evenbatch.training._cost import default_cost, is_causal, known_cost
-from evenbatch.training._devices import accelerator_on
+from evenbatch.training._devices import autocast, device_named, is_bf16
 from evenbatch.training._evaluate import predictions
 from evenbatch.training._progress import progress
-from evenbatch.training._run import SETTINGS
+from evenbatch.training._run import MARKS, SETTINGS, stored_identity
 from evenbatch.training._task import digest_of, mean_loss

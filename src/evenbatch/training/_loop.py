@@ -7,9 +7,8 @@ import math
 import time
 from collections.abc import Iterator
 from concurrent.futures import Future
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -17,19 +16,19 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
 from evenbatch._support.random import key_of
-from evenbatch.distributed._internal import gathered, summed, together
+from evenbatch.distributed._internal import gathered, together
 from evenbatch.planning._internal import options_among
 from evenbatch.sampler import BatchSampler, Step
 from evenbatch.sampler._internal import sizes_hash
 from evenbatch.training._batches import loaded
 from evenbatch.training._cost import cost_of
-from evenbatch.training._devices import accelerator_on
+from evenbatch.training._devices import joined_on
 from evenbatch.training._evaluate import evaluate
 from evenbatch.training._progress import progress
 from evenbatch.training._run import Run
 from evenbatch.training._settings import Settings
 from evenbatch.training._signals import deferred_signals
-from evenbatch.training._task import Task
+from evenbatch.training._task import Task, digest_of
 from evenbatch.training._update import Learner
 
 _log = logging.getLogger("evenbatch")
@@ -45,6 +44,7 @@ class Result:
     seconds: float = 0.0
     loss: float | None = None  # of the last step
     validation: dict[str, Any] | None = None
+    best: dict[str, Any] | None = None  # with `keep_best`, the kept model's `step`, `merit` and `validation`
 
 
 def fit(
@@ -60,7 +60,7 @@ def fit(
     On SIGTERM or Ctrl-C it finishes the step, saves, and raises `SystemExit`. It seeds the global random generators.
 
     Args:
-        task: What to train on.
+        task: What to train on. Its model may have been through `fully_shard`.
         settings: How to train.
         validation: A task with the same model and other samples, to evaluate.
         optimizer: Replaces AdamW, with its `lr`, `warmup` and `weight_decay`.
@@ -70,63 +70,82 @@ def fit(
         raise ValueError("The task has no samples. Give it some to train on.")
     if validation is not None and validation.model is not task.model:
         raise ValueError("validation has a model of its own. Build it with the model that is trained.")
-    accelerator = accelerator_on(settings.device)
+    if settings.keep_best and validation is None:
+        raise ValueError("keep_best is set, and there is nothing to score the model on. Pass validation data.")
+    if schedule is not None and optimizer is None:
+        raise ValueError("schedule was given without its optimizer. Pass both.")
+    device = joined_on(settings.device)
     own = {"layout": settings.layout or task.layout, "cost": settings.cost or cost_of(task)}
     sampler = BatchSampler(task.sizes, **options_among(vars(settings) | own), empty="filler")
     if not len(sampler):
         raise ValueError("Every sample is over the budget, and was dropped. Raise the budget.")
-    learner = Learner(task, settings, accelerator, optimizer, schedule)
-    identity = {**task.identity(), **_shapes(task, sampler), **learner.identity()}
+    judge = validation if settings.keep_best else None
+    identity = _identity(task, judge, sampler, optimizer, schedule)
 
-    with Run(None if settings.out is None else Path(settings.out)) as run, deferred_signals() as signals:
-        result = _resume(run, identity, settings, sampler, learner)
-        total, stop = _last_step(sampler, settings, result.steps), 0
+    with (
+        Run(settings) as run,
+        Learner(task, settings, device, optimizer, schedule) as learner,
+        deferred_signals() as signals,
+    ):
+        if saved := run.open(identity):
+            learner.restore(saved)
+            sampler.load_state_dict(saved.state["sampler"])
+            _log.info("Resuming %s after step %d.", settings.out, saved.state["result"]["steps"])
+        described = {"identity": identity, "settings": {**asdict(settings), "ranks": sampler.ranks}}
+        run.begin(described, saved, on_cpu=device.type == "cpu")
+        result = Result(**saved.state["result"]) if saved else Result()
+        result = result if settings.keep_best else replace(result, best=None)
+        if _is_best(result):  # the run may have been killed between its checkpoint and its model
+            _export(run, learner, task)
+
+        total = _last_step(sampler, settings, result.steps)
         with progress("Training", result.steps, total) as advance:
             clock = time.perf_counter()
             for step, done in _steps(task, sampler, settings, result.steps, total):
-                number = result.steps + 1
-                batches = together(partial(_tensors, step))
-                line = {"step": number, "epoch": sampler.epoch, **learner.update(batches, step.real, number, done)}
-                samples, size, stopping = summed([*_served(task, step), len(signals)])
-                line |= {"samples": int(samples), "size": size, "seconds": time.perf_counter() - clock}
-                if due := number == total or number % (settings.evaluate_every or total) == 0:
+                number, batches = result.steps + 1, together(partial(_tensors, step, run))
+                tallies = partial(_tallies, task, step, signals)
+                facts, (samples, size, stopping) = learner.update(batches, step.real, number, done, tallies)
+                line = {"step": number, "epoch": sampler.epoch, **facts, "samples": int(samples), "size": size}
+                line["seconds"] = time.perf_counter() - clock
+                if number == total or number % (settings.evaluate_every or total) == 0:
                     learner.share_buffers()
-                if due and validation is not None:
-                    limits = {"max_samples": settings.max_samples, "device": settings.device}
-                    line["validation"] = evaluate(validation, settings.budget, **limits)  # type: ignore[arg-type]
-                    _log.info("Step %d, validation: %s", number, json.dumps(line["validation"]))
+                    line |= _validated(validation, settings, number)
                 run.log(line)
-                result = _advanced(result, line)
+                result = _advanced(result, line, judge)
                 advance(_status(line, task.unit))
-                if stopping or number == total or number % settings.save_every == 0:
-                    run.save({**learner.state_dict(number), "sampler": sampler.state_dict(), "result": asdict(result)})
+                if stopping or number == total or number % settings.save_every == 0 or _is_best(result):
+                    position = {"sampler": sampler.state_dict(), "result": asdict(result)}
+                    run.save(number, learner.state_dict(number) | position)
+                if _is_best(result):
+                    _export(run, learner, task)
                 if stopping and number < total:
-                    stop = max(gathered(max(signals, default=0)))
                     break
                 clock = time.perf_counter()
-        if stop:
+        if result.steps < total:
             _log.warning("Stopped after step %d.%s", result.steps, " Run it again to resume." * bool(settings.out))
-            raise SystemExit(128 + stop)
-        run.export(task.export)
+            raise SystemExit(128 + max(gathered(max(signals, default=0))))
+        if result.best is None:
+            _export(run, learner, task)
     return result
 
 
-def _shapes(task: Task, sampler: BatchSampler) -> dict[str, str]:
+def _identity(
+    task: Task, judge: Task | None, sampler: BatchSampler, optimizer: Optimizer | None, schedule: LRScheduler | None
+) -> dict[str, Any]:
     shapes = sorted((name, tuple(tensor.shape), tensor.requires_grad) for name, tensor in task.model.named_parameters())
     return {
+        **task.identity(),
         "sizes": sizes_hash(sampler)[:16],
         "parameters": hashlib.sha256(repr(shapes).encode()).hexdigest()[:16],
+        "optimizer": None if optimizer is None else type(optimizer).__name__,
+        "schedule": None if schedule is None else type(schedule).__name__,
+        # Scores on other data cannot be compared with the best so far.
+        **(
+            {}
+            if judge is None
+            else {"validation": digest_of([dict(judge.identity()), np.asarray(judge.sizes).tolist()])}
+        ),
     }
-
-
-def _resume(run: Run, identity: dict[str, Any], settings: Settings, sampler: BatchSampler, learner: Learner) -> Result:
-    saved = run.open(identity)
-    if saved is not None:
-        learner.load_state_dict(saved)
-        sampler.load_state_dict(saved["sampler"])
-        _log.info("Resuming %s after step %d.", settings.out, saved["result"]["steps"])
-    run.begin(identity, {**asdict(settings), "ranks": sampler.ranks}, saved)
-    return Result() if saved is None else Result(**saved["result"])
 
 
 def _last_step(sampler: BatchSampler, settings: Settings, taken: int) -> int:
@@ -157,19 +176,44 @@ def _steps(
         sampler.set_epoch(sampler.epoch + 1)
 
 
-def _tensors(step: Step[_Loading]) -> list[Any]:
+def _tensors(step: Step[_Loading], run: Run) -> list[Any]:
+    run.check()
     return [loading.result() for _, loading in step.batches]
 
 
-def _served(task: Task, step: Step[_Loading]) -> tuple[int, float]:
-    """This rank's count of samples, and the sum of their sizes in the first dimension."""
+def _tallies(task: Task, step: Step[_Loading], signals: list[int]) -> tuple[int, float, int]:
+    """This rank's count of samples, the sum of their sizes in the first dimension, and its count of signals."""
     samples = [index for (indices, _), real in zip(step.batches, step.real, strict=True) if real for index in indices]
-    return len(samples), sum(float(np.ravel(task.sizes[index])[0]) for index in samples)
+    return len(samples), sum(float(np.ravel(task.sizes[index])[0]) for index in samples), len(signals)
 
 
-def _advanced(result: Result, line: dict[str, Any]) -> Result:
+def _validated(validation: Task | None, settings: Settings, step: int) -> dict[str, Any]:
+    if validation is None:
+        return {}
+    how = {name: getattr(settings, name) for name in ("max_samples", "device", "precision")}
+    metric = evaluate(validation, settings.budget, **how)
+    _log.info("Step %d, validation: %s", step, json.dumps(metric))
+    return {"validation": metric}
+
+
+def _advanced(result: Result, line: dict[str, Any], judge: Task | None) -> Result:
+    """`judge` says which validation score is the best."""
+    best, metric = result.best, line.get("validation")
+    merit = None if judge is None or metric is None else judge.merit(metric)
+    if merit is not None and merit > (best["merit"] if best else -math.inf):
+        best = {"step": line["step"], "merit": float(merit), "validation": metric}
     samples, seconds = result.samples + line["samples"], result.seconds + line["seconds"]
-    return Result(line["step"], samples, seconds, line["loss"], line.get("validation", result.validation))
+    return Result(line["step"], samples, seconds, line["loss"], result.validation if metric is None else metric, best)
+
+
+def _is_best(result: Result) -> bool:
+    return result.best is not None and result.best["step"] == result.steps
+
+
+def _export(run: Run, learner: Learner, task: Task) -> None:
+    if run.folder is not None:
+        with learner.whole(run.folder):
+            run.export(task.export)
 
 
 def _status(line: dict[str, Any], unit: str) -> str:

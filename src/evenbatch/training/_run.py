@@ -1,75 +1,117 @@
-"""A run's folder, which docs/formats.md specifies. Every rank reads it, and only the first writes.
+"""A run's folder, which docs/formats.md specifies.
 
-The checkpoint is one file, replaced by a rename, so a run that is killed at any moment holds a whole one. It records
-how long `metrics.jsonl` was, and a resume cuts off what came later.
+A checkpoint gets its name by a rename, so a run that is killed at any moment holds a whole one. The one before it is
+kept too. Each records how long `metrics.jsonl` was, and a resume cuts off what came later.
 """
 
 import json
+import logging
 import os
-import pickle
 import shutil
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
-import torch
 from filelock import FileLock, Timeout
 from safetensors import SafetensorError
 
-from evenbatch._support.files import DRAFT, unwritable, whole_file, write_whole
+from evenbatch._support.files import DRAFT, unwritable, write_whole
 from evenbatch.distributed._internal import gathered, rank_and_ranks, together
+from evenbatch.training._checkpoint import FORMAT, Checkpoint, check_format, verified, write_checkpoint
+from evenbatch.training._settings import Settings
+from evenbatch.training._trackers import Trackers
 
-FORMAT = 1
-SETTINGS, CHECKPOINT, METRICS, _LOCK = "settings.json", "checkpoint.pt", "metrics.jsonl", ".lock"
+SETTINGS, METRICS, _CHECKPOINTS, _LOCK = "settings.json", "metrics.jsonl", "checkpoints", ".lock"
+_CHECKPOINT_1 = "checkpoint.pt"  # the only one of a run of format 1
+MARKS = ("config.json", "adapter_config.json")  # of a finished model, so they are put in place last
+_log = logging.getLogger("evenbatch")
 
 
 class Run(ExitStack):
-    """With no `folder`, nothing is kept."""
+    """Every rank calls each method. With no `settings.out`, nothing is kept."""
 
-    def __init__(self, folder: Path | None) -> None:
+    def __init__(self, settings: Settings) -> None:
         super().__init__()
-        self.folder = folder
+        self.folder, self._first = None if settings.out is None else Path(settings.out), rank_and_ranks()[0] == 0
+        self._trackers = self.enter_context(Trackers(settings.track, self.folder))
+        self._latest: Path | None = None  # the newest checkpoint that is known to be whole
+        self._failure: ValueError | None = None
 
-    def open(self, identity: Mapping[str, Any]) -> dict[str, Any] | None:
-        """Claim the folder, and return its checkpoint if it has one. Nothing in it changes yet."""
+    def open(self, identity: Mapping[str, Any]) -> Checkpoint | None:
+        """Claim the folder, and return its newest checkpoint that is whole, if any. Nothing in it changes yet."""
         self._write(lambda folder: self._claim(folder, identity))
         if (folder := self.folder) is None:
             return None
-        saved = together(lambda: _checkpoint(folder / CHECKPOINT))
-        if len(set(gathered(saved and saved["result"]["steps"]))) > 1:
+        paths = together(lambda: _checkpoints(folder))
+        if len(set(gathered(tuple(path.name for path in paths)))) > 1:
             raise ValueError(f"The ranks see different checkpoints in {folder}. Put it where all machines share it.")
-        return saved
+        for path in paths:
+            if saved := verified(path):
+                if path != paths[0]:
+                    _log.warning("%s is damaged. Falling back on %s.", paths[0], path)
+                self._latest = path
+                return saved
+        if paths:
+            raise ValueError(
+                f"{paths[0]} is damaged, and no whole checkpoint is before it. Restore it, or name a new folder."
+            )
+        return None
 
-    def begin(self, identity: Mapping[str, Any], settings: Mapping[str, Any], saved: Mapping[str, Any] | None) -> None:
+    def begin(self, described: Mapping[str, Any], saved: Checkpoint | None, on_cpu: bool) -> None:
         def write(folder: Path) -> None:
             for draft in folder.glob(f".*{DRAFT}"):
-                shutil.rmtree(draft) if draft.is_dir() else draft.unlink()
-            described = {"format": FORMAT, "identity": identity, "settings": settings}
-            write_whole(folder / SETTINGS, json.dumps(described, indent=2, default=str).encode())
+                _remove(draft)
+            write_whole(folder / SETTINGS, json.dumps({"format": FORMAT, **described}, indent=2, default=str).encode())
             with (folder / METRICS).open("ab") as metrics:
-                metrics.truncate(min(metrics.tell(), saved["metrics_bytes"] if saved else 0))
+                metrics.truncate(min(metrics.tell(), saved.state["metrics_bytes"] if saved else 0))
 
         self._write(write)
+        together(lambda: self._trackers.start(on_cpu) if self._first else None)
 
     def log(self, line: Mapping[str, Any]) -> None:
-        def write(folder: Path) -> None:
-            with (folder / METRICS).open("a", encoding="utf-8") as metrics:
-                metrics.write(json.dumps(line) + "\n")
+        """The ranks do not meet here, so a failure waits for `check`."""
+        try:
+            with self._writing():
+                if self.folder is not None and self._first:
+                    with (self.folder / METRICS).open("a", encoding="utf-8") as metrics:
+                        metrics.write(json.dumps(line) + "\n")
+                self._trackers.log(line)
+        except ValueError as error:
+            self._failure = error
 
-        self._write(write)
+    def check(self) -> None:
+        """Call it inside `together`."""
+        if self._failure is not None:
+            raise self._failure
 
-    def save(self, state: Mapping[str, Any]) -> None:
-        def write(folder: Path) -> None:
+    def save(self, step: int, state: Mapping[str, Any]) -> None:
+        together(self.check)
+        if self.folder is None:
+            return
+        draft, path = self.folder / f".checkpoint{DRAFT}", self.folder / _CHECKPOINTS / f"step-{step}"
+
+        def prepare(folder: Path) -> None:
             _to_disk(folder / METRICS)
-            whole = {"format": FORMAT, "metrics_bytes": (folder / METRICS).stat().st_size, **state}
-            with whole_file(folder / CHECKPOINT) as out, _plain_errors():
-                torch.save(whole, out)
-                out.flush()
-                if unsafe := torch.serialization.get_unsafe_globals_in_checkpoint(out.name):
-                    raise ValueError(f"A checkpoint cannot hold {unsafe[0]}, as loading it would run code. Remove it.")
+            draft.mkdir()
 
-        self._write(write)
+        def publish(folder: Path) -> None:
+            path.parent.mkdir(exist_ok=True)
+            for other in _checkpoints(folder):  # any after the latest whole one is damaged
+                if other != self._latest:
+                    other.replace(unwanted := folder / f".unwanted{DRAFT}")
+                    _remove(unwanted)
+            draft.replace(path)
+
+        try:
+            self._write(prepare)
+            length = (self.folder / METRICS).stat().st_size if self._first else 0
+            write_checkpoint(draft, {"metrics_bytes": length, **state})
+            self._write(publish)
+        finally:
+            if self._first:
+                shutil.rmtree(draft, ignore_errors=True)
+        self._latest = path
 
     def export(self, export: Callable[[Path], None]) -> None:
         def write(folder: Path) -> None:
@@ -77,10 +119,10 @@ class Run(ExitStack):
             draft.mkdir()
             try:
                 export(draft)
-                for made in sorted(draft.iterdir(), key=lambda made: made.name == "config.json"):  # it marks a model
-                    if made.is_file():
-                        shutil.copymode(folder / SETTINGS, made)  # safetensors writes for the owner alone
-                        _to_disk(made)
+                for made in sorted(draft.iterdir(), key=lambda made: made.name in MARKS):
+                    for file in filter(Path.is_file, [made, *made.rglob("*")]):
+                        shutil.copymode(folder / SETTINGS, file)  # safetensors writes for the owner alone
+                        _to_disk(file)
                     shutil.rmtree(folder / made.name, ignore_errors=True)
                     made.replace(folder / made.name)
             finally:
@@ -90,13 +132,18 @@ class Run(ExitStack):
 
     def _write(self, write: Callable[[Path], None]) -> None:
         def on_first_rank() -> None:
-            if self.folder is not None and rank_and_ranks()[0] == 0:
-                try:
+            if self.folder is not None and self._first:
+                with self._writing():
                     write(self.folder)
-                except (OSError, SafetensorError) as error:
-                    raise unwritable(self.folder, error) from None
 
         together(on_first_rank)
+
+    @contextmanager
+    def _writing(self) -> Iterator[None]:
+        try:
+            yield
+        except (OSError, SafetensorError) as error:
+            raise unwritable(self.folder or Path(), error) from None
 
     def _claim(self, folder: Path, identity: Mapping[str, Any]) -> None:
         folder.mkdir(parents=True, exist_ok=True)
@@ -106,8 +153,7 @@ class Run(ExitStack):
             self.enter_context(FileLock(folder / _LOCK, timeout=3))
         except Timeout:
             raise ValueError(f"{folder} is in use by another training. Stop that one, or name a new folder.") from None
-        if (folder / SETTINGS).exists():
-            stored = _stored_identity(folder)
+        if (stored := stored_identity(folder)) is not None:
             for name, value in json.loads(json.dumps(identity)).items():
                 if stored.get(name, value) != value:
                     raise ValueError(
@@ -116,44 +162,28 @@ class Run(ExitStack):
                     )
 
 
-def _stored_identity(folder: Path) -> dict[str, Any]:
+def stored_identity(folder: Path) -> dict[str, Any] | None:
+    """None for a folder that is no run yet."""
+    if not (folder / SETTINGS).exists():
+        return None
     try:
         stored: dict[str, Any] = json.loads((folder / SETTINGS).read_bytes())
-        _check_format(folder, stored["format"])
+        check_format(folder, stored["format"])
         return dict(stored["identity"])
     except (json.JSONDecodeError, KeyError, TypeError):
         raise ValueError(f"{folder / SETTINGS} is not a run's. Name a new folder.") from None
 
 
-def _checkpoint(path: Path) -> dict[str, Any] | None:
-    if not path.exists():
-        return None
-    try:
-        saved: dict[str, Any] = torch.load(path, map_location="cpu", weights_only=True)
-        _check_format(path, saved["format"])
-    except (RuntimeError, pickle.UnpicklingError, EOFError, LookupError, TypeError, OSError):
-        raise ValueError(
-            f"{path} is damaged, or is not a checkpoint. Restore it, or delete it to start over."
-        ) from None
-    return saved
+def _checkpoints(folder: Path) -> list[Path]:
+    """The newest is first."""
+    steps = {int(path.name[5:]): path for path in folder.glob(f"{_CHECKPOINTS}/step-*") if path.name[5:].isdecimal()}
+    return [*(steps[step] for step in sorted(steps, reverse=True)), *folder.glob(_CHECKPOINT_1)]
 
 
-def _check_format(path: Path, number: object) -> None:
-    if number != FORMAT:
-        raise ValueError(f"{path} has format {number!r}, and this release reads {FORMAT}. Upgrade evenbatch.")
+def _remove(path: Path) -> None:
+    shutil.rmtree(path) if path.is_dir() else path.unlink()
 
 
 def _to_disk(path: Path) -> None:
     with path.open("ab") as written:
         os.fsync(written.fileno())
-
-
-@contextmanager
-def _plain_errors() -> Iterator[None]:
-    """When a write fails, `torch.save` fails again on closing, which hides the cause."""
-    try:
-        yield
-    except RuntimeError as error:
-        if isinstance(error.__context__, OSError):
-            raise error.__context__ from None
-        raise

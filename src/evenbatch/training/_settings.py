@@ -4,10 +4,11 @@ import os
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from evenbatch._support.checks import number, whole
+from evenbatch._support.checks import number, one_of, whole
 from evenbatch._support.types import Budget, Layout, Oversize
 from evenbatch.planning import Cost
 from evenbatch.planning._internal import Options
+from evenbatch.training._devices import PRECISIONS
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -27,6 +28,11 @@ class Settings:
         save_every: Steps between checkpoints. There is also one at the end, and on SIGTERM.
         evaluate_every: Steps between evaluations of the validation task. There is also one at the end.
         device: "auto", "cpu", "cuda" or, for one process, "cuda:N".
+        precision: "fp32", or "bf16" for autocast. "auto" is bf16 on a GPU that has it.
+        shard: Give each rank a part of the weights, gradients and optimiser state, with FSDP2. The model stays sharded.
+        compile: Run the model through `torch.compile`.
+        keep_best: The run's model is the one with the best validation score, and not the last.
+        track: Names of Accelerate's trackers that get the metrics too, such as "tensorboard".
         layout: By default the task's. A task that pads its batches must stay "padded" to keep within the budget.
         cost: By default the task's.
         shuffle, fair, jitter, multiple_of, oversize: As in `evenbatch.plan`.
@@ -46,6 +52,11 @@ class Settings:
     save_every: int = 500
     evaluate_every: int | None = None
     device: str = "auto"
+    precision: str = "auto"
+    shard: bool = False
+    compile: bool = False
+    keep_best: bool = False
+    track: Sequence[str] = ()
     layout: Layout | Sequence[Layout] | None = None
     cost: Cost | Sequence[Cost] | None = None
     shuffle: bool = Options.shuffle
@@ -57,6 +68,10 @@ class Settings:
     def __post_init__(self) -> None:
         if self.epochs is None and self.steps is None:
             object.__setattr__(self, "epochs", 1)
+        object.__setattr__(self, "track", (self.track,) if isinstance(self.track, str) else tuple(self.track or ()))
+        one_of("precision", self.precision, PRECISIONS)
+        if self.keep_best and self.out is None:
+            raise ValueError("keep_best is set, and there is no folder to keep the model in. Pass out.")
         whole("save_every", self.save_every, least=1)
         for name in ("epochs", "steps", "evaluate_every"):
             if getattr(self, name) is not None:

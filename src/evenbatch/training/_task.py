@@ -2,7 +2,7 @@
 
 import hashlib
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -46,6 +46,22 @@ class Task:
         """Score the results of all samples, which come in the samples' order."""
         raise NotImplementedError
 
+    def merit(self, metric: dict[str, Any]) -> float | None:
+        """One number for a metric, for `keep_best`. Higher is better. By default it is minus the `loss`."""
+        if "loss" not in metric:
+            raise ValueError(f"keep_best finds no loss among {list(metric)}. Give the validation task a merit(metric).")
+        return None if metric["loss"] is None else -metric["loss"]
+
+    def blocks(self) -> list[nn.Module]:
+        """The modules that `shard` gathers and `compile` compiles one at a time. A batch runs each once, in this order.
+
+        By default they are a transformers text model's layers, or else the items of the outermost lists of modules.
+        """
+        if not hasattr(self.model, "main_input_name"):
+            return list(_listed(self.model))
+        layers = [module for module in self.model.modules() if _is_layer(module)]
+        return layers if self.model.main_input_name == "input_ids" else []  # speech models drop layers at random
+
     def identity(self) -> Mapping[str, Any]:
         """What must be unchanged for a run to resume, as JSON values. The sizes and the model's shapes always must."""
         return {}
@@ -53,6 +69,18 @@ class Task:
     def export(self, folder: Path) -> None:
         """Write the finished model's files into an empty folder."""
         save_model(self.model, str(folder / "model.safetensors"))
+
+
+def _is_layer(module: nn.Module) -> bool:
+    return any(kind.__name__ == "GradientCheckpointingLayer" for kind in type(module).__mro__)
+
+
+def _listed(module: nn.Module) -> Iterator[nn.Module]:
+    for child in module.children():
+        if isinstance(child, nn.ModuleList | nn.ModuleDict) or not isinstance(module, nn.ModuleList | nn.Sequential):
+            yield from _listed(child)
+        elif any(True for _ in child.parameters()):
+            yield child
 
 
 def mean_loss(results: Sequence[tuple[float, int]]) -> dict[str, Any]:

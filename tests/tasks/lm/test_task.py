@@ -71,10 +71,81 @@ def test_the_loss_is_the_models_own_on_each_document_alone(tmp_path, family):
         assert (result["loss"], result["targets"]) == (pytest.approx(total / count, abs=1e-5), count)
 
 
-def test_pieces_that_are_all_prompt_train_without_harm(tmp_path):
-    task = lm.LanguageTask(tokens_of(tmp_path, [{"prompt": "q" * 30, "completion": "a"}]), *lm.load("tiny"), context=8)
-    assert fit(task, Settings(budget=8)).steps == 4
+@pytest.mark.parametrize("seed", range(3))
+def test_a_long_chat_keeps_the_whole_turns_that_fit(tmp_path, tiny, seed):
+    rng = np.random.default_rng(seed)
+    masks = [rng.random(length) < rng.choice([0.5, 0.9, 1]) for length in rng.integers(2, 20, 200)]
+    masks = [mask for mask in masks if mask.any()]
+    records = [{"input_ids": list(range(len(mask))), "completion_mask": mask.tolist()} for mask in masks]
+    expected, shortened, left_out, context = [], 0, 0, 3 + 3 * seed
+    for mask in masks:
+        inputs = list(range(len(mask) - 1))
+        ends = [at for at in inputs[1 : context + 1] if mask[at] and not mask[at + 1]]
+        if len(inputs) <= context or mask[1:].all():
+            expected += [inputs[at : at + context] for at in range(0, len(inputs), context)]
+        elif ends:
+            expected.append(inputs[: ends[-1]])
+            shortened += mask[ends[-1] + 1 :].any()
+        else:
+            left_out += 1
+    task = lm.LanguageTask(tokens_of(tmp_path, records), *tiny, context=context)
+    assert [inputs for inputs, _ in samples_of(task)] == expected
+    assert (task.shortened, task.left_out) == (shortened, left_out) and min(shortened, left_out) > 0
+
+
+def test_an_answer_is_split_from_its_prompt_only_on_request(tmp_path):
+    tokens = tokens_of(tmp_path, [{"prompt": "q" * 30, "completion": "a"}])
+    with pytest.raises(ValueError, match="Raise the context"):
+        lm.LanguageTask(tokens, *lm.load("tiny"), context=8)
+    task = lm.LanguageTask(tokens, *lm.load("tiny"), context=8, whole_turns=False)
+    assert fit(task, Settings(budget=8)).steps == 4  # three have no target
     assert evaluate(task, 8)["targets"] == 2
+
+
+def gradients_of(model, loss):
+    return torch.cat([one.flatten() for one in torch.autograd.grad(loss, list(model.parameters()))])
+
+
+@pytest.mark.parametrize(("layout", "recompute"), [("packed", False), ("packed", True), ("padded", False)])
+def test_a_mixture_of_experts_has_the_models_own_loss_on_each_document_alone(tmp_path, layout, recompute):
+    torch.manual_seed(0)
+    experts = {"num_local_experts": 4, "intermediate_size": 8, "router_aux_loss_coef": 0.5, "initializer_range": 0.3}
+    model = hf.MixtralForCausalLM(hf.MixtralConfig(**SMALL, **experts, num_key_value_heads=2))
+    texts, expected = ["abc", "a longer text", "hello"], 0
+    for text in texts:
+        ids = torch.tensor([[*text.encode(), 256]])
+        own = model(ids[:, :-1], labels=ids[:, :-1], shift_labels=ids[:, 1:], output_router_logits=True)
+        expected += own.loss * len(text)
+    task = lm.LanguageTask(tokens_of(tmp_path, [{"text": text} for text in texts]), model, recompute=recompute)
+    task.layout = layout
+    loss, _ = task.loss(task.batch([0, 1, 2], None))
+    assert loss.item() == pytest.approx(expected.item(), rel=1e-5)
+    assert torch.allclose(gradients_of(model, loss), gradients_of(model, expected), atol=1e-4)
+
+
+def test_the_logits_are_never_held_and_recomputing_holds_less_with_the_same_gradient(tmp_path):
+    tokens, held, gradients = tokens_of(tmp_path, [{"text": "a" * 300}, {"text": "b" * 300}]), {}, []
+    for recompute in (False, True):
+        torch.manual_seed(0)
+        model = hf.LlamaForCausalLM(hf.LlamaConfig(**SMALL | {"vocab_size": 5000}, intermediate_size=64))
+        task, sizes = lm.LanguageTask(tokens, model, recompute=recompute), held.setdefault(recompute, [])
+        with torch.autograd.graph.saved_tensors_hooks(
+            lambda one, sizes=sizes: (sizes.append(one.numel()), one)[1], lambda one: one
+        ):
+            loss, _ = task.loss(task.batch([0, 1], None))
+        gradients.append(gradients_of(model, loss))
+    assert max(held[False]) <= 5000 * 32 and sum(held[True]) < 0.6 * sum(held[False])
+    assert torch.allclose(*gradients)
+
+
+def test_compiled_blocks_give_the_same_training_and_are_not_compiled_for_each_batch(tmp_path):
+    tokens, graphs = tokens_of(tmp_path, [{"text": "ab" * length} for length in range(2, 60)]), []
+    plain, task = (lm.LanguageTask(tokens, *lm.load("tiny")) for _ in range(2))
+    with torch.compiler.set_stance(force_backend=lambda graph, _, **__: graphs.append(graph) or graph):
+        found = fit(task, Settings(budget=200, compile=True))
+    assert found.loss == pytest.approx(fit(plain, Settings(budget=200)).loss, abs=1e-5)
+    assert 0 < len(graphs) <= 8 < found.steps
+    assert "forward" not in vars(task.blocks()[0])
 
 
 @pytest.mark.parametrize(

@@ -29,12 +29,12 @@ from evenbatch.tasks.lidar.kitti._internal import Frame, Scans, check_result_fol
 from evenbatch.tasks.lidar.model._internal import scan_cost, selected
 from evenbatch.tasks.lidar.onnx._internal import Model
 from evenbatch.training import Task
-from evenbatch.training._internal import accelerator_on, predictions, progress
+from evenbatch.training._internal import device_named, predictions, progress
 
 
 def detect(scan: Scan | NDArray[Any] | str | os.PathLike[str], model: Model, *, device: str = "auto") -> Detections:
     """Find the boxes in a scan: a `Scan`, a file, or an array with a row for each point."""
-    place, points = accelerator_on(device).device, finite_points(scan, model.config)
+    place, points = device_named(device), finite_points(scan, model.config)
     found = sort(points, model.config, training=False)
     log_left_out(found.crowded_out, CROWDED_OUT)
     with evaluating(model.to(place)), torch.no_grad():
@@ -71,6 +71,10 @@ class DetectionTask(Task):
 
     def metric(self, results: list[Detections]) -> dict[str, Any]:
         return scored(self._labels, self._scans.objects_of(results), self.model.config.classes)
+
+    def merit(self, metric: dict[str, Any]) -> float:
+        """The mean over the classes of the moderate 3D score, by which KITTI ranks."""
+        return float(np.mean([views["3d"]["moderate"] for views in metric["ap40"].values()]))
 
 
 def write_results(

@@ -89,6 +89,9 @@ class PillarTask(Task):
     def metric(self, results: list[tuple[float, int]]) -> dict[str, Any]:
         return mean_loss(results)
 
+    def blocks(self) -> list[torch.nn.Module]:
+        return []  # the sparse convolutions read the layers' weights, and do not call the layers
+
     def identity(self) -> dict[str, Any]:
         # The boxes' sizes are as they were read, so they are the same on every machine. Their places are not.
         labels = ((boxes[:, 3:6].tolist(), classes.tolist()) for boxes, classes in self._labels)

@@ -7,7 +7,7 @@ import torch
 from evenbatch._support.checks import number, whole
 from evenbatch.tasks.lm._model import context_of
 from evenbatch.tasks.lm._tokenizer import chat_text, end_of, opening_of
-from evenbatch.training._internal import accelerator_on
+from evenbatch.training._internal import autocast, device_named
 
 
 def generate(
@@ -41,15 +41,16 @@ def generate(
     if max(ids) >= model.get_input_embeddings().num_embeddings:
         raise ValueError(f"The prompt has token {max(ids)}, which the model lacks. Pass the model's own tokenizer.")
 
-    accelerator = accelerator_on(device)
-    row = torch.tensor([ids], device=accelerator.device)
+    row = torch.tensor([ids], device=device_named(device))
     sampling = {"do_sample": True, "temperature": float(temperature)} if temperature else {"do_sample": False}
     stops = model.generation_config.eos_token_id
     stops = [stop for stop in [end, *(stops if isinstance(stops, list) else [stops])] if stop is not None]
-    with torch.random.fork_rng(devices=[row.device] * row.is_cuda), accelerator.autocast():
+    with torch.random.fork_rng(devices=[row.device] * row.is_cuda), autocast(row.device):
         torch.manual_seed(seed % 2**63)
         ends = {"max_new_tokens": min(max_tokens, room), "eos_token_id": stops or None, "pad_token_id": end}
-        extended = model.to(row.device).eval().generate(row, attention_mask=torch.ones_like(row), **ends, **sampling)
+        extended = (
+            model.to(row.device).eval().generate(input_ids=row, attention_mask=torch.ones_like(row), **ends, **sampling)
+        )
     # Decoded alone, the new tokens could lose the space that they start with.
     before, after = (tokenizer.decode(tokens, skip_special_tokens=True) for tokens in (ids, extended[0].tolist()))
     return str(after[len(before) :])

@@ -1,4 +1,5 @@
 """What other layers need of this package, and users do not."""
 
 from evenbatch.tasks.lm._race import race
+from evenbatch.tasks.lm._show import documents_of
 from evenbatch.tasks.lm._task import usual_context

@@ -6,9 +6,11 @@ from typing import Any
 import torch
 import transformers
 
+from evenbatch._support.checks import whole
 from evenbatch._support.types import Source
-from evenbatch.tasks._pretrained import load_model, load_tokenizer
+from evenbatch.tasks._pretrained import load_model, load_tokenizer, local_folder
 from evenbatch.tasks._weights import seeded
+from evenbatch.tasks.lm._adapter import base_named, with_new, with_stored
 from evenbatch.tasks.lm._formats import open_tokens
 from evenbatch.tasks.lm._tokenizer import BYTES, end_of, tokenizer_named
 
@@ -17,27 +19,46 @@ _LARGEST_TINY_ID = 1 << 21
 
 
 def load(
-    model: Source, *, tokenizer: Source | None = None, tokens: Source | None = None, seed: int = 0
+    model: Source,
+    *,
+    tokenizer: Source | None = None,
+    tokens: Source | None = None,
+    seed: int = 0,
+    lora: int | None = None,
+    dtype: torch.dtype | str = torch.float32,
 ) -> tuple[Any, Any]:
     """Return a causal model and its tokenizer, which is None if none can be found.
 
     Args:
-        model: A hub name, a folder, a finished run, or "tiny": a small Llama with no dropout and no download.
+        model: A hub name, a folder, a finished run, or "tiny": a small Llama with no dropout and no download. A folder
+            with an adapter gives PEFT's wrapper of its base model.
         tokenizer: A hub name, a folder or "bytes". By default the model's own, or else the one that made `tokens`.
         tokens: The token file that the model is for.
         seed: Initialises new weights.
+        lora: Freeze the model, and give it a LoRA adapter of this rank.
+        dtype: Of the loaded weights. "auto" leaves them as they are stored, mapped from their files. That is for
+            `Settings(shard=True)`, which widens them to float32 as it shards them.
     """
-    built = None if model == TINY else load_model(transformers.AutoModelForCausalLM, model, seed)[0]
-    found = tokenizer_named(tokenizer) if tokenizer else None if built is None else load_tokenizer(model)
+    if lora is not None:
+        whole("lora", lora, least=1)
+    base = None if model == TINY else base_named(model)
+    built = (
+        None if model == TINY else load_model(transformers.AutoModelForCausalLM, base or model, seed, dtype=dtype)[0]
+    )
+    home = base if base and not any(Path(local_folder(model) or "").glob("tokenizer*")) else model
+    found = tokenizer_named(tokenizer) if tokenizer else None if built is None else load_tokenizer(home)
     described = {"tokenizer": BYTES} if tokens is None and built is None else {}
     if tokens is not None and (found is None or built is None):
         described = open_tokens(Path(tokens)).described
     if found is None and "tokenizer" in described:
         found = tokenizer_named(described["tokenizer"])
     if built is None:
-        return _tiny(found, int(described.get("largest", 0)), seed), found
-    _check_causal(built, model)
-    return built, found
+        built = _tiny(found, int(described.get("largest", 0)), seed)
+    else:
+        _check_causal(built, model)
+    if base:
+        return with_stored(built, model, lora), found
+    return with_new(built, lora, seed) if lora else built, found
 
 
 def context_of(model: Any) -> int | None:
@@ -68,5 +89,5 @@ def _check_causal(model: Any, name: Source) -> None:
     """transformers will put a causal head on an encoder, which would then be shown the tokens it must predict."""
     with torch.no_grad():
         one, other = (model(input_ids=torch.tensor([[5, 6, last]])).logits[0, 0] for last in (7, 8))
-    if (one - other).norm() > 1e-5 * one.norm():
+    if (one - other).norm() > (1e-5 if model.dtype == torch.float32 else 2e-2) * one.norm():
         raise ValueError(f"{name} is not a causal model: a token sees those after it. Pass one such as GPT-2 or Llama.")

@@ -1,0 +1,153 @@
+"""Fine-tuning a language model: LoRA beside TRL, and sharding beside DDP. Linux only.
+
+Each measurement has a process of its own, which runs this file, so that its peak memory is its own.
+"""
+
+import gzip
+import json
+import os
+import re
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+from statistics import median
+
+import corpora
+import torch
+import transformers
+
+from evenbatch.tasks import lm
+from evenbatch.training import Settings, evaluate, fit
+
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+RANK, LR, CONTEXT, CHATS, ROUNDS = 8, 1e-3, 1024, 10, 3
+WAYS = {
+    "evenbatch": ("ours", False),
+    "`SFTTrainer`": ("trl", False),
+    "evenbatch, `--recompute`": ("ours", True),
+    "`SFTTrainer`, with its default checkpointing": ("trl", True),
+}
+# Sharding on CPUs makes malloc return large buffers at once, so DDP is also run with that setting.
+SPLITS = {
+    "DDP": (False, {}),
+    "DDP, with sharding's setting of `malloc`": (False, {"MALLOC_MMAP_THRESHOLD_": str(1 << 20)}),
+    "`--shard`": (True, {}),
+}
+
+
+def chat(ways=WAYS, rounds=ROUNDS):
+    """One epoch of LoRA. Both get the same tokens and targets, in rows of up to `CONTEXT`."""
+    yield "trainer", "useful tokens a second", "peak memory, MB", "held-out loss before", "after"
+    records = json.loads(gzip.decompress((corpora.folder().parent / "text/tool-calls.sharegpt.json.gz").read_bytes()))
+    with tempfile.TemporaryDirectory() as folder:
+        for name, own in {"train": records[:CHATS], "held": records[-6:]}.items():
+            Path(folder, "chats.json").write_text(json.dumps(own))
+            lm.prepare(Path(folder, "chats.json"), MODEL, Path(folder, name))
+        before = _held_out_loss(folder, lm.load(MODEL)[0])
+        runs = [[_measured(1, *way, folder, not turn)[0] for way in ways.values()] for turn in range(rounds)]
+    for name, own in zip(ways, zip(*runs, strict=True), strict=True):
+        yield name, _spread(own, "speed"), _spread(own, "peak"), f"{before:.3f}", f"{own[0]['loss']:.3f}"
+
+
+def sharding(rounds=ROUNDS):
+    """A Llama of 100M parameters on two ranks: loading, three steps, a checkpoint and the finished model."""
+    yield "two ranks", "the larger peak memory, MB", "÷ DDP's", "last loss"
+    shape = {"hidden_size": 768, "intermediate_size": 2048, "num_hidden_layers": 12, "num_attention_heads": 12}
+    with tempfile.TemporaryDirectory() as folder:
+        model = transformers.LlamaForCausalLM(transformers.LlamaConfig(vocab_size=10_000, **shape))
+        model.save_pretrained(Path(folder, "model"))
+        Path(folder, "text").write_text("<|>".join(corpora.instructions()[:40]))
+        lm.prepare(Path(folder, "text"), "bytes", Path(folder, "tokens"), separator="<|>")
+        runs = {
+            name: [
+                max(_measured(2, "whole", shard, folder, **setting), key=lambda one: one["peak"]) for _ in range(rounds)
+            ]
+            for name, (shard, setting) in SPLITS.items()
+        }
+    for name, own in runs.items():
+        ratio = median(one["peak"] for one in own) / median(one["peak"] for one in runs["DDP"])
+        yield name, _spread(own, "peak"), f"{ratio:.2f} ×", f"{own[0]['loss']:.5f}"
+
+
+def _spread(runs, name):
+    values = [run[name] for run in runs]
+    return f"{median(values):,.0f} ({min(values):,.0f} to {max(values):,.0f})"
+
+
+def _measured(ranks, *arguments, **variables):
+    launcher = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", f"--nproc-per-node={ranks}"]
+    command = [sys.executable, *launcher * (ranks > 1), __file__, json.dumps(arguments)]
+    printed = subprocess.run(command, stdout=subprocess.PIPE, text=True, check=True, env=os.environ | variables).stdout
+    return [json.loads(found) for found in re.findall(r"measured (\{.*?\})", printed)]
+
+
+def _peak():
+    return int(re.search(r"VmHWM:\s*(\d+) kB", Path("/proc/self/status").read_text())[1]) * 1024 / 1e6
+
+
+def _held_out_loss(folder, model):
+    return evaluate(lm.LanguageTask(Path(folder, "held"), model, context=CONTEXT), CONTEXT)["loss"]
+
+
+def _ours(recompute, folder, scored):
+    model, tokenizer = lm.load(MODEL, lora=RANK)
+    task = lm.LanguageTask(Path(folder, "train"), model, tokenizer, context=CONTEXT, recompute=recompute)
+    samples = []
+    for index in range(len(task.sizes)):  # for the other trainer, which runs next
+        batch = task.batch([index], None)
+        ids = batch["inputs"]["input_ids"][0]
+        labels = torch.full((len(ids) + 1,), -100).index_copy(0, batch["places"] + 1, batch["targets"])
+        samples.append(
+            {"input_ids": [*ids.tolist(), max(int(labels[-1]), 0)][:CONTEXT], "labels": labels.tolist()[:CONTEXT]}
+        )
+    Path(folder, "samples.json").write_text(json.dumps(samples))
+    seconds = fit(task, Settings(budget=CONTEXT, lr=LR)).seconds
+    return {"speed": task.sizes.sum() / seconds, "peak": _peak(), "loss": scored and _held_out_loss(folder, model)}
+
+
+def _trl(recompute, folder, scored):
+    import datasets
+    import peft
+    import trl
+
+    class Clock(transformers.TrainerCallback):
+        def on_epoch_begin(self, *_, **__):
+            self.start = time.perf_counter()
+
+        def on_epoch_end(self, *_, **__):
+            self.seconds = time.perf_counter() - self.start
+
+    samples, clock = json.loads(Path(folder, "samples.json").read_text()), Clock()
+    quiet = {"save_strategy": "no", "report_to": "none", "disable_tqdm": True, "use_cpu": True, "bf16": False}
+    rows = {"packing": True, "max_length": CONTEXT, "per_device_train_batch_size": 1}
+    config = trl.SFTConfig(
+        folder, num_train_epochs=1, learning_rate=LR, gradient_checkpointing=recompute, **rows, **quiet
+    )
+    trainer = trl.SFTTrainer(
+        transformers.AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32),
+        config,
+        train_dataset=datasets.Dataset.from_list(samples),
+        peft_config=peft.LoraConfig(r=RANK, lora_alpha=2 * RANK, target_modules="all-linear", task_type="CAUSAL_LM"),
+        callbacks=[clock],
+    )
+    trainer.train()
+    result = {"speed": sum(len(one["input_ids"]) - 1 for one in samples) / clock.seconds, "peak": _peak()}
+    trainer.model.save_pretrained(Path(folder, "adapter"))
+    return result | {"loss": scored and _held_out_loss(folder, lm.load(Path(folder, "adapter"))[0])}
+
+
+def _whole(shard, folder):
+    model, _ = lm.load(Path(folder, "model"), dtype="auto" if shard else torch.float32)
+    task = lm.LanguageTask(Path(folder, "tokens"), model, context=128)
+    with tempfile.TemporaryDirectory(dir=folder) as own:
+        torch.distributed.init_process_group("gloo")
+        torch.distributed.broadcast_object_list(out := [own])
+        result = fit(task, Settings(budget=128, steps=3, shard=shard, out=out[0], device="cpu"))
+    return {"peak": _peak(), "loss": result.loss}
+
+
+if __name__ == "__main__":
+    job, *arguments = json.loads(sys.argv[1])
+    print("measured", json.dumps({"ours": _ours, "trl": _trl, "whole": _whole}[job](*arguments)))

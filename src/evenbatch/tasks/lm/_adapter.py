@@ -1,0 +1,88 @@
+"""LoRA adapters, through PEFT."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError
+from torch.distributed.tensor import DTensor
+
+from evenbatch._support.extras import require
+from evenbatch._support.types import Source
+from evenbatch.tasks._pretrained import local_folder
+from evenbatch.tasks._weights import ADAPTER, seeded
+from evenbatch.training._internal import digest_of
+
+_BASE = "base"  # the folder, beside an adapter, of a base model that exists nowhere else
+
+
+def base_named(source: Source) -> Source | None:
+    """The model that the adapter in a folder is for, or None if it holds no adapter."""
+    folder = local_folder(source)
+    if folder is None or not (folder / ADAPTER).exists():
+        return None
+    if (folder / _BASE).is_dir():
+        return folder / _BASE
+    try:
+        name = json.loads((folder / ADAPTER).read_bytes())["base_model_name_or_path"]
+    except (ValueError, KeyError, TypeError):
+        name = None
+    if not (name and isinstance(name, str)):
+        raise ValueError(f"{folder / ADAPTER} names no model. Set its base_model_name_or_path.")
+    return name
+
+
+def with_stored(base: Any, source: Source, rank: int | None) -> Any:
+    try:
+        model = _peft().PeftModel.from_pretrained(
+            base, str(local_folder(source)), is_trainable=True, torch_device="cpu"
+        )
+    except (OSError, ValueError, KeyError, TypeError, RuntimeError, SafetensorError) as error:
+        reason = str(error).strip().split("\n")[0].rstrip(".:")
+        raise ValueError(f"The adapter in {source} cannot be loaded ({reason}). Check it and its base model.") from None
+    if rank not in (None, stored := getattr(model.active_peft_config, "r", None)):
+        raise ValueError(f"{source} is an adapter of rank {stored}, not {rank}. Pass that, or pass its base model.")
+    return _located(model).eval()
+
+
+def with_new(base: Any, rank: int, seed: int) -> Any:
+    """An adapter on every linear layer but the output layer."""
+    peft = _peft()
+    config = peft.LoraConfig(r=rank, lora_alpha=2 * rank, target_modules="all-linear", task_type="CAUSAL_LM")
+    with seeded(seed):
+        model = peft.get_peft_model(base, config)
+    with seeded(seed):  # PEFT has rounded its draws to the base's type, and the adapter should not depend on that
+        for layer in model.modules():
+            if isinstance(layer, peft.tuners.lora.LoraLayer):
+                layer.reset_lora_parameters(model.active_adapter, True)
+    return _located(model).eval()
+
+
+def base_identity(model: Any) -> dict[str, str]:
+    """Checkpoints leave the frozen weights out, so a run is tied to a sample of them."""
+    frozen = [weight for weight in model.parameters() if not weight.requires_grad]
+    if not hasattr(model, "peft_config") or any(isinstance(weight, DTensor) or weight.is_meta for weight in frozen):
+        return {}
+    return {"base weights": digest_of(weight.flatten()[:64].to(torch.bfloat16).tolist() for weight in frozen)}
+
+
+def save_unnamed_base(model: Any, folder: Path) -> None:
+    if hasattr(model, "peft_config") and not model.name_or_path:
+        base = model.get_base_model()
+        own = {name.replace(".base_layer", ""): held for name, held in base.state_dict().items() if "lora_" not in name}
+        base.save_pretrained(folder / _BASE, state_dict=own)
+
+
+def _located(model: Any) -> Any:
+    """The adapter must find its base from any working directory."""
+    if model.name_or_path and (folder := local_folder(model.name_or_path)):
+        model.active_peft_config.base_model_name_or_path = str(folder.resolve())
+    return model
+
+
+def _peft() -> Any:
+    require("lm", "peft")
+    import peft
+
+    return peft

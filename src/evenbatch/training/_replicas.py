@@ -1,0 +1,55 @@
+"""A whole model on every rank, under DDP.
+
+DDP waits for a gradient of every parameter, and can search each batch's graph for those that will get none. That costs
+a search and an all-reduce a step. Here, a parameter that the backward pass did not reach is given zeros afterwards.
+"""
+
+from collections.abc import Callable
+from contextlib import ExitStack, nullcontext
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.autograd.graph import get_gradient_edge
+from torch.nn.parallel import DistributedDataParallel
+
+Loss = Callable[[Any], tuple[Tensor, float | Tensor]]
+
+
+class _Loss(nn.Module):
+    """What DDP wraps, so that a task may call any part of its model."""
+
+    def __init__(self, model: nn.Module, loss: Loss) -> None:
+        super().__init__()
+        self.model, self.forward = model, loss
+
+
+class Replica(ExitStack):
+    """`used` says which trained parameters had a gradient of this rank's own in the last step."""
+
+    def __init__(self, model: nn.Module, loss: Loss) -> None:
+        super().__init__()
+        self._ddp = DistributedDataParallel(_Loss(model, loss), gradient_as_bucket_view=True)
+        self._parameters = [parameter for parameter in model.parameters() if parameter.requires_grad]
+        self._nodes = [get_gradient_edge(parameter).node for parameter in self._parameters]  # those that DDP hooks
+        self._reached: set[int] = set()
+        self.used: list[bool] = []
+        for number, node in enumerate(self._nodes):
+            self.enter_context(node.register_hook(partial(self._note, number)))
+
+    def backward(self, batch: Any, weight: float, last: bool) -> tuple[Tensor, float | Tensor]:
+        """Add the batch's gradient. With the step's last batch, the gradients are averaged over the ranks."""
+        self._reached.clear()
+        with nullcontext() if last else self._ddp.no_sync():
+            loss, targets = self._ddp(batch)
+            (loss * weight).backward()
+        if last:
+            self.used = [parameter.grad is not None for parameter in self._parameters]
+            missed = [parameter for number, parameter in enumerate(self._parameters) if number not in self._reached]
+            if missed:
+                torch.autograd.backward(missed, [torch.zeros_like(parameter) for parameter in missed])
+        return loss, targets
+
+    def _note(self, number: int, *_: object) -> None:
+        self._reached.add(number)

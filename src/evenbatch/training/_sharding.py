@@ -1,0 +1,156 @@
+"""A part of the model on each rank, under PyTorch's FSDP2."""
+
+import ctypes
+import mmap
+import platform
+import tempfile
+from collections import Counter
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import torch
+from torch import Tensor, nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import FSDPModule, fully_shard, register_fsdp_forward_method
+from torch.distributed.tensor import DTensor
+
+from evenbatch._support.files import unwritable
+from evenbatch.distributed._internal import rank_and_ranks, together
+
+_M_MMAP_THRESHOLD = -3  # in malloc.h
+_ENTRY = "evenbatch_call"
+_blocks: WeakKeyDictionary[nn.Module, list[nn.Module]] = WeakKeyDictionary()  # of the models that were sharded here
+
+
+def shard(model: nn.Module, blocks: list[nn.Module], device: torch.device, bf16: bool) -> None:
+    """One block at a time is widened to float32, goes to the device, and is cut up. One process keeps it all.
+
+    With `bf16`, frozen weights may stay in that type.
+    """
+    ranks, everywhere = rank_and_ranks()[1], _uses(model)
+    mesh = init_device_mesh(device.type, (ranks,)) if ranks > 1 else None
+    if mesh is not None and device.type == "cpu" and platform.libc_ver()[0] == "glibc":
+        # Left to itself, malloc keeps the buffers that FSDP frees after each block, which are more than sharding saves.
+        ctypes.CDLL(None).mallopt(_M_MMAP_THRESHOLD, 1 << 20)
+    apart = [block for block in blocks if block is not model and _uses(block).items() <= everywhere.items()]  # not tied
+    del everywhere  # it would keep every whole weight alive
+    for module in (*apart, model):
+        for weight in module.parameters():
+            widened = (torch.float16,) if bf16 and not weight.requires_grad else (torch.float16, torch.bfloat16)
+            if not isinstance(weight, DTensor):
+                weight.data = (weight.data.float() if weight.dtype in widened else weight.data).contiguous()
+        if mesh is not None:
+            fully_shard(module, mesh=mesh)
+    _blocks[model] = apart
+
+
+def _uses(module: nn.Module) -> Counter[nn.Parameter]:
+    return Counter(weight for _, weight in module.named_parameters(remove_duplicate=False))
+
+
+def is_sharded(model: nn.Module) -> bool:
+    """It also refuses a model whose ranks do not all train on batches of their own."""
+    reshard(model)
+    spread = [weight for weight in model.parameters() if isinstance(weight, DTensor)]
+    if not (spread or isinstance(model, FSDPModule)):
+        return False
+    if not isinstance(model, FSDPModule) or any(
+        weight.requires_grad and not isinstance(weight, DTensor) for weight in model.parameters()
+    ):
+        raise ValueError("Only parts of the model are sharded. Call fully_shard on the whole model too, last of all.")
+    for weight in spread:
+        *outer, inner = weight.placements
+        if (
+            weight.device_mesh.size() != rank_and_ranks()[1]
+            or not all(one.is_replicate() for one in outer)
+            or not inner.is_shard()
+        ):
+            raise ValueError("The model has tensor or pipeline parallelism. Use fully_shard alone, over all the ranks.")
+    return True
+
+
+def reshard(model: nn.Module) -> None:
+    """After a forward pass with no backward pass, FSDP leaves some weights whole."""
+    for module in model.modules():
+        if isinstance(module, FSDPModule):
+            module.reshard()
+
+
+def local(tensor: Tensor) -> Tensor:
+    return tensor.to_local() if isinstance(tensor, DTensor) else tensor
+
+
+def copies_of(tensor: Tensor) -> int:
+    """How many ranks hold each of its values."""
+    return rank_and_ranks()[1] // (tensor.device_mesh.shape[-1] if isinstance(tensor, DTensor) else 1)
+
+
+def call_sharded(model: Any, function: Callable[[Any], Any], batch: Any) -> Any:
+    """Call `function` as if it were the model's forward pass, so that a task may use any part of its model.
+
+    The ranks meet at each block to gather its weights. One that took another path would be given another block's.
+    """
+    expected = iter(_blocks.get(model, ()))
+
+    def check(block: nn.Module | None, _inputs: object = None) -> None:
+        if next(expected, None) is not block:
+            raise ValueError(
+                "Under shard, each batch must run each of the task's blocks once, in order. Give the task a blocks() "
+                "that returns only such modules, or none."
+            )
+
+    with ExitStack() as stack:
+        for block in _blocks.get(model, ()):
+            stack.enter_context(block.register_forward_pre_hook(check, prepend=True))
+        setattr(model, _ENTRY, lambda: function(batch))
+        stack.callback(delattr, model, _ENTRY)
+        register_fsdp_forward_method(model, _ENTRY)
+        result = getattr(model, _ENTRY)()
+    check(None)
+    return result
+
+
+@contextmanager
+def whole_on_first_rank(model: nn.Module, weights: list[nn.Parameter], folder: Path) -> Iterator[None]:
+    """Inside the block, the first rank's model has `weights` whole, mapped from a file, so they need not fit memory."""
+    spread: list[Any] = [weight for weight in weights if isinstance(weight, DTensor)]
+    places: dict[Tensor, int] = {}
+    failures: list[ValueError] = []
+    with ExitStack() as stack:
+        first = rank_and_ranks()[0] == 0 and spread
+        file = together(lambda: stack.enter_context(tempfile.TemporaryFile(dir=folder, buffering=0)) if first else None)
+        end = 0
+        for weight in spread:
+            whole = weight.detach().full_tensor()
+            places[weight], end = end, end + -(-whole.nbytes // 64) * 64
+            if file and not failures:
+                try:
+                    with open(file.fileno(), "wb", closefd=False) as out:
+                        out.seek(places[weight])
+                        out.write(whole.cpu().flatten().view(torch.uint8).numpy().data)
+                except OSError as error:  # the other ranks still need this one for the other weights
+                    failures.append(unwritable(folder, error))
+            del whole
+        together(lambda: _raise_first(failures))
+        if file:
+            mapped = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY)
+            wholes = {weight: _mapped(mapped, place, weight) for weight, place in places.items()}
+            for module in model.modules():
+                for name, held in list(module.named_parameters(recurse=False, remove_duplicate=False)):
+                    if held in wholes:
+                        stack.callback(setattr, module, name, held)
+                        setattr(module, name, wholes[held])
+        yield
+
+
+def _mapped(buffer: mmap.mmap, place: int, like: Tensor) -> nn.Parameter:
+    values = torch.frombuffer(buffer, dtype=like.dtype, count=like.numel(), offset=place)
+    return nn.Parameter(values.view(like.shape), like.requires_grad)
+
+
+def _raise_first(failures: list[ValueError]) -> None:
+    if failures:
+        raise failures[0]
