@@ -11,7 +11,8 @@ from torch import nn
 def compiled(blocks: list[nn.Module]) -> Iterator[None]:
     """Compile each block for any shape. Blocks of one class share their code, and FSDP's hooks stay outside it."""
     with ExitStack() as stack:
-        stack.enter_context(torch._dynamo.config.patch(optimize_ddp=False))  # DDP's buckets fill between the blocks
+        # DDP's buckets fill between blocks anyway. Traced, NumPy's random draws would come from PyTorch's generator.
+        stack.enter_context(torch._dynamo.config.patch(optimize_ddp=False, trace_numpy=False))
         for block in blocks:
             own = vars(block).get("forward")
             stack.callback(*(delattr, block, "forward") if own is None else (setattr, block, "forward", own))

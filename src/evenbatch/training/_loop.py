@@ -124,6 +124,7 @@ def fit(
         if result.steps < total:
             _log.warning("Stopped after step %d.%s", result.steps, " Run it again to resume." * bool(settings.out))
             raise SystemExit(128 + max(gathered(max(signals, default=0))))
+        learner.finish()
         if result.best is None:
             _export(run, learner, task)
     return result

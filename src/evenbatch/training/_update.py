@@ -151,6 +151,11 @@ class Learner(ExitStack):
         if self._schedule is not None:
             self._schedule.load_state_dict(state["schedule"])
 
+    def finish(self) -> None:
+        """Free the state of our own optimiser, which makes room for exporting the model."""
+        if self._own:
+            self._optimizer.state.clear()
+
     def whole(self, folder: Path) -> AbstractContextManager[None]:
         """A block in which the first rank can export the model."""
         return whole_on_first_rank(self._model, list(filter(self._is_own, self._model.parameters())), folder)
