@@ -10,6 +10,7 @@ import balancing
 import cliffs
 import corpora
 import fairness
+import fine_tuning
 import language
 import one_step
 import pillars
@@ -26,6 +27,7 @@ TABLES = {
         *(one_step.one_step, speed.planning, speed.scaling, cliffs.cliffs, cliffs.compiling),
         *(language.fine_tuning, language.windows, spoken.transcription, spoken.speech_training),
         *(spoken.decoding, spoken.long_recordings),
+        *(fine_tuning.chat, fine_tuning.sharding),
         *(answering.reading, answering.features, answering.accuracy),
         *(pillars.voxels, pillars.detection, pillars.learning),
         *(balancing.assignment, balancing.exchange, trainers.libraries, trainers.calibration),

@@ -67,6 +67,11 @@ def train(
     save_every: options.SaveEveryOption = 500,
     validation: options.ValidationOption = None,
     evaluate_every: options.EvaluateEveryOption = None,
+    keep_best: options.KeepBestOption = False,
+    track: options.TrackOption = None,
+    shard: options.ShardOption = False,
+    precision: options.PrecisionOption = options.Precision.auto,
+    compile: options.CompileOption = False,
     min_duration: Annotated[float | None, typer.Option(metavar="S", help="Leave out shorter utterances.")] = None,
     max_duration: Annotated[
         float | None, typer.Option(metavar="S", help="Leave out longer utterances. By default the budget.")

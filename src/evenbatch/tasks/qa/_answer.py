@@ -85,6 +85,9 @@ class AnswerTask(WindowTask):
     def metric(self, results: list[_Found]) -> dict[str, Any]:
         return scores_of(self._encoded.questions, [answers[0].answer for answers in self._answers(results, 1)])
 
+    def merit(self, metric: dict[str, Any]) -> float:
+        return metric["f1"]
+
     def _answers(self, results: list[_Found], top: int) -> list[list[Answer]]:
         by_question: list[list[_Found]] = [[] for _ in self._encoded.questions]
         for window, found in zip(self._windows, results, strict=True):

@@ -86,6 +86,9 @@ class TranscriptionTask(Task):
         rates = {"wer": 100 * jiwer.wer(said, heard), "cer": 100 * jiwer.cer(said, heard)}
         return {**rates, "utterances": len(said), "hours": sum(one.duration for one in self.utterances) / 3600}
 
+    def merit(self, metric: dict[str, Any]) -> float:
+        return -metric["wer"]
+
     def _inputs(self, index: int) -> Tensor:
         at, start, stop, _ = self._windows[index]
         return self._acoustics.inputs(audio_of(self.utterances[at], self._acoustics.rate, start, stop))
