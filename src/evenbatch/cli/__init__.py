@@ -4,10 +4,12 @@ import dis
 import logging
 import re
 import sys
+from collections import Counter
 from traceback import print_exception
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
+from typer.core import TyperGroup
 
 import evenbatch
 from evenbatch._support.errors import OversizeError
@@ -16,7 +18,38 @@ from evenbatch.cli._common import OVERSIZE, is_first_rank
 
 __all__ = ["main"]
 
-_app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
+
+class _Commands(TyperGroup):
+    """Says when a flag of any command is given twice, as the parser keeps only its last value.
+
+    That is no error, since scripts put a flag after their defaults in order to override one.
+    """
+
+    def resolve_command(self, ctx: Any, args: list[str]) -> Any:
+        resolved = super().resolve_command(ctx, args)
+        _warn_of_repeats(ctx, *resolved)
+        return resolved
+
+
+def _warn_of_repeats(parent: Any, name: str | None, command: Any, words: list[str]) -> None:
+    context = command.context_class(command, parent, name, resilient_parsing=True)  # faults are reported later
+    values, rest, order = command.make_parser(context).parse_args(list(words))
+    for flag, count in Counter(order).items():
+        if count > 1 and not (flag.multiple or flag.count) and (flag.secondary_opts or not flag.is_flag):
+            last = values[flag.name]
+            logging.getLogger("evenbatch").warning(
+                "%s is given %d times, and takes one value. Only the last is used: %s",
+                "/".join(flag.opts + flag.secondary_opts),
+                count,
+                (flag.opts if last else flag.secondary_opts)[0] if flag.is_flag else last,
+            )
+    if rest and rest[0] in getattr(command, "commands", ()):
+        _warn_of_repeats(context, rest[0], command.commands[rest[0]], rest[1:])
+
+
+_app = typer.Typer(
+    cls=_Commands, add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None
+)
 _app.command()(_plan.plan)
 _app.command()(_demo.demo)
 _app.add_typer(_lm.app, name="lm")
