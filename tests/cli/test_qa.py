@@ -1,8 +1,12 @@
+import json
 from pathlib import Path
 
+import pytest
 import transformers
 
-from support.synthetic_qa import encoder, squad
+from support.synthetic_qa import READER, encoder, squad
+
+FLAGS = ["--model", READER, "--window", 16, "--stride", 4]
 
 
 def test_a_model_learns_and_finds_an_answer_a_million_characters_in(cli):
@@ -24,3 +28,38 @@ def test_a_model_learns_and_finds_an_answer_a_million_characters_in(cli):
     assert (found["answer"], found["start"], found["end"], len(found["answers"])) == ("Green", 10**6, 10**6 + 5, 3)
     assert "the model takes 512" in cli("qa", "evaluate", test, "--model", "run", "--window", 600).status
     assert "lower --window" in cli("qa", "train", train, "--model", model, "--out", "other", "--budget", 20).status
+
+
+@pytest.mark.parametrize(
+    "paths", [["a.txt", "--context", "notes"], ["a.txt", "notes/b.md", "notes/old/c"], [".", "--context", "a.txt"]]
+)
+def test_every_file_and_folder_is_asked(cli, paths):
+    Path("notes/old").mkdir(parents=True)
+    for name, text in {"a.txt": "one red two", "notes/b.md": "ten six blue", "notes/old/c": "green up"}.items():
+        Path(name).write_text(text)
+    found = cli("qa", "ask", "what?", "--context", *paths, *FLAGS, "--json").result["answers"]
+    assert {(one["document"], one["answer"]) for one in found} == {
+        ("a.txt", "red"),
+        ("notes/b.md", "blue"),
+        ("notes/old/c", "green"),
+    }
+    first = cli("qa", "ask", "what?", "--context", *paths, *FLAGS).out.splitlines()[0].split("\t")
+    assert first[2:] == [found[0]["answer"], f"{found[0]['confidence']:.3f}", found[0]["document"]]
+    assert "Put the question before" in cli("qa", "ask", "--context", "notes", "a.txt", *FLAGS).status
+
+
+def test_predictions_are_written_with_or_without_gold_answers(cli):
+    Path("new.csv").write_text("id,question,context\nq1,what?,one red two\nq2,what?,ten six Blue")
+    assert "--predictions" in cli("qa", "evaluate", "new.csv", *FLAGS).status
+    done = cli("qa", "evaluate", "new.csv", *FLAGS, "--predictions", "out.json", "--json")
+    assert done.result == {"questions": 0, "unlabelled": 2}
+    assert json.loads(Path("out.json").read_text()) == {"q1": "red", "q2": "Blue"}
+
+    Path("old.csv").write_text("id,question,context,answer\nq1,what?,one red,«red»\nq2,what?,ten six,", "utf-8")
+    done = cli("qa", "evaluate", "old.csv", *FLAGS, "--predictions", "out.json", "--language", "es", "--json")
+    assert (done.result["exact_match"], done.result["language"]) == (100, "es")
+    assert json.loads(Path("out.json").read_text()) == {"q1": "red", "q2": ""}
+
+    Path("twice.csv").write_text("id,question,context\nq,what?,red\nq,what?,blue")
+    assert "2 questions have the id 'q'" in cli("qa", "evaluate", "twice.csv", *FLAGS, "--predictions", "x").status
+    assert "would overwrite" in cli("qa", "evaluate", "new.csv", *FLAGS, "--predictions", "./new.csv").status

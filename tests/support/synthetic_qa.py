@@ -1,6 +1,7 @@
 """Synthetic questions that a small model can learn, and such a model."""
 
 import json
+from pathlib import Path
 
 import numpy as np
 import torch
@@ -10,6 +11,8 @@ from evenbatch.tasks import qa
 from evenbatch.training import evaluate
 
 FILLERS, COLOURS = ["one", "two", "ten", "six", "up"], ["red", "blue", "green"]
+READER = Path(__file__).parents[1] / "fixtures/haystack-1"  # trained to find the colour, in windows of 16
+SHORT = qa.Windowing(length=16, stride=4, question_length=4)
 
 
 def squad(path, count, seed=0, longest=12):
@@ -37,5 +40,11 @@ def encoder(folder, family="bert"):
 
 
 def scored(file, model):
-    windowing = qa.Windowing(length=16, stride=4, question_length=4)
-    return evaluate(qa.AnswerTask(qa.read_questions(file), *qa.load(model), windowing), 64)
+    return evaluate(qa.AnswerTask(qa.read_questions(file), *qa.load(model), SHORT), 64)
+
+
+def answered(file, model):
+    """The scores, and the places of the best answers in all the file's contexts."""
+    texts = [one.context for one in qa.read_questions(file)]
+    found = qa.ask("what?", texts, *qa.load(model), SHORT, top=5, budget=64)
+    return scored(file, model), [(one.document, one.start, one.end) for one in found]

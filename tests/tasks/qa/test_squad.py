@@ -1,6 +1,7 @@
 import gzip
 import json
 
+import datasets
 import duckdb
 import pytest
 
@@ -37,6 +38,10 @@ def read(tmp_path):
         json.dumps(NESTED, indent=1),
         json.dumps(FLAT),
         json.dumps({"data": FLAT}),
+        json.dumps({"data": FLAT}).replace("}}, ", "}},\n"),
+        json.dumps({"data": FLAT}).replace("}}, ", "}}\n,"),
+        "\n".join(json.dumps({"paragraphs": [{"context": CONTEXT, "qas": [one]}]}) for one in QAS),
+        "\n".join(json.dumps(one | {"data": [1]}) for one in FLAT),
         "\n\n".join(map(json.dumps, FLAT)),
     ],
 )
@@ -76,7 +81,11 @@ def test_an_offset_is_mended_or_the_question_named(read, caplog, text, start, sp
         ("", "no questions"),
         (json.dumps(NESTED)[:-9], "line 1: this is not valid JSON"),
         (json.dumps(FLAT[0]) + "\n" + json.dumps(FLAT[0] | {"context": None}), 'line 2: "context" is None'),
-        (json.dumps(FLAT[0] | {"answers": "cats"}), "\"answers\" is 'cats'"),
+        (json.dumps(FLAT[0] | {"answers": True}), '"answers" is True'),
+        ("question,context\na,b", 'line 2: the question has no "answers".*--predictions'),
+        ("question,context,answers\na,b,\"{'text': array(['b', ..., 'c'])}\"", "line 2: .* not a whole list"),
+        ("question,context,answers\na,b,\"['b', 'c\"", "line 2: .* not a whole list"),
+        (r"question,context,answers" "\n" r"a,b,['\q']", "line 2: .* not a whole list"),
         (json.dumps(FLAT[0] | {"answers": {"text": ["a"], "answer_start": []}}), "1 answers and 0 offsets"),
         (json.dumps(NESTED).replace('"6"', '"six"'), "article 1, paragraph 1, question 1: \"answer_start\" is 'six'"),
         (json.dumps(NESTED).replace("qas", "questions"), 'paragraph 1: "qas" is None'),
@@ -85,3 +94,72 @@ def test_an_offset_is_mended_or_the_question_named(read, caplog, text, start, sp
 def test_a_bad_file_is_refused_with_its_place(read, content, message):
     with pytest.raises(ValueError, match=message):
         read(content)
+
+
+@pytest.mark.parametrize("flatten", [False, True])
+@pytest.mark.parametrize("method", ["to_csv", "to_parquet", "to_json"])
+def test_what_datasets_writes_gives_its_questions(tmp_path, method, flatten):
+    awkward = ["it's", '"so"', "both ' and \"", "a\\b\nc", "1990", "...", "dtype=x)", "图书馆", "k': [1]"] * 3
+    context = " | ".join(awkward)
+    rows = [
+        {"id": f"q{at}", "question": "Who?", "context": context}
+        | {"answers": {"text": texts, "answer_start": [context.find(text) for text in texts]}}
+        for at, texts in enumerate([awkward, [], *([text] for text in awkward[:9])])
+    ]
+    (tmp_path / "lines").write_text("\n".join(map(json.dumps, rows)))
+    table = datasets.Dataset.from_list(rows)
+    getattr(table.flatten() if flatten else table, method)(tmp_path / "made")
+    found = qa.read_questions(tmp_path / "made")
+    assert found == qa.read_questions(tmp_path / "lines")
+    assert [list(one.answers) for one in found] == [row["answers"]["text"] for row in rows]
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "id,question,context,answer,answer_start\n1,Who?,['a'] b ['a'],['a'],8.0\n2,Why?,c,,\n",
+        "My questions;;\r\n\r\nID;Question;Context;Answer Text;Answer Start\r\n"
+        "1;Who?;['a'] b ['a'];['a'];8\r\n;;\r\n2;Why?;c;;",
+        "id\tquestion\tcontext\tanswers\n"
+        "1\tWho?\t['a'] b ['a']\t[{'text': \"['a']\", 'answer_start': 8}]\n2\tWhy?\tc\t[]",
+    ],
+)
+def test_a_spreadsheet_has_an_answer_in_a_cell(read, text):
+    assert read(text) == [qa.Question("1", "Who?", "['a'] b ['a']", ("['a']",), (8, 13)), qa.Question("2", "Why?", "c")]
+
+
+def test_an_answer_with_no_offset_that_could_be_in_two_places_is_reported(read, caplog):
+    assert [one.span for one in read("question,context,answer\na,b c b,c\na,b c b,b")] == [(2, 3), (0, 1)]
+    assert "first of several occurrences: 1 (id 'line 3')" in caplog.text
+
+
+@pytest.mark.parametrize("record", [FLAT[0], NESTED["data"][0], NESTED], ids=["flat", "article", "file"])
+@pytest.mark.parametrize("line", [1, 2, 5])
+@pytest.mark.parametrize("broken", [lambda text: text[:-1], lambda text: text[:30], lambda text: text + ","])
+def test_a_json_error_names_its_line(read, record, line, broken):
+    lines = [json.dumps(record)] * 5
+    lines[line - 1] = broken(lines[line - 1])
+    with pytest.raises(ValueError, match=f"line {line}: this is not valid JSON"):
+        read("\n".join(lines))
+
+
+def test_a_json_error_names_its_line_in_an_indented_file_and_after_a_very_long_line(read):
+    lines = json.dumps(NESTED, indent=1).replace('"Why?"', "Why?").splitlines()
+    with pytest.raises(ValueError, match=f"line {1 + ['Why?' in one for one in lines].index(True)}: this is not"):
+        read("\n".join(lines))
+    with pytest.raises(ValueError, match="line 3: this is not"):
+        read("\n".join([json.dumps(FLAT[1] | {"context": "a" * 2**21}), json.dumps(FLAT[0]), "{"]))
+
+
+@pytest.mark.parametrize(
+    ("text", "labelled"),
+    [
+        ("question,context\na,b", [False]),
+        ("question,context,answer\na,b,\nc,d,", [False, False]),
+        ("question,context,answer\na,b,\nc,d,d", [True, True]),
+        ("question,context,is_impossible\na,b,TRUE\nc,d,FALSE", [True, False]),
+    ],
+)
+def test_a_question_whose_answers_are_not_given_is_not_taken_for_unanswerable(tmp_path, text, labelled):
+    (tmp_path / "file").write_text(text)
+    assert [one.labelled for one in qa.read_questions(tmp_path / "file", need_answers=False)] == labelled

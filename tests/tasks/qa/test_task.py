@@ -1,22 +1,17 @@
 import copy
 
-import numpy as np
 import pytest
 import torch
 import transformers
-from torchmetrics.functional.text import squad as squad_score
 
 from evenbatch.tasks import qa
-from evenbatch.tasks.qa._score import scores_of
 from evenbatch.tasks.qa._task import labelled
 from evenbatch.tasks.qa._windows import Encoded
 from evenbatch.training import evaluate
 
 from support import synthetic_qa
 from support.launch import on_ranks
-from support.synthetic_qa import encoder, squad
-
-SHORT = qa.Windowing(length=16, stride=4, question_length=4)
+from support.synthetic_qa import SHORT, encoder, squad
 
 
 @pytest.mark.parametrize(
@@ -81,54 +76,16 @@ def test_answerless_windows_are_capped_and_no_answer_is_lost_between_windows(tmp
     assert "Left out 2 of 4 questions" in caplog.text
 
 
-def test_the_best_answer_is_the_best_of_every_span_of_every_window(tmp_path):
-    model, tokenizer = qa.load(encoder(tmp_path))
-    for one in qa.read_questions(squad(tmp_path / "file.json", 8, longest=40)):
-        words, spans = one.context.split(), []
-        for start in range(0, max(len(words) - 11, 0) + 4, 4):
-            output = model(**tokenizer("what?", " ".join(part := words[start : start + 11]), return_tensors="pt"))
-            pairs = [(a, b) for a in range(len(part)) for b in range(a, min(a + 3, len(part)))]
-            spans += [
-                ((output.start_logits[0, 4 + a] + output.end_logits[0, 4 + b]).item(), " ".join(part[a : b + 1]))
-                for a, b in pairs
-            ]
-        answers = qa.ask("what?", one.context, model, tokenizer, SHORT, answer_length=3)
-        assert answers[0].answer in [text for logit, text in spans if logit > max(spans)[0] - 1e-5]
-        assert all(one.context[answer.start : answer.end] == answer.answer for answer in answers)
-        assert 1 > answers[0].score >= answers[1].score >= answers[2].score > 0
-
-
-@pytest.mark.parametrize(
-    ("context", "message"), [(" ", "is empty"), ("a" * (2**24 + 1), "Split it")], ids=["empty", "huge"]
-)
-def test_an_empty_or_huge_context_is_refused(tmp_path, context, message):
-    with pytest.raises(ValueError, match=message):
-        qa.ask("what?", context, *qa.load(encoder(tmp_path)))
-
-
-def test_scores_are_those_of_torchmetrics():
-    rng, pieces = np.random.default_rng(0), ["The cat", "a cat,", "dog's", "an-ant", "猫", "theatre"]
-    for _ in range(300):
-        answer, *gold = (" ".join(rng.choice(pieces, rng.integers(1, 4))) for _ in range(rng.integers(2, 5)))
-        expected = squad_score({"id": "", "prediction_text": answer}, {"id": "", "answers": {"text": gold}})
-        found = scores_of([qa.Question("", "", "", tuple(gold))], [answer])
-        assert [found[name] for name in expected] == pytest.approx([score.item() for score in expected.values()])
-
-
-@pytest.mark.parametrize(
-    ("gold", "answer", "score"),
-    [((), "", 100), ((), "the", 100), ((), "cat", 0), (("cat",), "", 0), (("cat", "a"), "", 0)],
-)
-def test_no_answer_is_scored_as_in_squad_2(gold, answer, score):
-    found = scores_of([qa.Question("", "", "", gold)], [answer])
-    assert found["exact_match"] == found["f1"] == score
+def test_a_question_that_is_not_labelled_is_never_learnt_as_unanswerable(tmp_path):
+    with pytest.raises(ValueError, match="'a' is not labelled"):
+        qa.QuestionTask([qa.Question("a", "what?", "red", labelled=False)], *qa.load(encoder(tmp_path)))
 
 
 def test_each_question_counts_once_on_any_ranks(tmp_path):
     arguments = squad(tmp_path / "file.json", 21, longest=40), encoder(tmp_path / "model")
-    alone = synthetic_qa.scored(*arguments)
+    alone, _ = found = synthetic_qa.answered(*arguments)
     assert [alone["questions"], alone["answerable"]["questions"], alone["unanswerable"]["questions"]] == [21, 15, 6]
-    assert on_ranks(3, synthetic_qa.scored, *arguments) == [alone] * 3
+    assert on_ranks(3, synthetic_qa.answered, *arguments) == [found] * 3
 
 
 def test_a_real_reader_answers_real_questions(data):
@@ -137,3 +94,10 @@ def test_a_real_reader_answers_real_questions(data):
     assert evaluate(qa.AnswerTask(qa.read_questions(data / "qa/xquad.en.json.gz")[::100], *loaded), 1024)["f1"] > 65
     (best,) = qa.ask("Where does Zoë live?", "😀 Zoë lives in Kraków, with two cats.", *loaded, top=1)
     assert (best.answer, best.start, best.end) == ("Kraków", 15, 21)
+
+    texts = {"fruit": "Bananas.", "deal": "After long talks, Maria Lopez and her lawyer signed the contract in May."}
+    (wrong,) = qa.ask("Who signed the contract?", texts["fruit"], *loaded, top=1)
+    found = qa.ask("Who signed the contract?", texts, *loaded, top=20)
+    assert (found[0].document, found[0].answer[:11]) == ("deal", "Maria Lopez")
+    assert wrong.confidence < 0.1 and found[0].confidence > 0.8 and wrong.score > 0.9
+    assert next(one.confidence for one in found if one.document == "fruit") == pytest.approx(wrong.confidence, abs=1e-4)

@@ -1,49 +1,28 @@
-"""Find the best spans over all of a context's windows."""
+"""Answer one question from many documents, or many questions from a context each."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Any, NamedTuple
-
-import numpy as np
-from numpy.lib.stride_tricks import sliding_window_view
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
 
 from evenbatch._support.checks import whole
 from evenbatch.tasks import _defaults
-from evenbatch.tasks.qa._model import WindowTask
-from evenbatch.tasks.qa._score import scores_of
+from evenbatch.tasks.qa._rank import Answer, Document, ranked
+from evenbatch.tasks.qa._score import language_of, scores
+from evenbatch.tasks.qa._spans import Logits, SpanTask, scored_windows
 from evenbatch.tasks.qa._squad import Question
-from evenbatch.tasks.qa._windows import Windowing
+from evenbatch.tasks.qa._windows import LONGEST, Windowing
 from evenbatch.training._internal import predictions
 
-_CANDIDATES = 20  # spans a window
 
-
-@dataclass(frozen=True)
-class Answer:
-    """`answer` is `context[start:end]`, and empty for no answer. `score` is its probability among the best spans."""
-
-    answer: str
-    start: int
-    end: int
-    score: float
-
-
-class _Found(NamedTuple):
-    """One window's logits: of its best spans, by their first and last token in the context, and of no answer."""
-
-    spans: list[tuple[float, int, int]]
-    nothing: float
-
-
-class AnswerTask(WindowTask):
-    """Questions to answer. Its metric is SQuAD's exact match and F1, from 0 to 100.
+class AnswerTask(SpanTask):
+    """Questions to answer. Its metric is that of `scores`: exact match and F1, from 0 to 100.
 
     Args:
         questions: As from `read_questions`.
         model: A transformers model with a span head. It and `tokenizer` are as from `load`.
         windowing: How contexts are cut.
         answer_length: The most tokens in an answer.
-        unanswerable: Whether the model may give no answer. By default it may if any of the questions has none.
+        unanswerable: Whether the model may give no answer. By default it may if any labelled question has none.
+        language: As in `scores`.
     """
 
     def __init__(
@@ -55,66 +34,42 @@ class AnswerTask(WindowTask):
         *,
         answer_length: int = 30,
         unanswerable: bool | None = None,
-        _top: int = 1,
+        language: str | None = None,
     ) -> None:
-        super().__init__(questions, model, tokenizer, windowing)
-        self._longest = min(whole("answer_length", answer_length, least=1), self._windowing.length)
-        self._candidates = max(_CANDIDATES, _top)
-        self._may_decline = any(not one.answers for one in questions) if unanswerable is None else unanswerable
-        self._serve(self._encoded.every_window())
+        self._language = language_of(language)
+        super().__init__(questions, model, tokenizer, windowing, answer_length)
+        has_none = any(one.labelled and not one.answers for one in questions)
+        self._may_decline = has_none if unanswerable is None else unanswerable
 
-    def predict(self, batch: dict[str, Any]) -> list[_Found]:
-        found = []
-        places = zip(batch["indices"], batch["begins"], batch["nothing"], strict=True)
-        for logits, (index, begins, nothing) in zip(self._logits(batch).cpu().numpy(), places, strict=True):
-            window = self._windows[index]
-            starts, ends = logits[begins : begins + window.stop - window.start].T
-            beyond = np.full(self._longest, -np.inf)
-            sums = (starts[:, None] + sliding_window_view(np.append(ends, beyond), self._longest)[:-1]).ravel()
-            best = (
-                np.argpartition(-sums, self._candidates)[: self._candidates]
-                if len(sums) > self._candidates
-                else np.arange(len(sums))
-            )
-            best = best[np.isfinite(sums[best])]
-            firsts = window.start + best // self._longest
-            spans = zip(sums[best].tolist(), firsts.tolist(), (firsts + best % self._longest).tolist(), strict=True)
-            found.append(_Found(list(spans), float(logits[nothing].sum())))
-        return found
+    def metric(self, results: list[Logits]) -> dict[str, Any]:
+        return scores(self._encoded.questions, [one.answer for one in self._best(results)], language=self._language)
 
-    def metric(self, results: list[_Found]) -> dict[str, Any]:
-        return scores_of(self._encoded.questions, [answers[0].answer for answers in self._answers(results, 1)])
+    def _best(self, results: list[Logits]) -> list[Answer]:
+        pairs = zip(self._encoded.questions, scored_windows(self, results), strict=True)
+        return [ranked([Document(None, asked, windows)], 1, self._may_decline)[0] for asked, windows in pairs]
 
-    def merit(self, metric: dict[str, Any]) -> float:
-        return metric["f1"]
 
-    def _answers(self, results: list[_Found], top: int) -> list[list[Answer]]:
-        by_question: list[list[_Found]] = [[] for _ in self._encoded.questions]
-        for window, found in zip(self._windows, results, strict=True):
-            by_question[window.question].append(found)
-        return [self._ranked(number, found)[:top] for number, found in enumerate(by_question)]
-
-    def _ranked(self, question: int, found: list[_Found]) -> list[Answer]:
-        """No answer is as likely as it is in the window that most believes in one."""
-        logits: dict[tuple[int, int], float] = {}
-        spans = sorted((span for window in found for span in window.spans), reverse=True)
-        for logit, first, last in spans[: 5 * self._candidates]:
-            start, end = self._encoded.characters_of(question, first, last)
-            if start < end:
-                logits.setdefault((start, end), logit)
-        if self._may_decline or not logits:
-            logits[0, 0] = min(window.nothing for window in found)
-        ranked = sorted(logits, key=lambda span: -logits[span])
-        weights = np.exp(np.array([logits[span] for span in ranked]) - logits[ranked[0]])
-        context, scores = self._encoded.questions[question].context, (weights / weights.sum()).tolist()
-        return [
-            Answer(context[start:end], start, end, score) for (start, end), score in zip(ranked, scores, strict=True)
-        ]
+def predict(
+    questions: Sequence[Question],
+    model: Any,
+    tokenizer: Any,
+    windowing: Windowing | None = None,
+    *,
+    answer_length: int = 30,
+    unanswerable: bool | None = None,
+    budget: int = _defaults.TOKENS,
+    device: str = "auto",
+) -> list[Answer]:
+    """Return each question's best answer. The other arguments are `AnswerTask`'s and `evaluate`'s."""
+    if not questions:
+        return []
+    task = AnswerTask(questions, model, tokenizer, windowing, answer_length=answer_length, unanswerable=unanswerable)
+    return task._best(predictions(task, budget, None, device))
 
 
 def ask(
     question: str,
-    context: str,
+    context: str | Mapping[str, str] | Iterable[str],
     model: Any,
     tokenizer: Any,
     windowing: Windowing | None = None,
@@ -125,17 +80,29 @@ def ask(
     budget: int = _defaults.TOKENS,
     device: str = "auto",
 ) -> list[Answer]:
-    """Return the `top` answers, the best first. The other arguments are `AnswerTask`'s and `evaluate`'s."""
-    for name, text in (("question", question), ("context", context)):
-        if not text.strip():
-            raise ValueError(f"The {name} is empty. Give it some text.")
-    task = AnswerTask(
-        [Question(question[:60], question, context)],
-        model,
-        tokenizer,
-        windowing,
-        answer_length=answer_length,
-        unanswerable=unanswerable,
-        _top=whole("top", top, least=1),
-    )
-    return task._answers(predictions(task, budget, None, device), top)[0]
+    """Return the `top` answers, the best first and none overlapping another.
+
+    `context` is one text, a list of texts, or a dict of texts by name, as from `read_documents`. All their windows go
+    through one plan. The other arguments are `AnswerTask`'s and `evaluate`'s.
+    """
+    top, texts = whole("top", top, least=1), _named(context)
+    if not question.strip():
+        raise ValueError("The question is empty. Give it some text.")
+    asked = [Question(question[:60], question, text) for text in texts.values()]
+    task = SpanTask(asked, model, tokenizer, windowing, answer_length)
+    windows = scored_windows(task, predictions(task, budget, None, device))
+    return ranked([Document(*parts) for parts in zip(texts, asked, windows, strict=True)], top, unanswerable)
+
+
+def _named(context: Any) -> dict[Any, str]:
+    one = isinstance(context, str | bytes) or not isinstance(context, Iterable)
+    texts: dict[Any, Any] = {None: context} if one else dict(getattr(context, "items", lambda: enumerate(context))())
+    for name, text in texts.items():
+        label = "context" if one else f"context[{name!r}]"
+        if not isinstance(text, str):
+            raise TypeError(f"{label} is a {type(text).__name__}. Pass text. For files, pass read_documents(paths).")
+        if len(text) > LONGEST:
+            raise ValueError(f"{label} has over {LONGEST:,} characters. Split it up.")
+    if not any(text.strip() for text in texts.values()):
+        raise ValueError("The context is empty. Give it some text.")
+    return texts

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from evenbatch._support.types import Source
 from evenbatch.tasks._pretrained import layout_for, load_model, load_tokenizer
+from evenbatch.tasks.qa._farm import farm_folder, farm_model, farm_tokenizer
 from evenbatch.tasks.qa._squad import Question
 from evenbatch.tasks.qa._windows import Encoded, Window, Windowing
 from evenbatch.tensors import concat, pad
@@ -19,7 +20,12 @@ from evenbatch.training._internal import known_cost
 
 
 def load(model: Source, *, seed: int = 0) -> tuple[Any, Any]:
-    """Return a transformers encoder with a span head, and its tokenizer. `seed` initialises a head that it lacks."""
+    """Return a transformers encoder with a span head, and its tokenizer. `seed` initialises a head that it lacks.
+
+    `model` is a hub name, a model's folder, a finished run, or a folder that Haystack 1 saved.
+    """
+    if folder := farm_folder(model):
+        return farm_model(folder), farm_tokenizer(folder)
     network, tokenizer = load_model(transformers.AutoModelForQuestionAnswering, model, seed)[0], load_tokenizer(model)
     if not hasattr(tokenizer, "backend_tokenizer"):
         raise ValueError(f"{model} has no tokenizer that gives offsets. Save a tokenizer.json beside the model.")

@@ -1,50 +1,75 @@
-"""Read SQuAD 1.1 and 2.0, nested as published or flat as `datasets` exports it."""
+"""Read SQuAD 1.1 and 2.0, nested as published, or flat as `datasets` and spreadsheets write it."""
 
 import logging
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from evenbatch._support.reading.records import records_in
 from evenbatch._support.reading.text import Fault, Stream, checked_text, opened, placed, shown
 from evenbatch._support.types import Source
+from evenbatch.tasks.qa._gold import gold_in, is_impossible
 
 _log = logging.getLogger("evenbatch")
-_ONE_OBJECT = re.compile(r'\s*\{(?:.*"paragraphs"\s*:|.*"data"\s*:\s*\[|(?!.*\}[ \t]*(\n|$)))')  # not JSON Lines
+_MOVED, _LOST = "moved to the nearest occurrence of their text", "that are not in their context"
+_GUESSED = 'with no "answer_start", taken to be the first of several occurrences'
+# One object over several lines, and not JSON Lines. The second line decides where it can, as the first may be broken.
+_ONE_OBJECT = re.compile(
+    r"""\s*+\{(?:
+        # The next line starts no record.
+        .*+\n\s*+[^{\ufeff]
+        # Or this one leaves a list of SQuAD's open, and the next two are not records with no comma between them.
+        | (?=.*"(?:data|paragraphs|qas)"\s*:\s*\[) .*[\[,][ \t]*+\n (?!\s*+.*\}[ \t]*+\n\s*+\{)
+        # Or no other line is in sight, and this one is not closed.
+        | (?!.*\}\s*+\Z) .*+\s*+\Z
+    )""",
+    re.VERBOSE,
+)
 
 
 @dataclass(frozen=True, slots=True)
 class Question:
-    """`answers` is empty if it has none. `span` is where the first answer that is in the context starts and ends."""
+    """`answers` is empty if it has none. `span` is where the first answer that is in the context starts and ends.
+
+    A question that is not `labelled` has answers that nobody has given. It can be answered, but not scored or learnt.
+    """
 
     id: str
     question: str
     context: str
     answers: tuple[str, ...] = ()
     span: tuple[int, int] | None = None
+    labelled: bool = True
 
 
-def read_questions(path: Source) -> list[Question]:
-    """An answer whose offset is off moves to the nearest occurrence of its text. Moved and missing ones are logged."""
-    questions, moved, lost = [], [], []
+def read_questions(path: Source, *, need_answers: bool = True) -> list[Question]:
+    """An answer whose offset is off moves to the nearest occurrence of its text. Moved and missing ones are logged.
+
+    Without `need_answers`, a question with no field for its answers is read as not `labelled`. So are all of them if
+    none has an answer or is marked `is_impossible`, which is how test sets are published.
+    """
+    questions: list[Question] = []
+    doubts: dict[str, list[str]] = {_MOVED: [], _LOST: [], _GUESSED: []}
+    marked = False
     with opened(Path(path)) as stream:
-        for where, record in _records(stream):
+        for where, fields in _records(stream):
             with placed(where):
-                question, offsets = _question(record, where)
+                question, found = _question(fields, where)
+            if need_answers and not question.labelled:
+                remedy = "Add them, or only answer the questions, with qa evaluate --predictions FILE."
+                raise Fault(f'the question has no "answers" or "answer". {remedy}', where)
             questions.append(question)
-            moved += [question.id for given, found in offsets if found not in (None, given)]
-            lost += [question.id for _, found in offsets if found is None]
+            marked |= bool(question.answers) or is_impossible(fields)
+            for doubt in found:
+                doubts[doubt].append(question.id)
         if not questions:
             raise Fault("there are no questions in it. Pass a file in SQuAD's format.")
-    if moved:
-        _log.warning(
-            "%s: answers moved to the nearest occurrence of their text: %d (%s).", path, len(moved), listed(moved)
-        )
-    if lost:
-        _log.warning("%s: answers that are not in their context: %d (%s).", path, len(lost), listed(lost))
-    return questions
+    for doubt, ids in doubts.items():
+        if ids:
+            _log.warning("%s: answers %s: %d (%s).", path, doubt, len(ids), listed(ids))
+    return questions if need_answers or marked else [replace(one, labelled=False) for one in questions]
 
 
 def listed(ids: list[str]) -> str:
@@ -53,11 +78,13 @@ def listed(ids: list[str]) -> str:
 
 def _records(stream: Stream) -> Iterator[tuple[str, dict[str, Any]]]:
     for where, record in records_in(stream, ["question", "context"], _ONE_OBJECT):
-        if where:
-            yield from _asked_in(record, where)
+        fields = _fields(record, where or None)
+        if "data" in fields and "question" not in fields:
+            above = "" if where in ("", "line 1") else f"{where}, "
+            for number, article in enumerate(_list(fields, "data", where or None), 1):
+                yield from _asked_in(article, f"{above}article {number}")
         else:
-            for number, article in enumerate(_list(_fields(record, None), "data", None), 1):
-                yield from _asked_in(article, f"article {number}")
+            yield from _asked_in(fields, where or "line 1")
 
 
 def _asked_in(record: Any, where: str) -> Iterator[tuple[str, dict[str, Any]]]:
@@ -71,30 +98,25 @@ def _asked_in(record: Any, where: str) -> Iterator[tuple[str, dict[str, Any]]]:
             yield f"{inner}, question {turn}", {"context": shared.get("context"), **_fields(asked, inner)}
 
 
-def _question(fields: dict[str, Any], where: str) -> tuple[Question, list[tuple[int | None, int | None]]]:
-    """Also return each answer's offset as given, and as found."""
+def _question(fields: dict[str, Any], where: str) -> tuple[Question, list[str]]:
+    """Also return what is in doubt about its answers' places."""
     question, context = _string(fields, "question"), _string(fields, "context")
-    impossible = str(fields.get("is_impossible")).lower() in ("true", "1")
-    answers = [] if impossible else fields.get("answers")
-    if isinstance(answers, dict):
-        texts = _list(columns := _fields(answers, None), "text", None)
-        starts = _list(columns, "answer_start", None) if "answer_start" in columns else [None] * len(texts)
-        if len(starts) != len(texts):
-            raise Fault(f"there are {len(texts)} answers and {len(starts)} offsets. Give each answer one.")
-        answers = [{"text": text, "answer_start": start} for text, start in zip(texts, starts, strict=True)]
-    if not isinstance(answers, list):
-        raise Fault(f'"answers" is {shown(answers)}. Make it a list, and an empty one if there is no answer.')
-
-    texts, spans, offsets = [], [], []
-    for answer in (_fields(answer, None) for answer in answers):
-        text, start = _string(answer, "text"), _offset(answer.get("answer_start"))
-        if text.strip():
+    gold = gold_in(fields, context)
+    texts, spans, doubts = [], [], []
+    for text, start in gold or []:
+        if bare := checked_text(text, 0).strip():
             start = start if start is None else start + len(text) - len(text.lstrip())
-            span = _nearest(context, text.strip(), start or 0)
             texts.append(text)
-            spans += [span] if span else []
-            offsets.append((start, span[0] if span else None))
-    return Question(str(fields.get("id", where)), question, context, tuple(texts), spans[0] if spans else None), offsets
+            if not (span := _nearest(context, bare, start or 0)):
+                doubts.append(_LOST)
+                continue
+            spans.append(span)
+            if start is None and context.count(bare) > 1:
+                doubts.append(_GUESSED)
+            elif start not in (None, span[0]):
+                doubts.append(_MOVED)
+    name = where if fields.get("id") in (None, "") else str(fields["id"])
+    return Question(name, question, context, tuple(texts), spans[0] if spans else None, gold is not None), doubts
 
 
 def _nearest(context: str, text: str, start: int) -> tuple[int, int] | None:
@@ -103,13 +125,6 @@ def _nearest(context: str, text: str, start: int) -> tuple[int, int] | None:
         return at, at + len(text)
     loosely = re.finditer(r"\s+".join(map(re.escape, text.split())), context)  # its line ends may have been changed
     return min((match.span() for match in loosely), key=lambda span: abs(span[0] - start), default=None)
-
-
-def _offset(value: Any) -> int | None:
-    try:
-        return None if value is None else min(max(int(value), 0), 1 << 40)
-    except (ValueError, TypeError, OverflowError):
-        raise Fault(f'"answer_start" is {shown(value)}. Make it a count of characters, or leave it out.') from None
 
 
 def _fields(record: Any, where: str | None) -> dict[str, Any]:

@@ -1,6 +1,7 @@
 """Train a model to point at the answer in each window, or at no answer."""
 
 import logging
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import asdict
 from pathlib import Path
@@ -95,6 +96,8 @@ def labelled(encoded: Encoded, cap: int | None) -> tuple[list[Window], list[_Lab
     labels: list[_Label] = []
     left_out, capped = [], 0
     for number, question in enumerate(encoded.questions):
+        if not question.labelled:
+            raise ValueError(f"Question {question.id!r} is not labelled. Give it its answers, or leave it out.")
         label = encoded.tokens_of(number, question.span) if question.span else None
         if question.answers and (label is None or label[1] - label[0] >= encoded.room(number)):
             left_out.append(question.id)
@@ -111,3 +114,15 @@ def labelled(encoded: Encoded, cap: int | None) -> tuple[list[Window], list[_Lab
         labels += [label] * len(holding) + [None] * len(kept)
         capped += len(others) - len(kept)
     return windows, labels, left_out, capped
+
+
+def held_out(questions: Sequence[Question], share: float) -> tuple[list[Question], list[Question]]:
+    """Split off the last contexts, with at least `share` of the questions. No context is on both sides."""
+    counts, held, wanted = Counter(one.context for one in questions), set(), share * len(questions)
+    for context in reversed(counts):
+        if wanted > 0:
+            held.add(context)
+            wanted -= counts[context]
+    if len(held) == len(counts):
+        raise ValueError(f"Holding out {share} of {len(counts)} contexts leaves none to train on. Hold out less.")
+    return [one for one in questions if one.context not in held], [one for one in questions if one.context in held]

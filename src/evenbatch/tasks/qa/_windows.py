@@ -17,7 +17,7 @@ from evenbatch._support.checks import whole
 from evenbatch.tasks.qa._squad import Question
 
 LONGEST = 1 << 24  # characters in a context. The tokenizer needs a few hundred bytes for each.
-_GROUP = 512  # texts that are tokenized together
+_GROUP = 1 << 19  # characters that are tokenized together, so that a folder needs no more than its longest file
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -121,8 +121,11 @@ class Encoded:
 
 
 def _encodings(encode: Any, texts: list[str]) -> Iterator[Any]:
-    for start in range(0, len(texts), _GROUP):
-        yield from encode(texts[start : start + _GROUP], add_special_tokens=False)
+    start, held = 0, 0
+    for stop, text in enumerate(texts, 1):
+        if (held := held + len(text)) >= _GROUP or stop == len(texts):
+            yield from encode(texts[start:stop], add_special_tokens=False)
+            start, held = stop, 0
 
 
 def _context(encoding: Any) -> _Context:

@@ -1,0 +1,99 @@
+import gzip
+import itertools
+import os
+
+import numpy as np
+import pytest
+import torch
+
+from evenbatch.tasks import qa
+
+from support.synthetic_qa import COLOURS, FILLERS, READER, SHORT, encoder
+
+
+@pytest.fixture(scope="module")
+def untrained(tmp_path_factory):
+    return qa.load(encoder(tmp_path_factory.mktemp("encoder")))
+
+
+def texts(seed, count):
+    rng = np.random.default_rng(seed)
+    return [" ".join(rng.choice(FILLERS + COLOURS, rng.integers(1, 40))) for _ in range(count)]
+
+
+@torch.no_grad()
+def every_answer(text, model, tokenizer):
+    """Try every span of every window, and keep each that overlaps no better one."""
+    words, spans, kept = text.split(), [], []
+    for start in range(0, max(len(words) - 11, 0) + 4, 4):
+        output = model(**tokenizer("what?", " ".join(part := words[start : start + 11]), return_tensors="pt"))
+        for a, b in itertools.combinations_with_replacement(range(len(part)), 2):
+            if b - a < 3:
+                spans.append((float(output.start_logits[0, 4 + a] + output.end_logits[0, 4 + b]), start + a, start + b))
+    for _, a, b in sorted(spans, reverse=True):
+        if all(b < first or last < a for first, last in kept):
+            kept.append((a, b))
+    return [(len(" ".join([*words[:a], ""])), len(" ".join(words[: b + 1]))) for a, b in kept]
+
+
+def test_a_documents_answers_are_the_best_spans_that_do_not_overlap_whatever_is_asked_with_it(untrained):
+    documents = texts(0, 8)
+    together = qa.ask("what?", documents, *untrained, SHORT, answer_length=3, top=1000, budget=50)
+    assert [one.score for one in together] == sorted((one.score for one in together), reverse=True)
+    assert 0 < sum(one.score for one in together) <= 1
+    leaders = []
+    for number, text in enumerate(documents):
+        alone = qa.ask("what?", text, *untrained, SHORT, answer_length=3, top=1000)
+        own = [one for one in together if one.document == number]
+        assert [(one.start, one.end) for one in own] == every_answer(text, *untrained)
+        assert all(text[one.start : one.end] == one.answer for one in own)
+        assert [one.confidence for one in own] == pytest.approx([one.confidence for one in alone], rel=1e-4)
+        leaders.append(alone[0].confidence)
+    assert together[0].document == np.argmax(leaders)
+
+
+def test_no_answer_wins_only_if_it_does_in_every_document():
+    loaded, documents = qa.load(READER), {"a": "one two", "b": "", "c": "ten six up"}
+    (nothing,) = qa.ask("what?", documents, *loaded, SHORT, top=1, unanswerable=True)
+    (forced,) = qa.ask("what?", documents, *loaded, SHORT, top=1)
+    assert (nothing.answer, nothing.document) == ("", None) and forced.confidence < 0.01 < 0.99 < nothing.confidence
+    (found,) = qa.ask("what?", documents | {"d": "one red"}, *loaded, SHORT, top=1, unanswerable=True)
+    assert (found.answer, found.document) == ("red", "d")
+
+
+def test_questions_are_answered_in_bulk_as_they_are_one_by_one(untrained):
+    questions = [qa.Question("", "what?", text, labelled=False) for text in texts(1, 6)]
+    alone = [qa.ask("what?", one.context, *untrained, SHORT, top=1)[0].answer for one in questions]
+    found = qa.predict([*questions, qa.Question("", "what?", "", labelled=False)], *untrained, SHORT)
+    assert [one.answer for one in found] == [*alone, ""]
+
+
+@pytest.mark.parametrize(
+    ("context", "message"),
+    [(" ", "is empty"), ([], "is empty"), ({"b": "a" * (2**24 + 1)}, "'b'.* Split it"), (READER, "read_documents")],
+    ids=["blank", "none", "huge", "path"],
+)
+def test_a_context_that_cannot_be_read_is_refused(untrained, context, message):
+    with pytest.raises((ValueError, TypeError), match=message):
+        qa.ask("what?", context, *untrained)
+
+
+def test_a_folder_gives_its_text_once_and_names_what_is_not_text(tmp_path, monkeypatch, caplog):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "in/.git").mkdir(parents=True)
+    text = {"a": b"\xef\xbb\xbfone\r\ntwo", "b": "né".encode("utf-16"), "c.gz": gzip.compress(b"six"), "empty": b""}
+    others = {"d.pdf": b"%PDF-1.7 a", "e.docx": b"PK\3\4\0\0", "latin": "né".encode("latin-1")}
+    for name, content in (text | others | {".git/HEAD": b"ten"}).items():
+        (tmp_path / "in" / name).write_bytes(content)
+    (tmp_path / "in/loop").symlink_to(tmp_path / "in")
+    os.mkfifo("in/pipe")
+    assert qa.read_documents(["in", tmp_path / "in/a"]) == {
+        "in/a": "one\ntwo",
+        "in/b": "né",
+        "in/c.gz": "six",
+        "in/empty": "",
+    }
+    assert "Left out 4 files" in caplog.text and all(name in caplog.text for name in [*others, "pipe"])
+    for name, message in (("d.pdf", "not a text file"), ("latin", "line 1: .* UTF-8"), ("empty", "no text in")):
+        with pytest.raises(ValueError, match=message):
+            qa.read_documents(f"in/{name}")

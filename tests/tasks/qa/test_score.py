@@ -1,0 +1,82 @@
+import numpy as np
+import pytest
+from torchmetrics.functional.text import squad as squad_score
+
+from evenbatch.tasks import qa
+
+
+def scored(gold, answer, language=None):
+    found = qa.scores([qa.Question("", "", "", tuple(gold))], [answer], language=language)
+    return found["exact_match"], found["f1"]
+
+
+def test_scores_are_those_of_torchmetrics():
+    rng, pieces = np.random.default_rng(0), ["The cat", "a cat,", "dog's", "an-ant", "猫", "theatre"]
+    for _ in range(300):
+        answer, *gold = (" ".join(rng.choice(pieces, rng.integers(1, 4))) for _ in range(rng.integers(2, 5)))
+        expected = squad_score({"id": "", "prediction_text": answer}, {"id": "", "answers": {"text": gold}})
+        assert scored(gold, answer) == pytest.approx((expected["exact_match"].item(), expected["f1"].item()))
+
+
+@pytest.mark.parametrize(
+    ("gold", "answer", "score"),
+    [((), "", 100), ((), "the", 100), ((), "cat", 0), (("cat",), "", 0), (("cat", "a"), "", 0)],
+)
+def test_no_answer_is_scored_as_in_squad_2(gold, answer, score):
+    assert scored(gold, answer) == (score, score)
+
+
+@pytest.mark.parametrize(
+    ("language", "gold", "answer", "exact", "f1"),
+    [
+        (None, "图书馆", "图书馆。", 0, 0),
+        ("zh", "图书馆", "图书馆。", 100, 100),
+        ("ZH-cn", "图书馆", "在图书馆", 0, 85.71),
+        ("zh", "1990年", "1990", 0, 66.67),
+        ("ja", "としょかん", "「としょかんで」", 0, 90.91),
+        ("th", "แมว", "แมวดำ", 0, 75),
+        ("de", "„der Hund“", "einem Hund", 100, 100),
+        ("es", "¿el gato?", "the gato", 0, 66.67),
+        ("vi", "cái bàn", "bàn", 100, 100),
+        ("ar", "الكتاب", "كتاب", 100, 100),
+        ("hi", "किताब।", "किताब", 100, 100),
+        ("en", "the", "a", 100, 0),
+        ("other", "«a été»", "été", 0, 66.67),
+    ],
+)
+def test_a_language_is_scored_as_in_mlqa(language, gold, answer, exact, f1):
+    assert scored([gold], answer, language) == pytest.approx((exact, f1), abs=0.01)
+
+
+@pytest.mark.parametrize(
+    ("gold", "language", "advice"),
+    [
+        ("图书馆", None, "--language zh"),
+        ("图书馆", "en", "--language zh"),
+        ("図書館で", "zh", "--language ja"),
+        ("แมว", None, "--language th"),
+        ("«chat»", None, "--language."),
+        ("图书馆", "ja", ""),
+        ("café", None, ""),
+    ],
+)
+def test_answers_that_plainly_need_a_language_get_a_warning(caplog, gold, language, advice):
+    scored([gold], gold, language)
+    assert advice in caplog.text and bool(advice) == bool(caplog.text)
+
+
+def test_an_unknown_language_is_refused():
+    with pytest.raises(ValueError, match=r"'cn'\. Pass one of .* zh"):
+        scored(["a"], "a", "cn")
+
+
+def test_real_chinese_answers_with_other_edges_are_scored_by_their_characters(data, caplog):
+    questions = qa.read_questions(data / "qa/xquad.zh.json.gz")
+    plain = [one for one in questions if all("\u4e00" <= letter <= "\u9fa5" for letter in one.answers[0])]
+    answers = [one.answers[0][1:] + "。" for one in plain]
+    expected = [200 * (len(one.answers[0]) - 1) / (2 * len(one.answers[0]) - 1) for one in plain]
+    assert len(plain) > 500 and qa.scores(plain, answers, language="zh")["f1"] == pytest.approx(np.mean(expected))
+    qa.scores(english := qa.read_questions(data / "qa/xquad.en.json.gz"), [""] * len(english))
+    assert "--language" not in caplog.text
+    assert qa.scores(questions, [one.answers[0] + "。" for one in questions])["f1"] < 30
+    assert "--language zh" in caplog.text
