@@ -3,6 +3,7 @@ import math
 
 import pytest
 import torch
+import transformers
 
 from evenbatch.compat import haystack as hs
 from evenbatch.tasks import qa
@@ -71,18 +72,67 @@ def test_an_unsupported_argument_is_refused_by_name(parts):
     model, silo, device = parts
     calls = {
         "use_fast": lambda: hs.Tokenizer.load("name", use_fast=False),
-        "dev_split": lambda: hs.SquadProcessor(None, 384, ".", dev_split=0.1),
+        "dev_split": lambda: hs.SquadProcessor(None, 384, ".", dev_split=-0.1),
         "caching": lambda: hs.DataSilo(silo.processor, 2, caching=True),
         "no_ans_boost": lambda: hs.QuestionAnsweringHead(no_ans_boost=-100),
         "lm_output_types": lambda: hs.AdaptiveModel(
             model.language_model, model.prediction_heads, 0, "per_sequence", device
         ),
-        "use_amp": lambda: hs.initialize_optimizer(model, 1, 1, device, 0.1, use_amp="O1"),
+        "use_amp": lambda: hs.initialize_optimizer(model, 1, 1, device, 0.1, use_amp="half"),
         "correct_bias": lambda: hs.initialize_optimizer(
             model, 1, 1, device, 0.1, {"name": "AdamW", "correct_bias": False}
         ),
-        "early_stopping": lambda: hs.Trainer(model, None, silo, 1, 0, device, early_stopping=object()),
+        "early_stopping": lambda: hs.Trainer(
+            model, None, silo, 1, 0, device, None, 0, early_stopping=hs.EarlyStopping()
+        ),
+        "metric": lambda: hs.EarlyStopping(metric="F1"),
+        "task_type": lambda: hs.AdaptiveModel.convert_from_transformers("name", device, task_type="embeddings"),
+        "proxies": lambda: hs.FARMReader("name", proxies={"a": "b"}),
     }
     for name, call in calls.items():
         with pytest.raises(ValueError, match=name):
             call()
+
+
+def test_dev_split_holds_out_whole_contexts(tmp_path):
+    rows = [f"what?,{'one ' * (number % 10)}red,red" for number in range(40)]
+    (tmp_path / "all").write_text("\n".join(["question,context,answer", *rows]))
+    files = {"train_filename": "all", "dev_filename": None}
+    tokenizer = hs.Tokenizer.load(encoder(tmp_path / "encoder"))
+    silo = hs.DataSilo(hs.SquadProcessor(tokenizer, 128, tmp_path, dev_split=0.25, **files), 40)
+    train, dev = (set(next(iter(silo.loaders[part]))["attention_mask"].sum(1).tolist()) for part in ("train", "dev"))
+    assert (silo.n_samples("train"), silo.n_samples("dev"), train & dev) == (28, 12, set())
+    with pytest.raises(ValueError, match="leaves none to train on"):
+        hs.DataSilo(hs.SquadProcessor(tokenizer, 128, tmp_path, dev_split=0.95, **files), 40)
+
+
+def test_early_stopping_ends_the_training_with_the_best_model(parts, tmp_path):
+    model, silo, device = parts
+    values, seen = iter([9, 1, 3, 3.0005, 2, 99]), []
+
+    def metric(results):
+        seen.append((results[0]["loss"], model.prediction_heads[0].weight.detach().clone()))
+        return next(values)
+
+    stopping = hs.EarlyStopping(metric=metric, mode="max", patience=1, min_evals=1, save_dir=tmp_path / "best")
+    model, optimizer, schedule = hs.initialize_optimizer(model, 30, 5, device, 0.01, use_amp="O1")
+    trainer = hs.Trainer(model, optimizer, silo, 5, 0, device, schedule, 4, early_stopping=stopping, use_amp=True)
+    trainer.train()
+    assert (trainer.global_step, schedule.last_epoch, len(seen)) == (20, 20, 5)
+    assert torch.equal(model.prediction_heads[0].weight, seen[2][1]) and not torch.equal(seen[2][1], seen[4][1])
+    dev = qa.read_questions(tmp_path / "dev")
+    task = qa.QuestionTask(dev, *qa.load(tmp_path / "best"), silo.processor._windowing, answerless=None)
+    assert seen[2][0] == pytest.approx(evaluate(task, 100)["loss"], rel=1e-4)
+
+
+def test_a_model_goes_from_transformers_and_back_unchanged(parts, tmp_path):
+    processor, (plain, _) = parts[1].processor, qa.load(tmp_path / "encoder")
+    plain.save_pretrained(tmp_path / "before")
+    model = hs.AdaptiveModel.convert_from_transformers(tmp_path / "before", "cpu", task_type="question_answering")
+    model.connect_heads_with_processor(processor.tasks, require_labels=True)
+    assert model.prediction_heads[0].label_list == ["start_token", "end_token"]
+    model.convert_to_transformers()[0].save_pretrained(tmp_path / "after")
+    again = transformers.AutoModelForQuestionAnswering.from_pretrained(tmp_path / "after")
+    inputs = processor.tokenizer("what?", "one red two", return_tensors="pt")
+    torch.testing.assert_close(again(**inputs).end_logits, plain(**inputs).end_logits)
+    torch.testing.assert_close(model.eval()(**inputs)[0][..., 1], plain(**inputs).end_logits)

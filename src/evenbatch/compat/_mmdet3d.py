@@ -13,6 +13,7 @@ from mmengine.structures import BaseDataElement, InstanceData
 from torch import Tensor
 
 from evenbatch._support.files import write_whole
+from evenbatch.compat._lacking import Partial
 from evenbatch.tasks import lidar
 from evenbatch.tasks.lidar._internal import (
     INPUTS,
@@ -27,7 +28,7 @@ from evenbatch.tasks.lidar._internal import (
 
 
 @dataclass(frozen=True)
-class LiDARInstance3DBoxes:
+class LiDARInstance3DBoxes(Partial):
     tensor: Tensor  # rows of x, y and z at the middle of the bottom, length, width, height and yaw
 
     def __len__(self) -> int:
@@ -63,7 +64,7 @@ class LiDARInstance3DBoxes:
         return self.tensor[:, 6]
 
 
-class Detector:
+class Detector(Partial):
     """mmengine's two steps, for either kind of model."""
 
     config: lidar.Config
@@ -101,7 +102,7 @@ def packed(scans: Sequence[Any], config: lidar.Config, device: str) -> dict[str,
 
 
 @dataclass(frozen=True)
-class DeployTestRunner:
+class DeployTestRunner(Partial):
     model: Any
     work_dir: Path
     _log_file: str | os.PathLike[str] | None

@@ -11,8 +11,16 @@ from numpy.typing import ArrayLike
 from torch import Tensor
 
 from evenbatch._support.types import Ints
+from evenbatch.compat._lacking import lacking
 
 __all__ = ["EncoderBalanceComm", "dist_sort"]
+
+__getattr__ = lacking(
+    __name__,
+    "MindSpeed-MM",
+    "To balance an encoder, use evenbatch.distributed.Balanced, and for the rest MindSpeed-MM.",
+    {},
+)
 
 
 def dist_sort(image_num_list: ArrayLike) -> tuple[Ints, list[int]]:

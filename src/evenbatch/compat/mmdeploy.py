@@ -2,9 +2,9 @@
 
 import os
 from collections.abc import Mapping, Sequence
-from enum import Enum
+from enum import Enum, EnumType
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 from evenbatch.tasks import lidar  # isort: skip - first, so that a missing package names this extra
 
@@ -14,6 +14,7 @@ from torch import Tensor
 
 from evenbatch._support.checks import one_of
 from evenbatch._support.reading.text import named
+from evenbatch.compat._lacking import Partial, PartialType, lacking
 from evenbatch.compat._mmdet3d import DeployTestRunner, Detector, packed
 from evenbatch.compat._refuse import refuse
 from evenbatch.tasks.lidar._internal import (
@@ -39,10 +40,26 @@ __all__ = [
     "load_config",
 ]
 
+__getattr__ = lacking(
+    __name__,
+    "mmdeploy",
+    "For the rest, use mmdeploy.",
+    {
+        "torch2onnx": "Run evenbatch lidar export.",
+        "inference_model visualize_model": "Run evenbatch lidar detect.",
+        "Backend": 'Pass the string "onnxruntime".',
+        "Task": 'Pass the string "VoxelDetection".',
+    },
+)
+
 _File = str | os.PathLike[str]
 
 
-class Codebase(Enum):
+class _PartialEnum(PartialType, EnumType):
+    pass
+
+
+class Codebase(Enum, metaclass=_PartialEnum):
     MMDET3D = "mmdet3d"
 
 
@@ -60,7 +77,7 @@ def load_config(*args: Any) -> list[Any]:
     return [mmengine.Config(read_document(Path(one))) if isinstance(one, str | os.PathLike) else one for one in args]
 
 
-class ORTWrapper:
+class ORTWrapper(Partial):
     """An ONNX file, called with a dict of tensors. An output's name matches with or without a final 0."""
 
     _config: lidar.Config | None = None  # the file's own
@@ -104,8 +121,10 @@ class VoxelDetectionModel(Detector, Exported):
         return super().test_step(data)
 
 
-class VoxelDetection:
+class VoxelDetection(Partial):
     """The task processor. `build_task_processor` makes it."""
+
+    _instead: ClassVar[Mapping[str, str]] = {"visualize": "Run evenbatch lidar detect with --html."}
 
     def __init__(self, model_cfg: Any, deploy_cfg: Any, device: str) -> None:
         self.model_cfg, self.deploy_cfg = load_config(model_cfg, deploy_cfg)

@@ -1,5 +1,6 @@
 """Haystack's tokenizer, processor and silo."""
 
+import logging
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -7,15 +8,26 @@ from typing import Any
 import transformers
 from torch.utils.data import DataLoader
 
-from evenbatch._support.checks import one_of, whole
+from evenbatch._support.checks import number, one_of, whole
 from evenbatch._support.types import Source
+from evenbatch.compat._lacking import Partial
 from evenbatch.compat._refuse import refuse
 from evenbatch.tasks.qa import Question, Windowing, read_questions
-from evenbatch.tasks.qa._internal import Encoded, Window, labelled, load
+from evenbatch.tasks.qa._internal import Encoded, Window, farm_folder, farm_tokenizer, held_out, labelled, load
 from evenbatch.tensors import pad
 
+_log = logging.getLogger("evenbatch")
+_LABELS = ["start_token", "end_token"]
+_HUB = {"use_auth_token": "token", "local_files_only": "local_files_only", "force_download": "force_download"}
 
-class Tokenizer:
+
+def hub_options(owner: str, others: dict[str, object]) -> dict[str, object]:
+    """Those of a call's other arguments that say how to reach the hub, under transformers' names. Refuse the rest."""
+    refuse(owner, {name: value for name, value in others.items() if name not in _HUB})
+    return {_HUB[name]: value for name, value in others.items() if name in _HUB and value is not None}
+
+
+class Tokenizer(Partial):
     @staticmethod
     def load(
         pretrained_model_name_or_path: Source,
@@ -25,14 +37,16 @@ class Tokenizer:
         do_lower_case: bool | None = None,
         **others: object,
     ) -> Any:
-        refuse("Tokenizer.load", others)
+        hub = hub_options("Tokenizer.load", others)
         if not use_fast:
             raise ValueError("Tokenizer.load does not support use_fast=False, which gives no offsets. Leave it out.")
         case = {} if do_lower_case is None else {"do_lower_case": do_lower_case}
-        return load(transformers.AutoTokenizer, pretrained_model_name_or_path, revision=revision, **case)
+        if folder := farm_folder(pretrained_model_name_or_path):
+            return farm_tokenizer(folder, **case)
+        return load(transformers.AutoTokenizer, pretrained_model_name_or_path, revision=revision, **case, **hub)
 
 
-class SquadProcessor:
+class SquadProcessor(Partial):
     """`doc_stride` is the step from one window to the next, as in Haystack, and not their overlap."""
 
     def __init__(
@@ -50,20 +64,27 @@ class SquadProcessor:
         max_query_length: int = 64,
         **others: object,
     ) -> None:
-        labels = None if label_list == ["start_token", "end_token"] else label_list
-        refuse("SquadProcessor", {"label_list": labels, "dev_split": dev_split or None, **others})
+        labels = None if label_list == _LABELS else label_list
+        refuse("SquadProcessor", {"label_list": labels, **others})
         one_of("metric", metric, ("squad",))
+        self.dev_split = number("dev_split", dev_split or 0, "Pass a share of the questions, from 0 to 1.", least=0)
+        self.tasks = {"question_answering": {"label_list": list(_LABELS), "metric": metric}}
         self.tokenizer, self.data_dir = tokenizer, Path(data_dir or ".")
         self.max_seq_len, self.doc_stride, self.max_query_length = max_seq_len, doc_stride, max_query_length
         self.train_filename, self.dev_filename, self.test_filename = train_filename, dev_filename, test_filename
-        self._windowing = Windowing(length=max_seq_len, stride=doc_stride, question_length=max_query_length)
+        _ = self._windowing  # which checks the three
+
+    @property
+    def _windowing(self) -> Windowing:
+        return Windowing(length=self.max_seq_len, stride=self.doc_stride, question_length=self.max_query_length)
 
     def save(self, save_dir: Source) -> None:
         """Save the tokenizer, so that a folder with the model in it too serves `qa evaluate` and `qa ask`."""
+        Path(save_dir).mkdir(parents=True, exist_ok=True)  # transformers only logs it when that is a file
         self.tokenizer.save_pretrained(save_dir)
 
 
-class DataSilo:
+class DataSilo(Partial):
     """Each of `loaders` has Haystack's length, and gives padded inputs. `Trainer` packs the same windows instead.
 
     `max_processes` is a ceiling, and one process is always enough.
@@ -83,6 +104,10 @@ class DataSilo:
         self.eval_batch_size = whole("eval_batch_size", eval_batch_size or batch_size, least=1)
         names = {"train": processor.train_filename, "dev": processor.dev_filename, "test": processor.test_filename}
         self._questions = {part: read_questions(processor.data_dir / name) for part, name in names.items() if name}
+        if processor.dev_split and "dev" in self._questions:
+            _log.warning("dev_split is not used, as there is a dev file. Pass dev_filename=None to use it.")
+        elif processor.dev_split and "train" in self._questions:
+            self._questions["train"], self._questions["dev"] = held_out(self._questions["train"], processor.dev_split)
         self.loaders = {part: self._loader(part, self._questions.get(part)) for part in names}
 
     def get_data_loader(self, dataset_name: str) -> DataLoader[Any] | None:

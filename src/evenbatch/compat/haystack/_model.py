@@ -1,29 +1,35 @@
 """Haystack's encoder, head and model. Together they are one transformers model, and are saved as one."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any, Self
 
 import torch
 import transformers
 from torch import Tensor, nn
 
+from evenbatch._support.checks import one_of
 from evenbatch._support.types import Source
+from evenbatch.compat._lacking import Partial
 from evenbatch.compat._refuse import refuse
-from evenbatch.tasks.qa._internal import load_model
+from evenbatch.compat.haystack._data import SquadProcessor, hub_options
+from evenbatch.tasks.qa._internal import farm_folder, farm_model, load_model
 
 
-class LanguageModel(nn.Module):
+class LanguageModel(Partial, nn.Module):
     def __init__(self, model: Any) -> None:
         super().__init__()
         self.model = model
 
     @classmethod
     def load(cls, pretrained_model_name_or_path: Source, revision: str | None = None, **others: object) -> Self:
-        refuse("LanguageModel.load", others)
-        return cls(load_model(transformers.AutoModel, pretrained_model_name_or_path, 0, revision=revision)[0])
+        hub = hub_options("LanguageModel.load", others)
+        if folder := farm_folder(pretrained_model_name_or_path):
+            return cls(farm_model(folder).base_model)
+        return cls(load_model(transformers.AutoModel, pretrained_model_name_or_path, 0, revision=revision, **hub)[0])
 
 
-class QuestionAnsweringHead(nn.Linear):
+class QuestionAnsweringHead(Partial, nn.Linear):
     """One layer. `AdaptiveModel` fits its width to the encoder, and sets the dropout before it."""
 
     def __init__(self, layer_dims: Sequence[int] = (768, 2), **others: object) -> None:
@@ -35,7 +41,7 @@ class QuestionAnsweringHead(nn.Linear):
         return super().forward(self.dropout(input))
 
 
-class AdaptiveModel(nn.Module):
+class AdaptiveModel(Partial, nn.Module):
     def __init__(
         self,
         language_model: LanguageModel,
@@ -83,20 +89,61 @@ class AdaptiveModel(nn.Module):
         return [torch.stack([output.start_logits, output.end_logits], dim=-1)]
 
     def save(self, save_dir: Source) -> None:
+        Path(save_dir).mkdir(parents=True, exist_ok=True)  # transformers only logs it when that is a file
         self.model.save_pretrained(save_dir)
 
     @classmethod
     def load(cls, load_dir: Source, device: Any, **others: object) -> Self:
+        """From what `save` wrote, here or in Haystack."""
         refuse("AdaptiveModel.load", others)
-        model, missing = load_model(transformers.AutoModelForQuestionAnswering, load_dir, 0)
+        model, missing = _reader(load_dir)
         if "qa_outputs.weight" in missing:
             raise ValueError(f"{load_dir} has no trained head in transformers' format. Pass what save() wrote.")
-        head = QuestionAnsweringHead([model.qa_outputs.in_features, 2])
-        head.load_state_dict(model.qa_outputs.state_dict())
-        return cls(LanguageModel(model.base_model), [head], 0.1, ["per_token"], device)
+        return cls._around(model, device)
+
+    @classmethod
+    def convert_from_transformers(
+        cls,
+        model_name_or_path: Source,
+        device: Any,
+        revision: str | None = None,
+        task_type: str | None = "question_answering",
+        processor: SquadProcessor | None = None,
+        **others: object,
+    ) -> Self:
+        """An encoder with no span head gets a new one."""
+        hub = hub_options("AdaptiveModel.convert_from_transformers", others)
+        one_of("task_type", task_type or "question_answering", ("question_answering",))
+        model = cls._around(_reader(model_name_or_path, revision=revision, **hub)[0], device)
+        if processor is not None:
+            model.connect_heads_with_processor(processor.tasks)
+        return model
 
     def convert_to_transformers(self) -> list[Any]:
+        """A list of one model, which shares this one's weights."""
         return [self.model]
+
+    def connect_heads_with_processor(self, tasks: Mapping[str, Any], require_labels: bool = True) -> None:
+        """Give the head its `label_list` and `metric`. Nothing here needs them, as there is one task."""
+        if "question_answering" not in tasks:
+            raise ValueError(f"tasks has {list(tasks)}, and no question_answering. Pass a SquadProcessor's tasks.")
+        for name in ("label_list", "metric"):
+            setattr(self.prediction_heads[0], name, tasks["question_answering"][name])
+
+    @classmethod
+    def _around(cls, model: Any, device: Any) -> Self:
+        if not isinstance(layer := getattr(model, "qa_outputs", None), nn.Linear):
+            raise ValueError(f"The model is {model.config.model_type}, whose head differs. Use evenbatch.tasks.qa.")
+        head = QuestionAnsweringHead([layer.in_features, layer.out_features])
+        head.load_state_dict(layer.state_dict())
+        return cls(LanguageModel(model.base_model), [head], 0.1, ["per_token"], device)
+
+
+def _reader(source: Source, **options: Any) -> tuple[Any, list[str]]:
+    """The transformers model, and the weights that it lacked."""
+    if folder := farm_folder(source):
+        return farm_model(folder), []
+    return load_model(transformers.AutoModelForQuestionAnswering, source, 0, **options)
 
 
 def one_device(device: Any) -> torch.device:

@@ -11,10 +11,13 @@ import transformers
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
+from evenbatch._support.checks import one_of
 from evenbatch._support.types import Source
+from evenbatch.compat._lacking import Partial
 from evenbatch.compat._refuse import refuse
 from evenbatch.compat.haystack._data import DataSilo
 from evenbatch.compat.haystack._model import AdaptiveModel, one_device
+from evenbatch.compat.haystack._stopping import EarlyStopping, Stop, WatchedTask
 from evenbatch.tasks.qa import AnswerTask, QuestionTask
 from evenbatch.training import Settings, evaluate, fit
 
@@ -58,10 +61,15 @@ def initialize_optimizer(
     schedule_opts: dict[str, Any] | None = None,
     *,
     grad_acc_steps: int = 1,
+    use_amp: bool | str | None = None,
     **others: object,
 ) -> tuple[AdaptiveModel, Optimizer, LRScheduler]:
-    """By default AdamW, with a linear warm-up over a tenth of the steps and then a linear decay."""
+    """By default AdamW, with a linear warm-up over a tenth of the steps and then a linear decay.
+
+    As in Haystack, it is `Trainer` that acts on `use_amp`.
+    """
     refuse("initialize_optimizer", others)
+    _is_mixed(use_amp)
     chosen = {**(optimizer_opts or {"name": "AdamW", "weight_decay": 0.01}), "lr": learning_rate}
     optimizer = _optimizer(model.to(one_device(device)), chosen)
     steps = -(-n_batches // grad_acc_steps) * n_epochs
@@ -108,8 +116,18 @@ def _check_known(owner: str, options: dict[str, Any], function: Any) -> None:
         raise ValueError(f"{owner} does not support {name}={options[name]!r}. Leave {name} out.")
 
 
-class Trainer:
-    """After `train`, `dev_result` and `test_result` hold the last scores on the silo's other two files."""
+def _is_mixed(use_amp: bool | str | None) -> bool:
+    """Older scripts pass one of Apex's levels."""
+    if isinstance(use_amp, str):
+        return one_of("use_amp", use_amp, ("O0", "O1", "O2", "O3")) != "O0"
+    return use_amp is None or bool(use_amp)
+
+
+class Trainer(Partial):
+    """After `train`, `dev_result` and `test_result` hold the last scores on the silo's other two files.
+
+    Unless `use_amp` is off, a GPU that has bf16 uses it. A CPU stays in float32, as in Haystack.
+    """
 
     def __init__(
         self,
@@ -122,7 +140,9 @@ class Trainer:
         lr_schedule: LRScheduler | None = None,
         evaluate_every: int = 100,
         *,
+        use_amp: bool | str | None = None,
         grad_acc_steps: int = 1,
+        early_stopping: EarlyStopping | None = None,
         checkpoint_every: int | None = None,
         checkpoint_root_dir: Source | None = None,
         evaluator_test: bool = True,
@@ -132,6 +152,12 @@ class Trainer:
         refuse("Trainer", {"n_gpu": n_gpu > 1 and n_gpu, **others})
         if checkpoint_every and not checkpoint_root_dir:
             raise ValueError("checkpoint_every needs a folder. Pass checkpoint_root_dir.")
+        if early_stopping and not (evaluate_every and "dev" in data_silo._questions):
+            raise ValueError("early_stopping needs evaluations. Pass evaluate_every, and dev_filename or dev_split.")
+        if early_stopping and checkpoint_root_dir:
+            raise ValueError("early_stopping cannot be resumed from a checkpoint. Leave it out, or the checkpoints.")
+        _is_mixed(use_amp)
+        self.early_stopping = early_stopping
         self.model, self.optimizer, self.lr_schedule, self.data_silo = model, optimizer, lr_schedule, data_silo
         self.global_step, self._tests = 0, evaluator_test
         self.dev_result: dict[str, Any] | None = None
@@ -158,11 +184,21 @@ class Trainer:
         if "train" not in questions:
             raise ValueError("The processor has no train_filename. Pass one.")
         task = QuestionTask(questions["train"], *shared, answerless=None)
-        dev = AnswerTask(questions["dev"], *shared) if settings.evaluate_every and "dev" in questions else None
-        result = fit(task, settings, validation=dev, optimizer=self.optimizer, schedule=self.lr_schedule)
-        self.global_step, self.dev_result = result.steps, result.validation
+        evaluated = settings.evaluate_every and "dev" in questions
+        watched = WatchedTask(self.early_stopping, self.model, silo) if self.early_stopping else None
+        dev = AnswerTask(questions["dev"], *shared) if watched is None and evaluated else watched
+        try:
+            result = fit(task, settings, validation=dev, optimizer=self.optimizer, schedule=self.lr_schedule)
+            self.global_step, self.dev_result = result.steps, result.validation
+        except Stop as stop:
+            last = -(-len(silo.loaders["train"] or ()) // settings.accumulate) * (settings.epochs or 1)
+            self.global_step = min(stop.evaluations * (settings.evaluate_every or 1), last)
+            self.dev_result = stop.scores
+            _log.info("Stopped early, after step %d.", self.global_step)
+        if watched:
+            watched.restore_best()
         if self._tests and "test" in questions:
             test = AnswerTask(questions["test"], *shared)
             self.test_result = evaluate(test, None, max_samples=silo.eval_batch_size, device=settings.device)
             _log.info("Test: %s", self.test_result)
-        return self.model
+        return self.model.eval()

@@ -1,0 +1,222 @@
+"""Haystack's `FARMReader`."""
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from types import SimpleNamespace
+from typing import Any, ClassVar
+
+from evenbatch._support.checks import whole
+from evenbatch._support.types import Source
+from evenbatch.compat._lacking import Partial
+from evenbatch.compat._refuse import refuse
+from evenbatch.compat.haystack._data import DataSilo, SquadProcessor, Tokenizer
+from evenbatch.compat.haystack._model import AdaptiveModel, one_device
+from evenbatch.compat.haystack._results import ANSWER_LENGTH, Candidate, Ranking
+from evenbatch.compat.haystack._schema import Answer, Document, Span
+from evenbatch.compat.haystack._stopping import EarlyStopping
+from evenbatch.compat.haystack._training import Trainer, initialize_device_settings, initialize_optimizer, set_all_seeds
+from evenbatch.tasks._internal import defaults
+from evenbatch.tasks.qa import Question, read_questions
+from evenbatch.tasks.qa._internal import ScoredWindow, SpanTask, scored_windows
+from evenbatch.training._internal import predictions
+
+_NO_DOCUMENTS = 1024.0  # Haystack's logit for no answer, and its gap, when there is nothing to read
+
+
+class FARMReader(Partial):
+    """The arguments are Haystack's. `inferencer` holds only the `model` and the `processor`.
+
+    `num_processes` and `preprocessing_batch_size` are ceilings, which one process always keeps under.
+    """
+
+    _instead: ClassVar[Mapping[str, str]] = {
+        "predict_batch run run_batch": "Call predict for each query, or evenbatch.tasks.qa.predict for many.",
+        "eval": "Write the labels in SQuAD's format, and call eval_on_file.",
+        "update_parameters": "Make another FARMReader with the new values.",
+        "save_to_remote": "Call save, and upload that folder with huggingface_hub.",
+        "convert_to_onnx": "Call save, and export that folder as any transformers model.",
+        "calibrate_confidence_scores": "The answers of evenbatch.tasks.qa.ask have a confidence.",
+        "distil_prediction_layer_from distil_intermediate_layers_from": "Distil in Haystack, and load its folder here.",
+    }
+
+    def __init__(
+        self,
+        model_name_or_path: Source,
+        model_version: str | None = None,
+        context_window_size: int = 150,
+        batch_size: int = 50,
+        use_gpu: bool = True,
+        devices: Sequence[Any] | None = None,
+        no_ans_boost: float = 0.0,
+        return_no_answer: bool = False,
+        top_k: int = 10,
+        top_k_per_candidate: int = 3,
+        top_k_per_sample: int = 1,
+        num_processes: int | None = None,
+        max_seq_len: int = 256,
+        doc_stride: int = 128,
+        progress_bar: bool = True,
+        duplicate_filtering: int = 0,
+        use_confidence_scores: bool = True,
+        confidence_threshold: float | None = None,
+        *,
+        local_files_only: bool = False,
+        force_download: bool = False,
+        use_auth_token: str | bool | None = None,
+        max_query_length: int = 64,
+        preprocessing_batch_size: int | None = None,
+        **others: object,
+    ) -> None:
+        refuse("FARMReader", {"duplicate_filtering": duplicate_filtering > 0 and duplicate_filtering, **others})
+        self.model_name_or_path, self.top_k = model_name_or_path, whole("top_k", top_k, least=1)
+        self.top_k_per_candidate = whole("top_k_per_candidate", top_k_per_candidate, least=1)
+        self.return_no_answers, self.confidence_threshold = return_no_answer, confidence_threshold
+        self._batch_size = whole("batch_size", batch_size, least=1)
+        self._around = whole("context_window_size", context_window_size, least=0)
+        per_sample = whole("top_k_per_sample", top_k_per_sample, least=1)
+        self._ranking = Ranking(
+            top_k_per_candidate + 1, per_sample, no_ans_boost, duplicate_filtering, use_confidence_scores
+        )
+        self.devices = [_device(use_gpu, devices)]
+        hub: dict[str, Any] = {"local_files_only": local_files_only, "force_download": force_download}
+        hub |= {"revision": model_version, "use_auth_token": use_auth_token}
+        model = AdaptiveModel.convert_from_transformers(model_name_or_path, self.devices[0], **hub)
+        windows: dict[str, Any] = {"doc_stride": doc_stride, "max_query_length": max_query_length}
+        processor = SquadProcessor(Tokenizer.load(model_name_or_path, **hub), max_seq_len, None, **windows)
+        self.inferencer = SimpleNamespace(model=model.eval(), processor=processor)
+
+    def train(
+        self,
+        data_dir: Source,
+        train_filename: Source,
+        dev_filename: Source | None = None,
+        test_filename: Source | None = None,
+        use_gpu: bool | None = None,
+        devices: Sequence[Any] | None = None,
+        batch_size: int = 10,
+        n_epochs: int = 2,
+        learning_rate: float = 1e-5,
+        max_seq_len: int | None = None,
+        warmup_proportion: float = 0.2,
+        dev_split: float = 0,
+        evaluate_every: int = 300,
+        save_dir: Source | None = None,
+        num_processes: int | None = None,
+        use_amp: bool | str = False,
+        checkpoint_root_dir: Source = "model_checkpoints",
+        checkpoint_every: int | None = None,
+        *,
+        grad_acc_steps: int = 1,
+        early_stopping: EarlyStopping | None = None,
+        max_query_length: int | None = None,
+        **others: object,
+    ) -> None:
+        """Fine-tune the reader, and save it in `save_dir`, which is by default under saved_models."""
+        refuse("FARMReader.train", others)
+        set_all_seeds(42)
+        model, own = self.inferencer.model, self.inferencer.processor
+        folder = Path(save_dir or Path("saved_models", type(model.model.base_model).__name__.removesuffix("Model")))
+        device = self.devices[0] if use_gpu is None and not devices else _device(use_gpu, devices)
+        processor = SquadProcessor(
+            own.tokenizer,
+            max_seq_len or own.max_seq_len,
+            data_dir,
+            train_filename=train_filename,
+            dev_filename=dev_filename,
+            test_filename=test_filename,
+            dev_split=dev_split,
+            doc_stride=own.doc_stride,
+            max_query_length=max_query_length or own.max_query_length,
+        )
+        silo = DataSilo(processor, batch_size)
+        _, optimizer, schedule = initialize_optimizer(
+            model,
+            -(-silo.n_samples("train") // batch_size),
+            n_epochs,
+            device,
+            learning_rate,
+            {"name": "AdamW", "weight_decay": 0.01, "fused": True},
+            {"name": "LinearWarmup", "warmup_proportion": warmup_proportion},
+            grad_acc_steps=grad_acc_steps,
+        )
+        trainer = Trainer(
+            *(model, optimizer, silo, n_epochs, 0, device, schedule, evaluate_every),
+            use_amp=use_amp,
+            grad_acc_steps=grad_acc_steps,
+            early_stopping=early_stopping,
+            checkpoint_every=checkpoint_every,
+            checkpoint_root_dir=checkpoint_root_dir if checkpoint_every else None,
+        )
+        folder.mkdir(parents=True, exist_ok=True)  # a bad path must not cost the training
+        trainer.train()
+        self.save(folder)
+
+    def save(self, directory: Source) -> None:
+        """Write one transformers model with its tokenizer."""
+        self.inferencer.model.save(directory)
+        self.inferencer.processor.save(directory)
+
+    def predict(self, query: str, documents: Sequence[Document], top_k: int | None = None) -> dict[str, Any]:
+        """Return the `query`, the best `answers` in all the documents, and `no_ans_gap`."""
+        top = whole("top_k", self.top_k if top_k is None else top_k, least=1)
+        documents = list(documents)
+        if not all(isinstance(getattr(one, "content", None), str) for one in documents):
+            raise TypeError("documents must be a list of Documents of text. For strings, call predict_on_texts.")
+        documents = [one for one in documents if one.content.strip()]
+        asked = [Question(str(one.id), query, one.content) for one in documents]
+        answers, gaps, best = [], [], 0.0
+        for document, windows in zip(documents, self._read(asked, self.devices[0]), strict=True):
+            candidates, gap = self._ranking.candidates(windows)
+            spans = [one for one in candidates if one.end]
+            answers += [self._answer(document, span) for span in spans[: self.top_k_per_candidate]]
+            gaps.append(gap)
+            best = max([best, *(span.logit for span in spans)])
+        if self.return_no_answers:
+            score = self._ranking.no_answer(best - max(gaps) if gaps else _NO_DOCUMENTS).score
+            answers.append(Answer("", score=score, offsets_in_document=[Span(0, 0)], offsets_in_context=[Span(0, 0)]))
+        least = self.confidence_threshold
+        kept = [one for one in sorted(answers, reverse=True)[:top] if least is None or (one.score or 0) >= least]
+        return {"query": query, "no_ans_gap": max(gaps, default=_NO_DOCUMENTS), "answers": kept}
+
+    def predict_on_texts(self, question: str, texts: Sequence[str], top_k: int | None = None) -> dict[str, Any]:
+        if isinstance(texts, str):
+            raise TypeError("texts is one string. Pass a list of them.")
+        return self.predict(question, [Document(text) for text in texts], top_k)
+
+    def eval_on_file(
+        self, data_dir: Source, test_filename: Source, device: Any = None, **others: object
+    ) -> dict[str, Any]:
+        """Haystack's keys, from 0 to 100. Answers are compared by SQuAD's rule, where Haystack compares positions."""
+        refuse("FARMReader.eval_on_file", others)
+        questions = read_questions(Path(data_dir, test_filename))
+        metrics = self._ranking.metrics(questions, self._read(questions, device or self.devices[0]))
+        scaled = {name: value * (1 if name.startswith("Total") else 100) for name, value in metrics.items()}
+        return scaled | {"top_n": self._ranking.n_best}
+
+    def _read(self, questions: list[Question], device: Any) -> list[list[ScoredWindow]]:
+        if not questions:
+            return []
+        model, processor = self.inferencer.model.model, self.inferencer.processor
+        task = SpanTask(questions, model, processor.tokenizer, processor._windowing, ANSWER_LENGTH)
+        return scored_windows(task, predictions(task, defaults.TOKENS, self._batch_size, str(one_device(device))))
+
+    def _answer(self, document: Document, span: Candidate) -> Answer:
+        """Its context is centred on it, and slides inwards at the document's ends."""
+        text, start, end, meta = document.content, span.start, span.end, document.meta or {}
+        half = max(self._around, end - start + 1) // 2
+        first = max(min((start + end) // 2 - half, len(text) - 2 * half), 0)
+        page = {"answer_page_number": meta["page_number"] + text.count("\f", 0, start)} if "page_number" in meta else {}
+        return Answer(
+            text[start:end],
+            score=span.score,
+            context=text[first : first + 2 * half],
+            offsets_in_document=[Span(start, end)],
+            offsets_in_context=[Span(start - first, end - first)],
+            document_ids=[str(document.id)],
+            meta=page,
+        )
+
+
+def _device(use_gpu: bool | None, devices: Sequence[Any] | None) -> Any:
+    refuse("FARMReader", {"devices": devices if devices and len(devices) > 1 else None})
+    return one_device(devices[0]) if devices else initialize_device_settings(use_gpu)[0]

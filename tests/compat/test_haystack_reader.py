@@ -1,0 +1,62 @@
+import json
+from pathlib import Path
+
+import pytest
+
+from evenbatch.compat import haystack as hs
+
+from support.haystack_fixture import WINDOWS, results
+from support.synthetic_qa import READER, encoder, squad
+
+
+def test_a_folder_that_haystack_saved_gives_haystacks_results():
+    expected = json.loads((READER / "results.json").read_text())
+    for result in expected:
+        result["no_ans_gap"] = pytest.approx(result["no_ans_gap"], abs=1e-4)
+        for answer in result["answers"]:
+            answer["score"] = pytest.approx(answer["score"], abs=1e-4)
+    assert results(hs.FARMReader, hs.Document, READER) == expected
+
+
+def test_the_tutorial_trains_saves_loads_and_answers(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    squad(Path("train.json"), 300)
+    squad(Path("test.json"), 20, seed=1)
+    reader = hs.FARMReader(model_name_or_path=str(encoder(Path("encoder"))), use_gpu=True, **WINDOWS)
+    assert reader.eval_on_file(".", "test.json")["EM_text_answer"] < 50
+    stopping = hs.EarlyStopping(metric="f1", mode="max", patience=9, save_dir="best")
+    more = {"dev_split": 0.1, "evaluate_every": 40, "early_stopping": stopping, "use_amp": True}
+    reader.train(data_dir=".", train_filename="train.json", use_gpu=True, n_epochs=4, learning_rate=0.005, **more)
+    assert stopping.best_so_far == 1
+    reader.save(Path("my_model"))
+    for folder in ("my_model", "saved_models/Bert", "best"):
+        (answer,) = hs.FARMReader(folder, **WINDOWS).predict_on_texts("what?", ["one two", " ", "up red"], 1)["answers"]
+        assert (answer.answer, answer.document_ids) == ("red", [hs.Document("up red").id])
+    scores = reader.eval_on_file(".", "test.json")
+    assert (scores["EM"], scores["top_n"], scores["Total_text_answer"], scores["Total_no_answer"]) == (100, 4, 15, 5)
+
+
+def test_the_metrics_count_the_best_answer_and_the_best_few(tmp_path):
+    rows = ["what?,one red,red", "what?,one red,one red", "what?,one two,", "what?,blue ten,"]
+    (tmp_path / "file").write_text("\n".join(["question,context,answer", *rows]))
+    scores = hs.FARMReader(READER, **WINDOWS).eval_on_file(tmp_path, "file")
+    expected = {
+        "EM": 50,
+        "f1": 200 / 3,
+        "top_n_accuracy": 100,
+        "top_n": 4,
+        "Total_text_answer": 2,
+        "Total_no_answer": 2,
+    }
+    expected |= {"EM_text_answer": 50, "f1_text_answer": 250 / 3, "top_n_accuracy_text_answer": 100}
+    expected |= {"top_n_EM_text_answer": 50, "top_n_f1_text_answer": 250 / 3}
+    assert scores == pytest.approx(expected | {"EM_no_answer": 50, "f1_no_answer": 50, "top_n_accuracy_no_answer": 100})
+
+
+def test_no_documents_give_no_answer_and_strings_are_not_documents():
+    reader = hs.FARMReader(READER, return_no_answer=True, **WINDOWS)
+    assert [(one.answer, one.score) for one in reader.predict("what?", [])["answers"]] == [("", 1)]
+    with pytest.raises(TypeError, match="predict_on_texts"):
+        reader.predict("what?", ["red"])
+    document = hs.Document.from_dict({"content": "red", "name": "a", "id": 7})
+    assert hs.Document.from_dict(document.to_dict()) == hs.Document("red", id="7", meta={"name": "a"})
