@@ -18,11 +18,11 @@ ENCODER, READER = "distilbert/distilbert-base-uncased", "distilbert/distilbert-b
 BATCH_SIZE, LR = 8, 5e-5
 
 
-def _path(name):
+def path_of(name):
     return corpora.folder().parent / f"qa/{name}.json.gz"
 
 
-def _pairs(tokenizer, questions, **options):
+def windows_of(tokenizer, questions, **options):
     """Windows of 384 that overlap by 240, which is a step of about 128."""
     texts = [one.question for one in questions], [one.context for one in questions]
     windows = {"truncation": "only_second", "max_length": 384, "stride": 240, "return_overflowing_tokens": True}
@@ -32,7 +32,7 @@ def _pairs(tokenizer, questions, **options):
 def reading():
     """Every thirtieth question of xquad.en. Only evenbatch's times include collating, and finding the spans."""
     yield "windows", "training, questions a second", "evenbatch ÷ this", "evaluation", "evenbatch ÷ this"
-    questions, (model, tokenizer) = qa.read_questions(_path("xquad.en"))[::30], qa.load(ENCODER)
+    questions, (model, tokenizer) = qa.read_questions(path_of("xquad.en"))[::30], qa.load(ENCODER)
     training, answering = qa.QuestionTask(questions, model, tokenizer), qa.AnswerTask(questions, model, tokenizer)
     budget = 1.02 * BATCH_SIZE * training.sizes.mean()
     ours = np.array(
@@ -43,7 +43,7 @@ def reading():
     )
     yield "evenbatch", f"{len(questions) / ours[0]:.2f}", "", f"{len(questions) / ours[1]:.2f}", ""
 
-    ids = _pairs(tokenizer, questions).input_ids
+    ids = windows_of(tokenizer, questions).input_ids
     order = np.random.default_rng(0).permutation(len(ids))
     for name, padding in (("padded to 384", "max_length"), ("padded to the batch's longest", "longest")):
         plain = transformers.AutoModelForQuestionAnswering.from_pretrained(ENCODER)
@@ -73,20 +73,23 @@ def reading():
 
 def features():
     yield "squad2-train", "time", "÷ the tokenizer's"
-    tokenizer, questions = transformers.AutoTokenizer.from_pretrained(ENCODER), qa.read_questions(_path("squad2-train"))
+    tokenizer, questions = (
+        transformers.AutoTokenizer.from_pretrained(ENCODER),
+        qa.read_questions(path_of("squad2-train")),
+    )
 
     def from_the_file():
-        encoded = Encoded(qa.read_questions(_path("squad2-train")), tokenizer, qa.Windowing())
+        encoded = Encoded(qa.read_questions(path_of("squad2-train")), tokenizer, qa.Windowing())
         return [encoded.sample(window) for window in labelled(encoded, None)[0]]
 
-    ours, theirs = best_times(from_the_file, partial(_pairs, tokenizer, questions, return_offsets_mapping=True))
+    ours, theirs = best_times(from_the_file, partial(windows_of, tokenizer, questions, return_offsets_mapping=True))
     yield "the tokenizer alone, on each question with its context", f"{theirs:.2f} s", ""
     yield "evenbatch, from the file to every window's tokens and label", f"{ours:.2f} s", f"{ours / theirs:.2f} ×"
 
 
 def accuracy():
     yield "on xquad.en", "exact match", "F1"
-    questions = qa.read_questions(_path("xquad.en"))
+    questions = qa.read_questions(path_of("xquad.en"))
 
     def row(name, loaded):
         scores = evaluate(qa.AnswerTask(questions, *loaded), 2048)
@@ -94,5 +97,5 @@ def accuracy():
 
     yield row(READER, qa.load(READER))
     yield row(f"{ENCODER}, with a new head", loaded := qa.load(ENCODER))
-    fit(qa.QuestionTask(qa.read_questions(_path("squad1-train")), *loaded), Settings(budget=1536, steps=150, lr=1e-4))
+    fit(qa.QuestionTask(qa.read_questions(path_of("squad1-train")), *loaded), Settings(budget=1536, steps=150, lr=1e-4))
     yield row("the same, after 150 steps on squad1-train", loaded)

@@ -1,4 +1,5 @@
 import json
+import re
 from pathlib import Path
 
 import pytest
@@ -60,3 +61,14 @@ def test_no_documents_give_no_answer_and_strings_are_not_documents():
         reader.predict("what?", ["red"])
     document = hs.Document.from_dict({"content": "red", "name": "a", "id": 7})
     assert hs.Document.from_dict(document.to_dict()) == hs.Document("red", id="7", meta={"name": "a"})
+
+
+@pytest.mark.long
+def test_the_manuals_examples_run_with_a_real_model(data, tmp_path, monkeypatch):
+    """The page marks them `py`, since the test of all pages must not download."""
+    monkeypatch.chdir(tmp_path)
+    page = (Path(__file__).parents[2] / "docs/question-answering.md").read_text(encoding="utf-8")
+    Path("train.json").write_text(re.findall(r"```csv\n(.*?)```", page, re.DOTALL)[0])
+    first, second = re.findall(r"```py\n(.*?)```", page, re.DOTALL)
+    exec(first + second, {})
+    assert Path("my_model/config.json").exists()

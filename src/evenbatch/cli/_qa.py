@@ -104,7 +104,7 @@ def evaluate(
 ) -> None:
     """Give exact match and F1, from 0 to 100, and the answers themselves."""
     from evenbatch.tasks import qa
-    from evenbatch.tasks.qa._internal import language_of
+    from evenbatch.tasks.qa._internal import has_unanswerable, language_of
 
     quieten()
     language, windowing = language_of(language), qa.Windowing(**_windowing(window, stride))
@@ -122,7 +122,7 @@ def evaluate(
             *qa.load(model),
             windowing,
             answer_length=answer_length,
-            unanswerable=unanswerable,
+            unanswerable=has_unanswerable(questions) if unanswerable is None else unanswerable,
             budget=budget,
             device=device,
         )

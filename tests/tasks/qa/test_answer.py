@@ -62,9 +62,9 @@ def test_no_answer_wins_only_if_it_does_in_every_document():
 
 
 def test_questions_are_answered_in_bulk_as_they_are_one_by_one(untrained):
-    questions = [qa.Question("", "what?", text, labelled=False) for text in texts(1, 6)]
+    questions = [qa.Question("", "what?", text) for text in texts(1, 6)]
     alone = [qa.ask("what?", one.context, *untrained, SHORT, top=1)[0].answer for one in questions]
-    found = qa.predict([*questions, qa.Question("", "what?", "", labelled=False)], *untrained, SHORT)
+    found = qa.predict([*questions, qa.Question("", "what?", "")], *untrained, SHORT)
     assert [one.answer for one in found] == [*alone, ""]
 
 

@@ -163,3 +163,8 @@ def test_a_json_error_names_its_line_in_an_indented_file_and_after_a_very_long_l
 def test_a_question_whose_answers_are_not_given_is_not_taken_for_unanswerable(tmp_path, text, labelled):
     (tmp_path / "file").write_text(text)
     assert [one.labelled for one in qa.read_questions(tmp_path / "file", need_answers=False)] == labelled
+
+
+def test_the_empty_cells_that_merging_leaves_are_reported(read, caplog):
+    assert len(read("question,context,answer\na,b,b\nc,,")) == 2
+    assert "empty question or context: 1 (id 'line 3')" in caplog.text

@@ -8,7 +8,7 @@ from evenbatch.tasks import _defaults
 from evenbatch.tasks.qa._rank import Answer, Document, ranked
 from evenbatch.tasks.qa._score import language_of, scores
 from evenbatch.tasks.qa._spans import Logits, SpanTask, scored_windows
-from evenbatch.tasks.qa._squad import Question
+from evenbatch.tasks.qa._squad import Question, has_unanswerable
 from evenbatch.tasks.qa._windows import LONGEST, Windowing
 from evenbatch.training._internal import predictions
 
@@ -38,8 +38,7 @@ class AnswerTask(SpanTask):
     ) -> None:
         self._language = language_of(language)
         super().__init__(questions, model, tokenizer, windowing, answer_length)
-        has_none = any(one.labelled and not one.answers for one in questions)
-        self._may_decline = has_none if unanswerable is None else unanswerable
+        self._may_decline = has_unanswerable(questions) if unanswerable is None else unanswerable
 
     def metric(self, results: list[Logits]) -> dict[str, Any]:
         return scores(self._encoded.questions, [one.answer for one in self._best(results)], language=self._language)
@@ -56,11 +55,11 @@ def predict(
     windowing: Windowing | None = None,
     *,
     answer_length: int = 30,
-    unanswerable: bool | None = None,
+    unanswerable: bool = False,
     budget: int = _defaults.TOKENS,
     device: str = "auto",
 ) -> list[Answer]:
-    """Return each question's best answer. The other arguments are `AnswerTask`'s and `evaluate`'s."""
+    """Return each question's best answer. The other arguments are as in `ask`."""
     if not questions:
         return []
     task = AnswerTask(questions, model, tokenizer, windowing, answer_length=answer_length, unanswerable=unanswerable)

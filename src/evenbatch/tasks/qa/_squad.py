@@ -2,7 +2,7 @@
 
 import logging
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -66,10 +66,16 @@ def read_questions(path: Source, *, need_answers: bool = True) -> list[Question]
                 doubts[doubt].append(question.id)
         if not questions:
             raise Fault("there are no questions in it. Pass a file in SQuAD's format.")
+    if blank := [one.id for one in questions if not (one.question.strip() and one.context.strip())]:
+        _log.warning("%s: questions with an empty question or context: %d (%s).", path, len(blank), listed(blank))
     for doubt, ids in doubts.items():
         if ids:
             _log.warning("%s: answers %s: %d (%s).", path, doubt, len(ids), listed(ids))
     return questions if need_answers or marked else [replace(one, labelled=False) for one in questions]
+
+
+def has_unanswerable(questions: Iterable[Question]) -> bool:
+    return any(one.labelled and not one.answers for one in questions)
 
 
 def listed(ids: list[str]) -> str:
