@@ -152,8 +152,8 @@ def ask(
     from evenbatch.tasks import qa
 
     quieten()
-    if os.path.isfile(question):  # noqa: PTH113 - pathlib fails on a question that is too long for a name
-        raise ValueError(f"The question is {question!r}, which is a file. Put the question before --context.")
+    if os.path.exists(question):  # noqa: PTH110 - pathlib fails on a question that is too long for a name
+        raise ValueError(f"The question is {question!r}, which is a path. Put the question before --context.")
     answers = qa.ask(
         question,
         qa.read_documents([*context, *command.args]),

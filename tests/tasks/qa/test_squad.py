@@ -100,7 +100,7 @@ def test_a_bad_file_is_refused_with_its_place(read, content, message):
 @pytest.mark.parametrize("method", ["to_csv", "to_parquet", "to_json"])
 def test_what_datasets_writes_gives_its_questions(tmp_path, method, flatten):
     awkward = ["it's", '"so"', "both ' and \"", "a\\b\nc", "1990", "...", "dtype=x)", "图书馆", "k': [1]"] * 3
-    context = " | ".join(awkward)
+    context = " [] ".join(awkward)
     rows = [
         {"id": f"q{at}", "question": "Who?", "context": context}
         | {"answers": {"text": texts, "answer_start": [context.find(text) for text in texts]}}

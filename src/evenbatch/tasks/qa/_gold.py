@@ -32,7 +32,8 @@ def gold_in(fields: dict[str, Any], context: str) -> list[tuple[str, int | None]
         return [] if "answer" in fields else None  # an empty cell of a table is null in Parquet
     name, answers = names[0], fields[names[0]]
     starts = next((fields[column] for column in _STARTS if column in fields), None)
-    if isinstance(answers, str) and _PRINTED.match(answers) and answers not in context:
+    # Under a singular heading, a cell that only looks like a list may be quoted from the context.
+    if isinstance(answers, str) and _PRINTED.match(answers) and (name.startswith("answers") or answers not in context):
         answers = _cell(answers, name)
     if isinstance(answers, dict):
         columns = {key.casefold(): value for key, value in answers.items()}
