@@ -26,7 +26,7 @@ def windows_of(tokenizer, questions, **options):
     """Windows of 384 that overlap by 240, which is a step of about 128."""
     texts = [one.question for one in questions], [one.context for one in questions]
     windows = {"truncation": "only_second", "max_length": 384, "stride": 240, "return_overflowing_tokens": True}
-    return tokenizer(*texts, **windows, **options)
+    return tokenizer(*texts, **windows | options)
 
 
 def reading():

@@ -103,7 +103,8 @@ def documents():
 @torch.inference_mode()
 def _plain_spans(model, tokenizer, asked, padding, batch_size):
     """Each document's best span of at most 30 tokens."""
-    windows, best = windows_of(tokenizer, asked, return_offsets_mapping=True), {}
+    overlap = 384 - len(tokenizer(asked[0].question, " ").input_ids) - 128  # so the windows are evenbatch's
+    windows, best = windows_of(tokenizer, asked, return_offsets_mapping=True, stride=overlap), {}
     for start in range(0, len(windows.input_ids), batch_size):
         ids = {"input_ids": windows.input_ids[start : start + batch_size]}
         output = model(**tokenizer.pad(ids, padding=padding, max_length=384, return_tensors="pt"))
