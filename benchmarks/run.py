@@ -6,10 +6,12 @@ import sys
 from importlib.metadata import version
 
 import answering
+import asking
 import balancing
 import cliffs
 import corpora
 import fairness
+import farm_reader
 import fine_tuning
 import language
 import one_step
@@ -29,6 +31,7 @@ TABLES = {
         *(spoken.decoding, spoken.long_recordings),
         *(fine_tuning.chat, fine_tuning.sharding),
         *(answering.reading, answering.features, answering.accuracy),
+        *(asking.confidence, asking.documents, asking.folders, farm_reader.haystack),
         *(pillars.voxels, pillars.detection, pillars.learning),
         *(balancing.assignment, balancing.exchange, trainers.libraries, trainers.calibration),
         *(post_training.preferences, post_training.rollouts, post_training.scoring),

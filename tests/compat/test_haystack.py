@@ -136,3 +136,9 @@ def test_a_model_goes_from_transformers_and_back_unchanged(parts, tmp_path):
     inputs = processor.tokenizer("what?", "one red two", return_tensors="pt")
     torch.testing.assert_close(again(**inputs).end_logits, plain(**inputs).end_logits)
     torch.testing.assert_close(model.eval()(**inputs)[0][..., 1], plain(**inputs).end_logits)
+
+
+def test_use_amp_sets_the_loops_precision(parts):
+    model, silo, device = parts
+    for use_amp, precision in {None: "auto", True: "auto", "O2": "auto", False: "fp32", "O0": "fp32"}.items():
+        assert hs.Trainer(model, None, silo, 1, 0, device, use_amp=use_amp)._settings.precision == precision

@@ -16,6 +16,7 @@ from support.synthetic_qa import READER
         ("haystack", "BM25Retriever", "use Haystack"),
         ("mmdeploy", "torch2onnx", "lidar export"),
         ("mindspeed", "get_device", "Balanced"),
+        ("nemo", "EncDecCTCModel", "evenbatch speech"),
         ("cs336", "run_linear", "run_get_batch"),
     ],
 )

@@ -170,3 +170,9 @@ def scaled_gradient(counts):
     pair = torch.distributed.new_group([0, 1])
     in_pair = loss_scale(torch.tensor(len(numbers)), pair) if torch.distributed.get_rank() < 2 else None
     return model.module.weight.grad.item(), in_pair, loss_scale(0)
+
+
+def train_under_mpirun():
+    for name, ours in (("SIZE", "WORLD_SIZE"), ("RANK", "RANK"), ("LOCAL_RANK", "LOCAL_RANK")):
+        os.environ[f"OMPI_COMM_WORLD_{name}"] = os.environ.pop(ours)
+    return train({}, {})[2]

@@ -20,6 +20,7 @@ from torch.utils.data import Dataset, DistributedSampler, IterableDataset, get_w
 
 from evenbatch._support.checks import checked_sizes, number, one_of, whole
 from evenbatch._support.types import Source
+from evenbatch.compat._lacking import Partial, lacking
 from evenbatch.compat._refuse import refuse
 from evenbatch.sampler._internal import find_place
 
@@ -33,6 +34,13 @@ __all__ = [
     "write_manifest",
 ]
 
+__getattr__ = lacking(
+    __name__,
+    "NeMo",
+    "To train or transcribe, run evenbatch speech. For the rest, use NeMo.",
+    {"AudioToBPEDataset": "Use NeMo's own, with this SemiSortBatchSampler."},
+)
+
 _log = logging.getLogger("evenbatch")
 
 
@@ -44,7 +52,7 @@ def write_manifest(output_path: Source, target_manifest: list[dict[str, Any]], e
     speech.write_records(Path(output_path), target_manifest, ensure_ascii)
 
 
-class SemiSortBatchSampler(DistributedSampler[list[int]]):
+class SemiSortBatchSampler(Partial, DistributedSampler[list[int]]):
     """Batches of like duration, after noise of ± `randomization_factor` × the durations' range ÷ 2."""
 
     def __init__(
@@ -134,7 +142,7 @@ class _Items:
     _collate_fn = collate_fn
 
 
-class AudioToCharDataset(_Items, Dataset[Any]):
+class AudioToCharDataset(Partial, _Items, Dataset[Any]):
     """An item is the audio, its length, the tokens, their count and, if asked for, the item's index."""
 
     def __init__(

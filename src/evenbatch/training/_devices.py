@@ -1,4 +1,4 @@
-"""Choose the device and the precision, and join the processes that `torchrun` started."""
+"""Choose the device and the precision, and join the processes that `torchrun` or `mpirun` started."""
 
 import os
 import re
@@ -10,6 +10,11 @@ import torch.distributed as dist
 from evenbatch._support.checks import one_of
 
 PRECISIONS = ("auto", "fp32", "bf16")
+_TORCHRUN = ("WORLD_SIZE", "RANK", "LOCAL_WORLD_SIZE", "LOCAL_RANK")
+_MPI = (
+    *([f"{one}_COMM_WORLD_{name}" for name in ("SIZE", "RANK", "LOCAL_SIZE", "LOCAL_RANK")] for one in ("OMPI", "MV2")),
+    ["PMI_SIZE", "PMI_RANK", "MPI_LOCALNRANKS", "MPI_LOCALRANKID"],
+)
 
 
 def device_named(name: str) -> torch.device:
@@ -30,6 +35,7 @@ def device_named(name: str) -> torch.device:
 
 def joined_on(name: str) -> torch.device:
     """The device, after joining the other processes, if there are any: by Gloo on CPUs, and by NCCL on CUDA."""
+    _adopt_mpi()
     device = device_named(name)
     if device.type == "cuda":
         torch.cuda.set_device(device)
@@ -48,6 +54,19 @@ def is_bf16(device: torch.device, precision: str) -> bool:
 def autocast(device: torch.device, precision: str = "auto") -> AbstractContextManager[object]:
     """With "auto", that is bf16 on a GPU that has it, and otherwise float32."""
     return torch.autocast(device.type, torch.bfloat16) if is_bf16(device, precision) else nullcontext()
+
+
+def _adopt_mpi() -> None:
+    """Under `mpirun`, set the variables that `torchrun` would. Across machines, the user sets MASTER_ADDR."""
+    environment = os.environ
+    for names in _MPI:
+        if "WORLD_SIZE" not in environment and int(environment.get(names[0], 1)) > 1:
+            environment |= {
+                ours: environment[one] for ours, one in zip(_TORCHRUN, names, strict=True) if one in environment
+            }
+            environment.setdefault("MASTER_PORT", "29500")
+            if environment.get("LOCAL_WORLD_SIZE", environment["WORLD_SIZE"]) == environment["WORLD_SIZE"]:
+                environment.setdefault("MASTER_ADDR", "127.0.0.1")
 
 
 def _is_launched() -> bool:

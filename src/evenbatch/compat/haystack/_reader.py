@@ -198,7 +198,8 @@ class FARMReader(Partial):
             return []
         model, processor = self.inferencer.model.model, self.inferencer.processor
         task = SpanTask(questions, model, processor.tokenizer, processor._windowing, ANSWER_LENGTH)
-        return scored_windows(task, predictions(task, defaults.TOKENS, self._batch_size, str(one_device(device))))
+        results = predictions(task, defaults.TOKENS, self._batch_size, str(one_device(device)), "fp32")
+        return scored_windows(task, results)
 
     def _answer(self, document: Document, span: Candidate) -> Answer:
         """Its context is centred on it, and slides inwards at the document's ends."""

@@ -156,7 +156,6 @@ class Trainer(Partial):
             raise ValueError("early_stopping needs evaluations. Pass evaluate_every, and dev_filename or dev_split.")
         if early_stopping and checkpoint_root_dir:
             raise ValueError("early_stopping cannot be resumed from a checkpoint. Leave it out, or the checkpoints.")
-        _is_mixed(use_amp)
         self.early_stopping = early_stopping
         self.model, self.optimizer, self.lr_schedule, self.data_silo = model, optimizer, lr_schedule, data_silo
         self.global_step, self._tests = 0, evaluator_test
@@ -176,6 +175,7 @@ class Trainer(Partial):
             save_every=saving or Settings.save_every,
             evaluate_every=evaluating,
             device=str(one_device(device)),
+            precision="auto" if _is_mixed(use_amp) else "fp32",
         )
 
     def train(self) -> AdaptiveModel:
@@ -199,6 +199,8 @@ class Trainer(Partial):
             watched.restore_best()
         if self._tests and "test" in questions:
             test = AnswerTask(questions["test"], *shared)
-            self.test_result = evaluate(test, None, max_samples=silo.eval_batch_size, device=settings.device)
+            self.test_result = evaluate(
+                test, None, max_samples=silo.eval_batch_size, device=settings.device, precision=settings.precision
+            )
             _log.info("Test: %s", self.test_result)
         return self.model.eval()

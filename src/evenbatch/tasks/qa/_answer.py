@@ -43,6 +43,9 @@ class AnswerTask(SpanTask):
     def metric(self, results: list[Logits]) -> dict[str, Any]:
         return scores(self._encoded.questions, [one.answer for one in self._best(results)], language=self._language)
 
+    def merit(self, metric: dict[str, Any]) -> float:
+        return metric["f1"]
+
     def _best(self, results: list[Logits]) -> list[Answer]:
         pairs = zip(self._encoded.questions, scored_windows(self, results), strict=True)
         return [ranked([Document(None, asked, windows)], 1, self._may_decline)[0] for asked, windows in pairs]
