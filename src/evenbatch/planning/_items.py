@@ -7,7 +7,7 @@ from typing import TypeVar
 
 import numpy as np
 
-from evenbatch._support.kernels import each, in_place_kernel, inlined, spans
+from evenbatch._support.kernels import each, in_place_kernel, inlined, kernel, spans
 from evenbatch._support.random import draw, key_of, shuffle_between
 from evenbatch._support.types import Codes, Flags, Floats, Ints
 from evenbatch.planning._size_classes import SizeClasses
@@ -104,11 +104,12 @@ def indices_in_order(items: Ints, offsets: Ints, order: Ints, whole_items: bool 
 @in_place_kernel
 def _scatter(codes: Codes, start: int, stop: int, ranges: Ints, key: int, cursors: Ints, items: Ints) -> None:
     """Put each sample in one of its class's segments. With no `items` to write to, only count. Linear."""
-    for sample in range(start, stop):
-        size_class = np.int64(codes[sample])
-        segment = ranges[size_class, 0] + draw(key, sample, ranges[size_class, 1])
+    own = codes[start:stop]
+    for place in range(len(own)):  # unsigned indices spare the checks for negative ones
+        size_class = np.uint64(own[place])
+        segment = np.uint64(ranges[size_class, 0] + draw(key, start + place, ranges[size_class, 1]))
         if len(items):
-            items[cursors[segment]] = item_of(size_class, sample)
+            items[np.uint64(cursors[segment])] = item_of(np.int64(size_class), start + place)
         cursors[segment] += 1
 
 
@@ -123,19 +124,24 @@ def _refill(items: Ints, supply: Ints, cursors: Ints) -> None:
 @in_place_kernel
 def _totals(items: Ints, offsets: Ints, start: int, stop: int, values: Floats, padded: Flags, out: Floats) -> None:
     for batch in range(start, stop):
+        own = items[offsets[batch] : offsets[batch + 1]]
         for column in range(len(padded)):
-            largest = total = 0.0
-            for place in range(offsets[batch], offsets[batch + 1]):
-                value = values[class_of(items[place]), column]
-                largest = max(largest, value)
-                total += value
-            out[column, batch] = largest * (offsets[batch + 1] - offsets[batch]) if padded[column] else total
+            total = 0.0
+            if padded[column]:
+                for place in range(len(own)):
+                    total = max(total, values[np.uint64(class_of(own[place])), column])
+                total *= len(own)
+            else:
+                for place in range(len(own)):
+                    total += values[np.uint64(class_of(own[place])), column]
+            out[column, batch] = total
 
 
-@in_place_kernel
+@kernel  # which is vectorised
 def _copy(items: Ints, offsets: Ints, order: Ints, mask: int, indices: Ints) -> None:
     filled = 0
     for batch in order:
-        for place in range(offsets[batch], offsets[batch + 1]):
-            indices[filled] = items[place] & mask
-            filled += 1
+        source, target = items[offsets[batch] : offsets[batch + 1]], indices[filled:]
+        for place in range(len(source)):
+            target[place] = source[place] & mask
+        filled += len(source)
