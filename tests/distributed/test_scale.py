@@ -14,3 +14,7 @@ def test_ddp_then_gives_the_mean_over_all_targets():
 
 def test_one_process_needs_no_group():
     assert (loss_scale(4), loss_scale(0)) == (0.25, 0)
+
+
+def test_a_group_made_with_no_backend_sends_on_the_device_that_it_has():
+    assert on_ranks(2, training_jobs.devices_of_an_unnamed_backend) == [["cpu", "cuda"]] * 2

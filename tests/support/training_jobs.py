@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import nn
 
+from evenbatch.distributed._collectives import device_for
 from evenbatch.training import Settings, Task, evaluate, fit
 
 
@@ -176,3 +177,11 @@ def train_under_mpirun():
     for name, ours in (("SIZE", "WORLD_SIZE"), ("RANK", "RANK"), ("LOCAL_RANK", "LOCAL_RANK")):
         os.environ[f"OMPI_COMM_WORLD_{name}"] = os.environ.pop(ours)
     return train({}, {})[2]
+
+
+def devices_of_an_unnamed_backend():
+    """On this machine, and then as PyTorch describes the same group where there is a GPU."""
+    torch.distributed.init_process_group()
+    found = [device_for(None)]
+    torch.distributed.distributed_c10d._world.pg_backend_config[torch.distributed.group.WORLD] = "cuda:nccl"
+    return [*found, device_for(None)]

@@ -15,8 +15,11 @@ def rank_and_ranks(group: Any = None) -> tuple[int, int]:
 
 
 def device_for(group: Any) -> str:
-    """Where a tensor must be for this group to carry it. A group with a backend for each device takes the GPU's."""
-    return "cuda" if "nccl" in dist.get_backend(group) else "cpu"
+    """Where a tensor must be for this group to carry it. A group with a backend for each device takes the GPU's.
+
+    The backend's plain name will not do: it is "undefined" for a group that was made without naming one.
+    """
+    return "cuda" if "nccl" in dist.get_backend_config(group) else "cpu"
 
 
 def summed(numbers: Sequence[float], group: Any = None) -> list[float]:

@@ -108,3 +108,24 @@ def test_the_pictures_size_is_read_and_a_damaged_picture_is_named(tmp_path):
         path.write_bytes(damaged)
         with pytest.raises(ValueError, match=r"000000\.PNG.*not a PNG"):
             camera_of(frames[0])
+
+
+@pytest.mark.parametrize("name", ["000000.jpg", "000000.JPEG"])
+def test_a_jpeg_gives_the_pictures_size(tmp_path, name):
+    (synthetic_lidar.folder(tmp_path, 1) / "image_2").mkdir()
+    Image.new("RGB", (1920, 1080)).save(tmp_path / "image_2" / name)
+    assert camera_of(lidar.read_frames(tmp_path)[0]).picture == (1920, 1080)
+
+
+def test_labels_with_no_2d_boxes_get_a_warning_whose_remedy_works(tmp_path, caplog):
+    def score(box):
+        lines = [f"Car 0 0 0 {box} 1.5 1.6 4 {10 * number} 1.5 20 0" for number in range(50)]
+        for folder, ending in (("label_2", ""), ("results", " 0.9")):
+            (tmp_path / folder).mkdir(exist_ok=True)
+            (tmp_path / folder / "000000.txt").write_text("".join(f"{line}{ending}\n" for line in lines))
+        caplog.clear()
+        return lidar.score_results(tmp_path, tmp_path / "results")["ap40"]["Car"]["3d"]["hard"]
+
+    assert score("0 0 0 0") == 0
+    assert "such as 0 0 100 100" in caplog.text
+    assert (score("0 0 100 100"), caplog.text) == (100, "")

@@ -79,9 +79,9 @@ def camera_of(frame: Frame) -> Camera:
 def _size_of(path: Path) -> tuple[int, int]:
     with opened(path) as stream:
         try:
-            return Image.open(cast(IO[bytes], stream), formats=["PNG"]).size  # no pixel is read
+            return Image.open(cast(IO[bytes], stream), formats=["PNG", "JPEG"]).size  # no pixel is read
         except (OSError, ValueError, Image.DecompressionBombError):
-            raise Fault("this is not a PNG picture. Copy it again, or remove it.") from None
+            raise Fault("this is not a PNG or JPEG picture. Copy it again, or remove it.") from None
 
 
 def _moved(places: NDArray[Any], matrix: NDArray[Any]) -> Floats:

@@ -66,6 +66,8 @@ def read_frames(
     if "velodyne_reduced" in inner:
         inner.setdefault("velodyne", inner["velodyne_reduced"])
     files = {part: files_in(inner[part], *endings) if part in inner else {} for part, endings in _PARTS.items()}
+    if "image_2" in inner:
+        files["image_2"] = files_in(inner["image_2"], ".jpg", ".jpeg") | files["image_2"]
     if not (known := sorted(files["label_2"].keys() | files["velodyne"].keys())):
         raise ValueError(f"{folder} has no label_2/*.txt and no velodyne/*.bin. Name a KITTI folder, such as training.")
     names = known if split is None else _chosen(split, known)

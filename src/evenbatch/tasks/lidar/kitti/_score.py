@@ -4,6 +4,7 @@ Few pairs of a label and a result overlap enough to match. They are found once, 
 threshold of score is then one pass over them.
 """
 
+import logging
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -33,6 +34,14 @@ def scored(labels: Sequence[Objects], results: Sequence[Objects], classes: Seque
     (label_names, truth), (result_names, found) = _joined(labels), _joined(results)
     label_heights, result_heights = (np.diff(values[:, PICTURED][:, 1::2])[:, 0] for values in (truth, found))
     scores = found[:, SCORE].copy()
+    named, shortest = np.isin(label_names, [one_word(name).lower() for name in classes]), _LEVELS["hard"][0]
+    if named.any() and not (label_heights[named] > shortest).any():
+        logging.getLogger("evenbatch").warning(
+            "No label's 2D box is over %d pixels tall, so KITTI's rules leave all of them out, and every score is 0. "
+            "Give labels and results their 2D boxes. With no pictures, any tall box, such as 0 0 100 100, makes the "
+            "bev and 3d scores right.",
+            shortest,
+        )
     table: dict[str, Any] = {name: {view: {} for view in _VIEWS} for name in classes}
     for name in classes:
         key = one_word(name).lower()
