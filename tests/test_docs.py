@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 from evenbatch.planning import _cost, _one_step, _planner
-from evenbatch.sampler import _batch_sampler
+from evenbatch.sampler import _batch_sampler, _map, _mixture, _stream
 from evenbatch.tensors import _collate
 
 ROOT = Path(__file__).parents[1]
@@ -20,7 +20,7 @@ def test_a_pages_python_runs_and_its_links_lead_somewhere(page, tmp_path, monkey
     assert [link for link in re.findall(r"]\(([\w./-]+)[#)]", text) if not (page.parent / link).exists()] == []
 
 
-@pytest.mark.parametrize("module", [_batch_sampler, _collate, _cost, _one_step, _planner])
+@pytest.mark.parametrize("module", [_batch_sampler, _collate, _cost, _map, _mixture, _one_step, _planner, _stream])
 def test_docstring_examples_give_what_they_show(module):
     failed, tried = doctest.testmod(module)
     assert failed == 0 < tried

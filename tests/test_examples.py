@@ -43,3 +43,17 @@ def test_each_librarys_example_learns_and_resumes(library, tmp_path):
         assert steps_again < 5 < steps / 2  # the last checkpoint is under five steps from the end, and an epoch is more
         assert float(printed.split()[-1]) < 2.5  # it starts at 5.5
         assert float(printed_again.split()[-1]) < 2.5
+
+
+def test_the_mixture_takes_its_new_weights():
+    assert "step 300: code has 40.0%" in on_ranks(1, script, EXAMPLES / "mixture.py")[0]
+
+
+def test_the_streams_ranks_end_together_and_learn():
+    first, second = (printed.strip().split(", ") for printed in on_ranks(2, script, EXAMPLES / "stream.py"))
+    assert first[0] == second[0]
+    assert [first[1:], second[1:]] == [["1000 samples", "weight 3.00"], ["1700 samples", "weight 3.00"]]
+
+
+def test_inference_in_batches_agrees_with_one_text_at_a_time():
+    assert on_ranks(1, script, EXAMPLES / "inference.py") == ["200 of 200 agree\n"]

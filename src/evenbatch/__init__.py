@@ -1,7 +1,21 @@
 """Uneven data in, even batches out."""
 
 from evenbatch.planning import Cost, Plan, Rows, Stats, pack, plan, plan_step
-from evenbatch.sampler import BatchSampler, Step
+from evenbatch.sampler import BatchSampler, MixtureSampler, Served, Step, Stream, map
 
-__all__ = ["BatchSampler", "Cost", "Plan", "Rows", "Stats", "Step", "pack", "plan", "plan_step"]
+__all__ = [
+    "BatchSampler",
+    "Cost",
+    "MixtureSampler",
+    "Plan",
+    "Rows",
+    "Served",
+    "Stats",
+    "Step",
+    "Stream",
+    "map",
+    "pack",
+    "plan",
+    "plan_step",
+]
 __version__ = "0.1.0"

@@ -3,10 +3,8 @@
 import sys
 import warnings
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
 from functools import cached_property
-from itertools import islice
-from typing import Any, Generic, Literal, Self, TypeVar
+from typing import Any, Literal, Self
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -16,18 +14,10 @@ from evenbatch._support.types import Budget, Layout, Oversize
 from evenbatch.planning import Cost, Plan
 from evenbatch.planning._internal import Options, plan_epoch, problem_of
 from evenbatch.sampler._epoch import Epoch, resumed
+from evenbatch.sampler._mixture import MixtureSampler
 from evenbatch.sampler._ranks import find_place
 from evenbatch.sampler._state import Ledger, fingerprint_of, read_state
-
-_Batch = TypeVar("_Batch")
-
-
-@dataclass(frozen=True)
-class Step(Generic[_Batch]):
-    """This rank's part of one optimiser update. `real[i]` is false where `batches[i]` is a filler, to weigh zero."""
-
-    batches: list[_Batch]
-    real: list[bool]
+from evenbatch.sampler._steps import Batch, Step, grouped, in_order
 
 
 class BatchSampler:
@@ -125,27 +115,20 @@ class BatchSampler:
             self._follow(Epoch(epoch, plan_epoch(self._problem, epoch)))
         self._requested_epoch = epoch
 
-    def steps(self, loader: Iterable[_Batch]) -> Iterator[Step[_Batch]]:
+    def steps(self, loader: Iterable[Batch]) -> Iterator[Step[Batch]]:
         """Group the batches of a loader over this sampler into steps. Every rank must call it.
 
         A step counts as served once it is handed out, so take `state_dict()` after its update.
         """
-        if not getattr(loader, "in_order", True):
-            raise ValueError("The loader has in_order=False, which mixes up the steps. Build it with in_order=True.")
-        batches = iter(loader)  # comes first, because a StatefulDataLoader loads its state here
-        epoch, ranks, remaining = self._epoch, self.ranks, self.remaining
-        check_ranks_agree(self)
+        batches = in_order(loader)
+        epoch, ranks = self._epoch, self.ranks
+        self._check_ranks_agree()
         epoch.stepped, epoch.stepping = 0, True
         try:
-            for step in range(epoch.start, len(epoch.plan)):
-                taken = list(islice(batches, self._accumulate))
-                if len(taken) < self._accumulate:
-                    raise _other_loader("fewer", remaining)
+            for step, taken in enumerate(grouped(batches, self.remaining, self._accumulate), epoch.start):
                 bounds = epoch.plan.offsets[step * epoch.plan.slots :][: epoch.plan.slots + 1]
                 epoch.stepped = step + 1 - epoch.start
                 yield Step(taken, (bounds[self.rank + 1 :: ranks] > bounds[self.rank : -1 : ranks]).tolist())
-            for _ in batches:
-                raise _other_loader("more", remaining)
         finally:
             epoch.stepping = False
 
@@ -171,6 +154,10 @@ class BatchSampler:
         saved = read_state(state, len(self._problem.sizes), self._fingerprint)
         self._follow(resumed(self._problem, saved, self._epoch))
         self._loaded_epoch = saved.epoch
+
+    def _check_ranks_agree(self) -> None:
+        epoch = self._epoch
+        self._place.check_all_hold({"epoch": epoch.number, "plan": epoch.digest, "position": epoch.start})
 
     def _batch_at(self, epoch: Epoch, turn: int) -> int:
         """The plan's number for this rank's batch at a turn of a pass."""
@@ -207,10 +194,9 @@ class BatchSampler:
         return int(relative.argmin())
 
 
-def check_ranks_agree(sampler: BatchSampler) -> None:
+def check_ranks_agree(sampler: BatchSampler | MixtureSampler) -> None:
     """Raise on every rank unless all are at the same place in the same plan."""
-    epoch = sampler._epoch
-    sampler._place.check_all_hold({"epoch": epoch.number, "plan": epoch.digest, "position": epoch.start})
+    sampler._check_ranks_agree()
 
 
 def samples_in(sampler: BatchSampler, turn: int) -> int:
@@ -281,10 +267,3 @@ class _Pass:
         sampler.load_state_dict(state)
         sampler.set_epoch(max(sampler.epoch, sampler._requested_epoch or 0))
         self._begin()
-
-
-def _other_loader(how_many: str, remaining: int) -> RuntimeError:
-    return RuntimeError(
-        f"The loader gave {how_many} than the sampler's {remaining:,} batches. Build it with batch_sampler=sampler, "
-        "and do not shard it again, as accelerator.prepare does."
-    )

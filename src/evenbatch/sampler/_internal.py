@@ -1,4 +1,6 @@
 """What other layers need of this package, and users do not."""
 
 from evenbatch.sampler._batch_sampler import check_ranks_agree, sample_count, samples_in, sizes_hash
+from evenbatch.sampler._mixture import first_steps
 from evenbatch.sampler._ranks import find_place
+from evenbatch.sampler._stream import position_of

@@ -5,6 +5,7 @@ PyTorch is never imported here. A process that has a process group has imported 
 
 import os
 import sys
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -35,16 +36,25 @@ class Place:
                 "prepare its loader, or use evenbatch.integrations.accelerate.prepare."
             )
 
-    def check_all_hold(self, facts: dict[str, object]) -> None:
-        """Raise on every rank unless all hold the same `facts`, and each has a shard of its own.
-
-        Where `ranks` was given and is not the whole world, we cannot know who else will call, and nothing is checked.
-        """
+    @property
+    def connected(self) -> bool:
+        """Where `ranks` was given and is not the whole world, we cannot know who else will call."""
         now = _in_default_group()
-        if self.ranks == 1 or now is None or (self.group is None and now[1] != self.ranks):
-            return
+        return self.ranks > 1 and now is not None and (self.group is not None or now[1] == self.ranks)
+
+    def gathered(self, own: Any) -> list[Any]:
+        """Every rank's value, or only this one's if the ranks are not `connected`."""
+        if not self.connected:
+            return [own]
         held: list[Any] = [None] * self.ranks
-        _distributed().all_gather_object(held, (self.rank, facts), group=self.group)
+        _distributed().all_gather_object(held, own, group=self.group)
+        return held
+
+    def check_all_hold(self, facts: Mapping[str, object]) -> None:
+        """Raise on every rank unless all hold the same `facts`, and each has a shard of its own."""
+        if not self.connected:
+            return
+        held = self.gathered((self.rank, facts))
         for name in facts:
             for other, (_, theirs) in enumerate(held):
                 if theirs[name] != held[0][1][name]:

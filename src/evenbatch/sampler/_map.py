@@ -1,0 +1,76 @@
+"""Run a function on even batches of any iterable, and give its results back in order."""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any, Literal, TypeVar
+
+import numpy as np
+
+from evenbatch._support.checks import one_of, whole
+from evenbatch._support.types import Budget, Layout
+from evenbatch.planning._internal import Options, plan_epoch, problem_of
+from evenbatch.sampler._reader import MOST_WINDOW, Reader, check_arguments, check_iterable
+
+_Item = TypeVar("_Item")
+_Result = TypeVar("_Result")
+
+
+def map(
+    function: Callable[[list[_Item]], Iterable[_Result]],
+    items: Iterable[_Item],
+    budget: Budget = None,
+    *,
+    size: Callable[[_Item], Any] = len,  # type: ignore[assignment]
+    window: int = 256,
+    layout: Layout | Sequence[Layout] = "padded",
+    max_samples: int | None = None,
+    multiple_of: int | Sequence[int] = 1,
+    oversize: Literal["error", "alone"] = "alone",
+) -> Iterator[_Result]:
+    """Call `function` on batches of `items`, and yield a result for each item, lazily and in the items' order.
+
+    >>> list(map(lambda words: [word.upper() for word in words], ["to", "be", "or", "not"], budget=6))
+    ['TO', 'BE', 'OR', 'NOT']
+
+    `budget`, `layout`, `max_samples` and `multiple_of` are as in `evenbatch.plan`.
+
+    Args:
+        function: Takes a list of items, and returns a result for each: a list, or an array's or a tensor's rows.
+        items: Any iterable. It may be endless.
+        size: Gives an item's size.
+        window: The batches' worth of items that are read at a time. Its largest batch runs first, so that too large a
+            budget fails at once.
+        oversize: An item over the budget gets a batch "alone", or is an "error".
+    """
+    one_of("oversize", oversize, ("error", "alone"))
+    options = Options.among(locals(), shuffle=False)
+    check_iterable("items", items)
+    check_arguments(options, function=function, size=size)
+    window = whole("window", window, least=1, most=MOST_WINDOW)
+    return _results(function, Reader("items", items, size, options, window), options, window)
+
+
+def _results(function: Callable[[list[Any]], Any], reader: Reader, options: Options, window: int) -> Iterator[Any]:
+    while True:
+        reader.fill(window)
+        if not (items := reader.samples):
+            return
+        results: list[Any] = [None] * len(items)
+        for batch in plan_epoch(problem_of(reader.sizes, options), 0).batches():  # unshuffled, the dearest is first
+            places = batch.tolist()
+            for place, result in zip(
+                places, _checked(function([items[at] for at in places]), len(places)), strict=True
+            ):
+                results[place] = result
+        reader.release(len(items))
+        yield from results
+
+
+def _checked(returned: Any, count: int) -> list[Any]:
+    single = isinstance(returned, str | bytes | Mapping | set) or getattr(returned, "ndim", 1) == 0
+    if single or hasattr(returned, "columns") or not np.iterable(returned):
+        raise TypeError(f"function returned a {type(returned).__name__}. Return a list with a result for each item.")
+    if len(results := list(returned)) != count:
+        raise ValueError(
+            f"function returned {len(results):,} results for {count:,} items. Return one for each, in order."
+        )
+    return results

@@ -1,0 +1,260 @@
+"""Serve one rank's batches of several datasets, drawn by weight for a number of steps."""
+
+import hashlib
+import sys
+import warnings
+from bisect import bisect_right
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal, Self
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from evenbatch._support.checks import one_of, whole
+from evenbatch._support.types import Budget, Ints, Layout, Oversize
+from evenbatch.planning import Cost
+from evenbatch.planning._internal import Options
+from evenbatch.sampler._mixture_state import Cursor, Progress, read_state, state_of
+from evenbatch.sampler._mixture_window import Mixer, Window
+from evenbatch.sampler._ranks import find_place
+from evenbatch.sampler._sources import sources_of
+from evenbatch.sampler._steps import Batch, Step, grouped, in_order
+from evenbatch.sampler._weights import Weights, stages_of
+
+
+@dataclass(frozen=True)
+class Served:
+    """What the finished steps have taken from one source, on all ranks."""
+
+    samples: int
+    size: float  # summed, in the first dimension
+    share: float  # of all sources' size, or of their samples with `by="samples"`
+    passes: float
+
+
+class MixtureSampler:
+    """Yield this rank's batches of a mixture, as lists of indices into the sources laid end to end.
+
+    >>> sizes = {"web": [3, 5, 2, 6] * 50, "code": [4] * 50}
+    >>> sampler = MixtureSampler(sizes, 16, layout="packed", weights={"web": 3, "code": 1}, steps=100)
+    >>> len(list(sampler)), round(sampler.served()["code"].share, 2)
+    (100, 0.25)
+
+    It takes the options of `evenbatch.BatchSampler`, but for `epoch` and `shuffle`, and these. No slot is ever empty.
+
+    Args:
+        sizes: Each source's name and its sizes, which may be a memory map. They are not copied, so do not change them.
+        steps: The length of the run.
+        weights: Each source's share, on any scale. By default its own total. For stages, a dict of those, keyed by
+            each stage's first step.
+        by: Whether weights are shares of the summed "size", in the first dimension, or of the "samples".
+        window: The steps that are planned at a time. By default about 260,000 samples' worth, or one pass over the
+            source that runs out first.
+    """
+
+    def __init__(
+        self,
+        sizes: Mapping[str, ArrayLike],
+        budget: Budget = None,
+        *,
+        steps: int,
+        weights: Weights = None,
+        by: Literal["size", "samples"] = "size",
+        window: int | None = None,
+        layout: Layout | Sequence[Layout] = "padded",
+        rank: int | None = None,
+        ranks: int | None = None,
+        group: Any = None,
+        accumulate: int = 1,
+        seed: int = 0,
+        cost: Cost | Sequence[Cost] | None = None,
+        max_samples: int | None = None,
+        fair: bool | None = None,
+        jitter: float = 0.02,
+        multiple_of: int | Sequence[int] = 1,
+        oversize: Oversize = "error",
+        empty: Literal["error", "filler"] = "error",
+    ) -> None:
+        one_of("empty", empty, ("error", "filler"))
+        one_of("by", by, ("size", "samples"))
+        self._place = find_place(rank, ranks, group)
+        options = Options.among(locals(), ranks=self._place.ranks)
+        self._accumulate = options.accumulate
+        self._steps = whole("steps", steps, least=1, most=sys.maxsize // options.accumulate)
+        window = None if window is None else whole("window", window, least=1, most=2**31)
+        sources = sources_of(sizes, options)
+        if weights is None:
+            weights = {one.name: float(one.totals[0]) if by == "size" else one.kept for one in sources}
+            weights = weights if any(weights.values()) else dict.fromkeys(weights, 1.0)  # for `Mixer` to say why not
+        self._mixer = Mixer(sources, options, stages_of(weights, list(sizes)), by, window)
+        self._run = _Run(self._mixer, Progress(0, [Cursor()] * len(sources)))
+
+    @property
+    def rank(self) -> int:
+        return self._place.rank
+
+    @property
+    def ranks(self) -> int:
+        return self._place.ranks
+
+    @property
+    def remaining(self) -> int:
+        """How many batches an iteration yields: fewer than `len(self)` only after a resume."""
+        return max(self._steps - self._run.start, 0) * self._accumulate
+
+    def __len__(self) -> int:
+        """This rank's batches in the whole run, even after a resume."""
+        return self._steps * self._accumulate
+
+    def __iter__(self) -> Iterator[list[int]]:
+        self._place.check_still_true()
+        self._place.check_not_sharded_by(sys._getframe(1).f_locals.get("self"), len(self))
+        return _Iteration(self)
+
+    def steps(self, loader: Iterable[Batch]) -> Iterator[Step[Batch]]:
+        """Group the batches of a loader over this sampler into steps. Every rank must call it.
+
+        A step counts as served once it is handed out, so take `state_dict()` after its update.
+        """
+        batches, run = in_order(loader), self._run
+        self._check_ranks_agree()
+        run.stepped, run.stepping = 0, True
+        try:
+            for number, taken in enumerate(grouped(batches, self.remaining, self._accumulate), 1):
+                run.stepped = number
+                yield Step(taken, [True] * len(taken))
+        finally:
+            run.stepping = False
+
+    def served(self, consumed: int | None = None) -> dict[str, Served]:
+        """What the finished steps have taken from each source, over all resumes. `consumed` is as in `state_dict`."""
+        cursors = self._run.progress(self._finished(consumed))[1].cursors
+        amounts = [cursor.size if self._mixer.by == "size" else cursor.samples for cursor in cursors]
+        total = sum(amounts) or 1
+        return {
+            source.name: Served(cursor.samples, cursor.size, amount / total, cursor.passed / len(source.sizes))
+            for source, cursor, amount in zip(self._mixer.sources, cursors, amounts, strict=True)
+        }
+
+    def state_dict(self, consumed: int | None = None) -> dict[str, Any]:
+        """Which samples the finished steps have served, on all ranks. It is plain JSON, and the same on every rank.
+
+        Args:
+            consumed: The batches that this rank has used since the iteration began, rounded down to a whole step. By
+                default, what `steps()` has handed out, or else what was drawn. Loader workers draw ahead of training.
+        """
+        return self._run.state(self._finished(consumed))
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Go on from the state's step, with these sources, weights and options, whichever it was saved under."""
+        mixer = self._mixer
+        start, now = read_state(state, mixer.sources, mixer.options.seed, mixer.by)
+        self._run = _Run(mixer, now)
+        if now.step > start.step:  # the saved window is followed if these settings make its first steps again
+            window, done = mixer.window(start), now.step - start.step
+            if done <= window.steps and window.after(done).fields() == now.fields():
+                self._run = _Run(mixer, now, window)
+
+    def _finished(self, consumed: int | None) -> int:
+        run = self._run
+        if consumed is None:
+            return run.start + (run.drawn // self._accumulate if run.stepped is None else run.stepped)
+        if whole("consumed", consumed, least=0) > self.remaining:
+            raise ValueError(
+                f"consumed is {consumed}, but only {self.remaining} batches remained. Count this rank's batches since "
+                "the iteration began, not since the run did."
+            )
+        return run.start + int(consumed) // self._accumulate
+
+    def _check_ranks_agree(self) -> None:
+        mixer, window = self._mixer, self._run.window_at(self._run.start)
+        digest = hashlib.sha256(window.indices.tobytes() + window.plan.offsets.tobytes()).hexdigest()
+        facts = {"steps": self._steps, "weights": mixer.stages, "position": self._run.start, "plan": digest}
+        self._place.check_all_hold(facts | {"sizes": [source.fingerprint for source in mixer.sources]})
+
+
+def first_steps(sampler: MixtureSampler, samples: int) -> tuple[Ints, Ints]:
+    """The indices and offsets of all ranks' batches, until the run ends or has served that many samples."""
+    indices, counts, step = [], [], 0
+    while step < sampler._steps and samples > 0:
+        window = sampler._run.window_at(step)
+        offsets = window.plan.offsets[: min(window.steps, sampler._steps - step) * window.plan.slots + 1]
+        indices.append(window.indices[: offsets[-1]])
+        counts.append(np.diff(offsets))
+        step, samples = step + window.steps, samples - offsets[-1]
+    return np.concatenate(indices), np.append(0, np.cumsum(np.concatenate(counts)))
+
+
+class _Run:
+    """The windows from a position on. It keeps where each began, and the last two plans."""
+
+    def __init__(self, mixer: Mixer, now: Progress, window: Window | None = None) -> None:
+        self._mixer, self._now, self.start = mixer, now, now.step
+        self._starts, self._recent = ([window.start], [window]) if window else ([now], [])
+        self.drawn = 0  # batches that the latest iteration has handed out
+        self.stepped: int | None = None  # steps that `steps()` has handed out, if the latest iteration is its own
+        self.stepping = self.ended = False
+
+    def window_at(self, step: int) -> Window:
+        while True:
+            for window in self._recent:
+                if 0 <= step - window.start.step < window.steps:
+                    return window
+            start = self._starts[bisect_right(self._starts, step, key=lambda progress: progress.step) - 1]
+            if self._recent and (last := self._recent[-1]).start.step == start.step:
+                self._starts.append(last.after(last.steps))
+            else:
+                self._recent = [*self._recent[-1:], self._mixer.window(start)]
+
+    def progress(self, step: int) -> tuple[Progress, Progress]:
+        """At the start of the window that holds the last finished step, and after that step."""
+        if step == self.start:
+            return self._starts[0], self._now
+        window = self.window_at(step - 1)
+        return window.start, window.after(step - window.start.step)
+
+    def state(self, step: int) -> dict[str, Any]:
+        return state_of(self._mixer.sources, self._mixer.options.seed, self._mixer.by, *self.progress(step))
+
+
+class _Iteration:
+    """It has a state of its own for torchdata's `StatefulDataLoader`, which saves one as each batch is drawn."""
+
+    def __init__(self, sampler: MixtureSampler) -> None:
+        self._sampler = sampler
+        self._begin()
+
+    def _begin(self) -> None:
+        self._run, self._drawn, self._length = self._sampler._run, 0, self._sampler.remaining
+        self._run.drawn = 0
+        if not self._run.stepping:
+            self._run.stepped = None
+
+    def __iter__(self) -> Self:
+        return self
+
+    def __next__(self) -> list[int]:
+        sampler, run = self._sampler, self._run
+        if self._drawn == self._length:
+            raise StopIteration
+        step, turn = divmod(self._drawn, sampler._accumulate)
+        window = run.window_at(run.start + step)
+        run.drawn = self._drawn = self._drawn + 1
+        if self._drawn == self._length:
+            if run.ended:
+                warnings.warn(
+                    "This was another whole iteration over the mixture, with the same batches as the last. A mixture "
+                    "has no epochs: raise its steps instead.",
+                    stacklevel=2,
+                )
+            run.ended = True
+        first = (run.start + step - window.start.step) * window.plan.slots
+        return window.batch(first + turn * sampler.ranks + sampler.rank)
+
+    def state_dict(self) -> dict[str, Any]:
+        return self._run.state(self._run.start + self._drawn // self._sampler._accumulate)
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self._sampler.load_state_dict(state)
+        self._begin()

@@ -1,0 +1,92 @@
+"""A stream's saved state, which docs/formats.md specifies.
+
+It holds positions, never samples: those that were held when the current window was planned, and those of them that are
+still waiting. From the first, the same plan is made again. From the second, the rest is planned anew if that fails.
+"""
+
+import copy
+import hashlib
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from evenbatch._support.types import Flags, Ints
+from evenbatch.sampler._reader import Reader
+from evenbatch.sampler._sealed import flags_of, sealed, text_of
+from evenbatch.sampler._stream_window import Cut
+
+FORMAT = 1
+
+
+@dataclass(frozen=True, eq=False)
+class Record:
+    """A planned window, without its samples."""
+
+    fields: dict[str, Any]
+    sources: dict[str, dict[str, Any]]
+    source_states: dict[str, Any]
+    held: list[Ints]  # each source's positions, from its first
+    served_at: list[Ints]  # the step of the window that serves each
+
+    def state(self, steps: int) -> dict[str, Any]:
+        sources = {
+            name: fields | {"waiting": _text(held[served_at >= steps])}
+            for (name, fields), held, served_at in zip(self.sources.items(), self.held, self.served_at, strict=True)
+        }
+        states = copy.deepcopy(self.source_states)
+        return sealed("stream", FORMAT, self.fields | {"done": steps, "sources": sources, "source_states": states})
+
+
+def record_of(readers: Mapping[str, Reader], cut: Cut, served_at: Ints, fields: dict[str, Any]) -> Record:
+    sources, states, held, steps = {}, {}, [], []
+    parts = np.split(served_at, np.cumsum(cut.counts)[:-1])
+    for (name, reader), part, share, clock in zip(
+        readers.items(), parts, cut.pace.shares, cut.pace.clocks, strict=True
+    ):
+        first = int(reader.positions[0]) if reader.samples else reader.read
+        reader.forget_before(first)
+        saved_at, states[name] = reader.saved(first)
+        held.append(reader.positions - first)
+        steps.append(np.append(part, np.full(len(reader.samples) - len(part), np.iinfo(np.int64).max)))
+        sources[name] = {
+            **{"saved_at": saved_at, "first": first, "read": reader.read, "ended": reader.ended},
+            **{"held": _text(held[-1]), "sizes": _hash(reader.sizes), "taken": len(part)},
+            **{"share": share, "clock": clock},
+        }
+    return Record(fields | {"reach": cut.pace.reach}, sources, states, held, steps)
+
+
+def restore(reader: Reader, saved: Mapping[str, Any], source_state: Any) -> Flags:
+    """Make the reader hold what it held, and return which of those samples are still waiting."""
+    positions = _positions(saved, "held")
+    if saved["ended"] and not len(positions):
+        reader.read = saved["read"]
+    elif saved["read"]:
+        samples, sizes = reader.read_again((saved["saved_at"], source_state), positions, saved["read"])
+        if reader.read != saved["read"] or _hash(sizes) != saved["sizes"]:
+            raise ValueError(
+                f"{reader.label} is not repeatable: from position {saved['first']:,} on, its sizes are not those that "
+                "were saved. Give it the same files, seed, epoch and workers. A shuffle buffer that a resume empties "
+                "does this too: shuffle the shards instead."
+            )
+        waiting = np.isin(positions, _positions(saved, "waiting"))
+        reader.hold(samples, sizes, positions, served=~waiting)
+    reader.ended = saved["ended"]
+    return np.isin(reader.positions, _positions(saved, "waiting"))
+
+
+def _positions(saved: Mapping[str, Any], name: str) -> Ints:
+    return saved["first"] + np.flatnonzero(flags_of(saved[name]))
+
+
+def _text(places: Ints) -> str:
+    flags = np.zeros(places[-1] + 1 if len(places) else 0, bool)
+    flags[places] = True
+    return text_of(flags)
+
+
+def _hash(sizes: ArrayLike) -> str:
+    return hashlib.sha256((np.asarray(sizes, "<f8") + 0).tobytes()).hexdigest()[:16]
