@@ -1,7 +1,7 @@
 """`evenbatch plan`."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -9,15 +9,16 @@ from evenbatch._support.errors import OversizeError
 from evenbatch._support.reading.sizes import read_file
 from evenbatch.cli import _options as options
 from evenbatch.cli._common import OVERSIZE, report
-from evenbatch.cli._show import progress, show
+from evenbatch.cli._mixtures import WeightsOption, names_of, weights_of
+from evenbatch.cli._show import progress, show, show_mixture
 from evenbatch.planning import Cost
 
 
 def plan(
     file: Annotated[
-        Path,
+        list[Path],
         typer.Argument(
-            metavar="FILE",
+            metavar="FILE...",
             help="A list of numbers, CSV, TSV, JSON Lines, Parquet, .npy or Kaldi's utt2dur, gzipped or not.",
         ),
     ],
@@ -45,32 +46,43 @@ def plan(
         ),
     ] = None,
     oversize: options.OversizeOption = options.Oversize.error,
+    weights: WeightsOption = None,
+    steps: Annotated[
+        int | None, typer.Option(metavar="N", min=1, help="A mixture's steps. By default as many as one epoch of all.")
+    ] = None,
     html: options.HtmlOption = None,
     as_json: options.JsonOption = False,
 ) -> None:
-    """Plan an epoch from a file of sizes, beside fixed-size batches."""
-    if html is not None and html.exists() and html.samefile(file):
+    """Plan an epoch from a file of sizes, or a mixture from several, beside fixed-size batches."""
+    if html is not None and html.exists() and any(html.samefile(path) for path in file):
         raise ValueError(f"--html {html} would overwrite the sizes. Name another file.")
+    names, shares = names_of(file), None if weights is None else weights_of(weights, file)
     with progress("Reading the sizes."):
-        read = read_file(file, column, counts)
+        read = [read_file(path, column, counts) for path in file]
+    title = "; ".join(
+        name + (f", column {one.table.name}" if one.table.name else "") for name, one in zip(names, read, strict=True)
+    )
+    chosen: dict[str, Any] = {
+        "layout": layout.value,
+        "ranks": ranks,
+        "accumulate": accumulate,
+        "seed": seed,
+        "fair": fair,
+        "max_samples": max_samples,
+        "multiple_of": multiple_of,
+        "cost": Cost(quadratic=quadratic),
+        "oversize": oversize.value,
+    }
     try:
-        result = show(
-            file.name + (f", column {read.table.name}" if read.table.name else ""),
-            read.sizes,
-            budget,
-            html,
-            as_json,
-            layout=layout.value,
-            ranks=ranks,
-            accumulate=accumulate,
-            seed=seed,
-            fair=fair,
-            max_samples=max_samples,
-            multiple_of=multiple_of,
-            cost=Cost(quadratic=quadratic),
-            oversize=oversize.value,
-        )
+        if len(file) == 1 and weights is None and steps is None:
+            result = show(title, read[0].sizes, budget, html, as_json, **chosen)
+        else:
+            sources = {name: one.sizes for name, one in zip(names, read, strict=True)}
+            result = show_mixture(title, sources, shares, steps, budget, html, as_json, **chosen)
     except OversizeError as error:
-        raise ValueError(f"{read.where(error.sample)}: {error.problem} {OVERSIZE}") from None
+        sample = error.sample
+        while sample >= len(read[0].sizes):
+            sample -= len(read.pop(0).sizes)
+        raise ValueError(f"{read[0].where(sample)}: {error.problem} {OVERSIZE}") from None
     if as_json:
         report(result, as_json)

@@ -1,6 +1,7 @@
 """Plan, compare and print: the part that `plan` and `demo` share."""
 
 import math
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -14,8 +15,14 @@ from rich.table import Column, Table
 from evenbatch._support.checks import whole
 from evenbatch._support.files import write_whole
 from evenbatch.cli._common import printable
-from evenbatch.planning._internal import Options, problem_of
-from evenbatch.report._internal import Comparison, compare, page, summary
+from evenbatch.planning import Plan
+from evenbatch.planning._internal import Options, plan_epoch, problem_of
+from evenbatch.report._internal import Comparison, Drawn, compare, page, summary
+from evenbatch.sampler import MixtureSampler
+from evenbatch.sampler._internal import first_steps
+
+_PLANNING = "Planning. The first run also compiles, which takes some seconds."
+_MOST_PLANNED = 1 << 23  # samples of a mixture
 
 
 def progress(doing: str) -> Status:
@@ -26,14 +33,53 @@ def show(
     title: str, sizes: NDArray[Any], budget: float | None, html: Path | None, as_json: bool, **options: Any
 ) -> dict[str, Any]:
     """Print the table, unless the result is wanted `as_json`, and return that result."""
+    problem = problem_of(sizes, Options(budget=_budget(budget, sizes, options), **options))
+    with progress(_PLANNING):
+        comparison = compare(problem, plan_epoch(problem, 0))
+    return _shown(title, comparison, html, as_json)
+
+
+def show_mixture(
+    title: str,
+    sources: dict[str, NDArray[Any]],
+    weights: dict[str, float] | None,
+    steps: int | None,
+    budget: float | None,
+    html: Path | None,
+    as_json: bool,
+    **options: Any,
+) -> dict[str, Any]:
+    """The same for a mixture. Of a long run, only the start is planned."""
+    sizes = np.concatenate(list(sources.values()))
+    checked = Options(budget=_budget(budget, sizes, options), **options)
+    with progress(_PLANNING):
+        steps = steps or max(len(plan_epoch(problem_of(sizes, checked), 0)), 1)
+        sampler = MixtureSampler(sources, checked.budget, weights=weights, steps=steps, rank=0, **options)
+        indices, offsets = first_steps(sampler, _MOST_PLANNED)
+        problem = problem_of(sizes[indices], checked)
+        plan = Plan(np.arange(len(indices)), offsets, checked.slots, problem)
+        scale = steps / len(plan)
+        served = {
+            printable(name): Drawn(one.share, one.passes * scale, round(one.samples * scale))
+            for name, one in sampler.served(len(plan) * checked.accumulate).items()
+        }
+        comparison = replace(compare(problem, plan), sources=served, run_steps=steps)
+    if checked.oversize == "drop":
+        dropped = int((sizes > problem.dimensions[0].room).sum())
+        comparison = replace(comparison, stats=replace(comparison.stats, dropped=dropped))
+    return _shown(title, comparison, html, as_json)
+
+
+def _budget(budget: float | None, sizes: NDArray[Any], options: dict[str, Any]) -> float:
     if budget is None:
         multiple = whole("multiple_of", options.get("multiple_of", 1), least=1)
-        budget = math.ceil(max(32 * float(sizes.mean(dtype=np.float64)), float(sizes.max()), 1) / multiple) * multiple
-    elif not 0 < budget < math.inf:
+        return math.ceil(max(32 * float(sizes.mean(dtype=np.float64)), float(sizes.max()), 1) / multiple) * multiple
+    if not 0 < budget < math.inf:
         raise ValueError(f"--budget is {budget:g}. Pass a finite number above zero.")
-    problem = problem_of(sizes, Options(budget=budget, **options))
-    with progress("Planning. The first run also compiles, which takes some seconds."):
-        comparison = compare(problem)
+    return budget
+
+
+def _shown(title: str, comparison: Comparison, html: Path | None, as_json: bool) -> dict[str, Any]:
     title = printable(title)
     if html is not None:
         write_whole(html, page(comparison, title).encode())
@@ -44,13 +90,17 @@ def show(
 
 
 def _print(title: str, comparison: Comparison) -> None:
-    first, *others = summary.HEADINGS
-    figures = (Column(heading, justify="right", overflow="fold") for heading in others)
-    table = Table(first, *figures, box=box.SIMPLE_HEAD, padding=(0, 1, 0, 0), pad_edge=False)
-    *usual, planned = summary.rows(comparison)
-    for row in usual:
-        table.add_row(*row)
-    table.add_row(*planned, style="bold")
+    table = _table(summary.HEADINGS, summary.rows(comparison))
+    table.rows[-1].style = "bold"
+    sources = [_table(summary.SOURCE_HEADINGS, summary.source_rows(comparison))] if comparison.sources else []
     console = Console(markup=False, emoji=False, highlight=False)
     console.print(title, style="bold", soft_wrap=True)
-    console.print(*summary.settings(comparison), table, *summary.notes(comparison), sep="\n")
+    console.print(*summary.settings(comparison), *sources, table, *summary.notes(comparison), sep="\n")
+
+
+def _table(headings: tuple[str, ...], rows: list[tuple[str, ...]]) -> Table:
+    figures = (Column(heading, justify="right", overflow="fold") for heading in headings[1:])
+    table = Table(headings[0], *figures, box=box.SIMPLE_HEAD, padding=(0, 1, 0, 0), pad_edge=False)
+    for row in rows:
+        table.add_row(*row)
+    return table

@@ -1,13 +1,13 @@
 """Measure a plan and the batches that a user would otherwise run, on the same sizes and by the same rules."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
 from evenbatch._support.random import key_of, permutation
 from evenbatch._support.types import Floats, Ints
-from evenbatch.planning import Stats
-from evenbatch.planning._internal import Dimension, Problem, plan_epoch, usage
+from evenbatch.planning import Plan, Stats
+from evenbatch.planning._internal import Dimension, Problem, usage
 
 _GROUP = 50  # batches that are sorted together, as in the LengthGroupedSampler of transformers
 _TURNS_SHOWN = 12
@@ -31,21 +31,32 @@ class Method:
     lasts: Floats  # (turns,)
 
 
+@dataclass(frozen=True)
+class Drawn:
+    """What a mixture's whole run takes from one source."""
+
+    share: float
+    passes: float
+    samples: int
+
+
 @dataclass(frozen=True, eq=False)
 class Comparison:
     problem: Problem
     stats: Stats
     batch_size: int  # of the fixed-size batches
     methods: list[Method]  # the shuffle first, and the plan last
+    sources: dict[str, Drawn] = field(default_factory=dict)  # of a mixture
+    run_steps: int = 0  # of a mixture. The rest is measured on the first `stats.steps` of them.
 
     def speed_up(self, method: Method) -> float:
         """How many times as fast as shuffled batches the costs predict an epoch to be."""
         return self.methods[0].time / method.time if method.time else 1.0
 
 
-def compare(problem: Problem) -> Comparison:
+def compare(problem: Problem, plan: Plan) -> Comparison:
     """Compare on sizes of one dimension. The fixed-size batches hold the plan's mean count, and the same samples."""
-    plan, dimension = plan_epoch(problem, 0), problem.dimensions[0]
+    dimension = problem.dimensions[0]
     stats, slots = plan.stats(), problem.options.slots
     batch_size = max(1, round(stats.samples / max(stats.steps * slots - stats.empty_slots, 1)))
     steps = -(-stats.samples // (batch_size * slots))

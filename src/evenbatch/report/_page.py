@@ -29,6 +29,8 @@ def page(comparison: Comparison, title: str) -> str:
         settings=_summary.settings(comparison),
         headings=_summary.HEADINGS,
         rows=_summary.rows(comparison),
+        source_headings=_summary.SOURCE_HEADINGS,
+        sources=_summary.source_rows(comparison),
         notes=_summary.notes(comparison),
         histogram=_histogram(comparison.problem.sizes[:, 0]),
         timelines=[(method, _timeline(method, 100 / longest)) for method in comparison.methods],

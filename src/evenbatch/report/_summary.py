@@ -8,6 +8,7 @@ import numpy as np
 from evenbatch.report._compare import Comparison
 
 HEADINGS = ("batches", "steps", "padding", "step efficiency", "unfairness", "largest batch", "speed-up")
+SOURCE_HEADINGS = ("source", "share", "passes", "samples")
 
 
 def figure(number: float) -> str:
@@ -46,6 +47,13 @@ def rows(comparison: Comparison) -> list[tuple[str, ...]]:
     ]
 
 
+def source_rows(comparison: Comparison) -> list[tuple[str, ...]]:
+    return [
+        (name, f"{drawn.share:.2%}", figure(drawn.passes), f"{drawn.samples:,}")
+        for name, drawn in comparison.sources.items()
+    ]
+
+
 def notes(comparison: Comparison) -> list[str]:
     stats = comparison.stats
     said = [
@@ -55,6 +63,11 @@ def notes(comparison: Comparison) -> list[str]:
     ]
     if stats.unfairness > 5 and comparison.problem.options.slots == 1:  # type: ignore[operator]
         said.append("A step of one batch holds samples of like size. For fair steps, pass --accumulate 4 --fair.")
+    if comparison.run_steps > stats.steps:
+        said.append(
+            f"The batches are those of the first {stats.steps:,} of {comparison.run_steps:,} steps. The sources' "
+            "passes and samples are projected from them to the whole run."
+        )
     if stats.dropped:
         said.append(f"Left out of every row, as over the budget: {counted(stats.dropped, 'sample')}.")
     if stats.empty_slots:
@@ -63,8 +76,11 @@ def notes(comparison: Comparison) -> list[str]:
 
 
 def as_json(comparison: Comparison) -> dict[str, Any]:
+    sources = {name: asdict(drawn) for name, drawn in comparison.sources.items()}
+    mixture = {"sources": sources, "steps": comparison.run_steps, "measured_steps": comparison.stats.steps}
     return {
         **asdict(comparison.stats),
+        **(mixture if sources else {}),
         "budget": comparison.problem.dimensions[0].budget,
         "fixed_batch_size": comparison.batch_size,
         "comparison": {
