@@ -1,0 +1,208 @@
+"""Mixtures and streams beside `datasets.interleave_datasets`, Lhotse and Zephon."""
+
+import json
+import tempfile
+import time
+import tracemalloc
+from collections import Counter
+from functools import partial
+from itertools import islice
+from pathlib import Path
+from timeit import timeit
+
+import corpora
+import numpy as np
+
+import evenbatch as eb
+
+TEXTS = {"openchat": 2, "squad_bert384": 1, "wikipedia_1m": 7}
+SPEECH = dict.fromkeys(corpora.DURATIONS, 1)
+_RANKS, _STEPS, _STOP = 8, 200, 75
+
+
+def _sizes(weights):
+    return {name: corpora.load(name)[:100_000] for name in weights}
+
+
+def _chances(sizes, weights):
+    """Weights by samples that give these shares by size, on average: the peers' best setting."""
+    chances = np.array([weights[name] / sizes[name].mean() for name in sizes])
+    return (chances / chances.sum()).tolist()
+
+
+def _numbered(sizes):
+    """Each source's samples, as their indices among all, and their sizes."""
+    ends = np.cumsum([len(one) for one in sizes.values()]).tolist()
+    return [
+        list(zip(range(end - len(one), end), one.tolist(), strict=True))
+        for one, end in zip(sizes.values(), ends, strict=True)
+    ]
+
+
+# Each method returns one rank's batches of indices, and a function that takes its state.
+
+
+def _mixture(sizes, weights, budget, layout, rank, state):
+    sampler = eb.MixtureSampler(sizes, budget, weights=weights, steps=10**6, layout=layout, rank=rank, ranks=_RANKS)
+    if state:
+        sampler.load_state_dict(state)
+    return iter(sampler), sampler.state_dict
+
+
+def _stream(sizes, weights, budget, layout, rank, state):
+    flat, ends = np.concatenate(list(sizes.values())), np.cumsum([len(one) for one in sizes.values()]).tolist()
+    shares = {name: range(end - len(sizes[name]) + rank, end, _RANKS) for name, end in zip(sizes, ends, strict=True)}
+    stream = eb.Stream(shares, budget, size=flat.item, weights=weights, layout=layout, rank=rank, ranks=_RANKS)
+    if state:
+        stream.load_state_dict(state)
+    return iter(stream), stream.state_dict
+
+
+def _interleaved(sizes, weights, budget, layout, rank, state):
+    """It has no batching by size, so batches hold the count that fills the budget on average."""
+    from datasets import Dataset, interleave_datasets
+
+    parts = [Dataset.from_dict({"id": [index for index, _ in one[rank::_RANKS]]}) for one in _numbered(sizes)]
+    chances = _chances(sizes, weights)
+    count = round(budget / np.dot(chances, [one.mean() for one in sizes.values()]))
+    mixed = interleave_datasets([one.to_iterable_dataset() for one in parts], chances, seed=rank)
+    mixed = mixed.shuffle(seed=0, buffer_size=1000)
+    if state:
+        mixed.load_state_dict(state)
+    rows = iter(mixed)
+    return iter(lambda: [row["id"] for row in islice(rows, count)], []), mixed.state_dict
+
+
+def _lhotse(sizes, weights, budget, layout, rank, state):
+    from lhotse import CutSet, MonoCut
+    from lhotse.dataset.sampling import DynamicBucketingSampler
+
+    parts = [CutSet([MonoCut(str(index), 0, size, 0) for index, size in one[rank::_RANKS]]) for one in _numbered(sizes)]
+    cuts = CutSet.mux(*parts, weights=_chances(sizes, weights), seed=rank)
+    sampler = DynamicBucketingSampler(cuts, max_duration=budget, num_buckets=30, shuffle=True, world_size=1, rank=0)
+    if state:
+        sampler.load_state_dict(state)
+    return ([int(cut.id) for cut in batch] for batch in sampler), sampler.state_dict
+
+
+def _zephon(sizes, weights, budget, layout, rank, state):
+    from zephon import Dataset, InMemoryShard, Pipeline, StaticMixtureWorkSource
+
+    parts = [
+        Dataset.from_dict(name, {0: InMemoryShard([{"id": index, "size": size} for index, size in one[rank::_RANKS]])})
+        for name, one in zip(sizes, _numbered(sizes), strict=True)
+    ]
+    source = StaticMixtureWorkSource(parts, dict(zip(sizes, _chances(sizes, weights), strict=True)), chunk_size=1024)
+    pipeline = Pipeline(source).pack_sequences(budget, num_bins=16, length_fn=lambda record: record.payload["size"])
+    if state:
+        pipeline.restore(state)
+    return ([row["id"] for row in record.payload["packed_samples"]] for record in pipeline), pipeline.checkpoint
+
+
+def mixtures():
+    yield (
+        "data",
+        "method",
+        "share error, points",
+        "step efficiency",
+        "fill",
+        "largest ÷ budget",
+        "samples a second",
+        "lost by a resume",
+    )
+    ours = {"eb.MixtureSampler": _mixture, "eb.Stream": _stream, "interleave_datasets": _interleaved}
+    for weights, budget, layout, peer in [
+        (TEXTS, 8192, "packed", {"Zephon": _zephon}),
+        (SPEECH, 200, "padded", {"Lhotse": _lhotse}),
+    ]:
+        sizes, steps = _sizes(weights), _STEPS if layout == "packed" else 120  # less than a pass over any source
+        flat, ends = np.concatenate(list(sizes.values())), np.cumsum([len(one) for one in sizes.values()])
+        for name, method in (ours | peer).items():
+            start, ranks, speeds = partial(method, sizes, weights, budget, layout), [], []
+            for rank in range(_RANKS):
+                batches, began = start(rank, None)[0], time.process_time()
+                ranks.append(list(islice(batches, steps)))
+                speeds.append(sum(map(len, ranks[-1])) / (time.process_time() - began))
+            held = np.sum(
+                [[np.bincount(np.searchsorted(ends, b, "right"), flat[b], len(ends)) for b in one] for one in ranks], 0
+            )
+            wanted = np.array(list(weights.values())) / sum(weights.values())
+            error = np.abs(held.cumsum(0) / held.sum(1).cumsum()[:, None] - wanted)[99:].max()
+            paid = np.array(
+                [[flat[b].sum() if layout == "packed" else len(b) * flat[b].max() for b in one] for one in ranks]
+            )
+            efficiency, fill = held.sum() / _RANKS / paid.max(0).sum(), held.sum() / paid.size / budget
+            speed = f"{np.median(speeds):,.0f} ({min(speeds):,.0f} to {max(speeds):,.0f})"
+            yield (
+                layout,
+                name,
+                f"{100 * error:.2f}",
+                f"{efficiency:.1%}",
+                f"{fill:.1%}",
+                f"{paid.max() / budget:.2f}",
+                speed,
+                _lost(start, ranks[0]),
+            )
+
+
+def _lost(start, whole):
+    """The samples of a rank's unbroken run that one which is stopped and resumed has not served, twice as far on."""
+    batches, state_of = start(0, None)
+    served = list(islice(batches, _STOP))
+    served += islice(start(0, state_of())[0], 2 * len(whole))
+    return (Counter(np.concatenate(whole).tolist()) - Counter(np.concatenate(served).tolist())).total()
+
+
+def _spread(job, unit=1.0):
+    median, least, most = np.quantile([timeit(job, number=1) * unit for _ in range(5)], (0.5, 0, 1))
+    return f"{median:.3g} ({least:.3g} to {most:.3g})"
+
+
+def mixture_scale():
+    """Wikipedia's sizes are repeated to a billion, in a file of 2 GB."""
+    yield "measure", "median (range)"
+    with tempfile.TemporaryDirectory() as folder:
+        with Path(folder, "sizes").open("wb") as file:
+            file.writelines([corpora.load("wikipedia_1m").astype(np.uint16).data] * 1000)
+        sizes = _sizes(TEXTS) | {"wikipedia_1m": np.memmap(Path(folder, "sizes"), np.uint16, "r")}
+        build = partial(eb.MixtureSampler, budget=8192, layout="packed", weights=TEXTS, steps=2 * 10**6, rank=0)
+        next(iter(build(_sizes(TEXTS), ranks=64)))  # loads the kernels
+        tracemalloc.start()
+        began, sampler = time.perf_counter(), build(sizes, ranks=64)
+        yield "seconds to read a billion sizes, once", f"{time.perf_counter() - began:.1f}"
+        yield "bytes of a state", f"{len(json.dumps(sampler.state_dict(1000))):,}"
+        yield "MB allocated, at the peak", f"{tracemalloc.get_traced_memory()[1] / 1e6:.0f}"
+        tracemalloc.stop()
+        samples = sum(one.samples for one in sampler.served(1000).values())
+        yield "seconds to plan 2 million of them", _spread(lambda: list(islice(sampler, 1000)), 2e6 / samples)
+    numbers = np.arange(16_000_000)
+    yield "seconds for NumPy to shuffle 16 million", _spread(lambda: np.random.default_rng(0).shuffle(numbers))
+    sampler = build(_sizes(TEXTS), ranks=1, budget=2048)
+    for step, state in {step: sampler.state_dict(step) for step in (10, 10**6)}.items():
+        yield f"ms to resume at step {step:,}", _spread(partial(sampler.load_state_dict, state), 1000)
+
+
+def streams():
+    """Each rank draws its own samples from the list. The budget is 32 × the mean, or 8,192 for packed openchat."""
+    yield "sizes", "ranks", "fair=False: efficiency, unfairness", "default: efficiency, unfairness", "µs a sample"
+    for name in (*corpora.DURATIONS, "openchat"):
+        sizes, packed = corpora.load(name), name == "openchat"
+        options = {"layout": "packed", "cost": corpora.LONG_COST} if packed else {}
+        build = partial(
+            eb.Stream, budget=8192 if packed else max(32 * sizes.mean(), sizes.max()), size=float, **options
+        )
+        for ranks in (8, 64):
+            cells, times = [], []
+            for fair in (False, None):
+                rows = []
+                for rank in range(ranks):
+                    share, began = np.random.default_rng(rank).choice(sizes, 20_000).tolist(), time.process_time()
+                    batches = list(islice(build(share, rank=rank, ranks=ranks, fair=fair), 512))
+                    times.append((time.process_time() - began) / sum(map(len, batches)) * 1e6)
+                    costs = [sum(map(corpora.LONG_COST, one)) if packed else sum(one) for one in batches]
+                    paid = costs if packed else [len(one) * max(one) for one in batches]
+                    rows.append([costs, paid, list(map(sum, batches)), list(map(len, batches))])
+                useful, paid, held, counts = np.transpose(rows, (1, 0, 2))
+                unfairness = (held.sum(0) / counts.sum(0)).std() / sizes.std() * counts.sum(0).mean() ** 0.5
+                cells.append(f"{useful.mean() / paid.max(0).mean():.1%}, {unfairness:.1f}")
+            yield name, ranks, *cells, "{:.1f} ({:.1f} to {:.1f})".format(*np.quantile(times, (0.5, 0.25, 0.75)))
