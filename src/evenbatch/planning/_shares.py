@@ -16,7 +16,7 @@ from evenbatch.planning._problem import Problem
 _SOURCES = 32  # The smaller ones beyond these count as one.
 _STEPS = 32  # among which the next is chosen
 _REACH = 96  # batches on each side, in order of likeness, that one may be exchanged for
-_ALIKE = (0.02, 0.01, 0.004)  # in cost. The first that loses little enough time is used.
+_ALIKE = [0.02, 0.01, 0.004]  # in cost. The first that loses little enough time is used.
 _MAY_COST = 0.008
 
 

@@ -39,7 +39,8 @@ class _Drawn(NamedTuple):
     due: Floats  # the window's amount at which each is drawn
 
     def first(self, count: int) -> "_Drawn":
-        return _Drawn(self.positions[: self.kept[count - 1] + 1 if count else 0], *(one[:count] for one in self[1:]))
+        parts: list[Any] = [one[:count] for one in self[1:]]
+        return _Drawn(self.positions[: self.kept[count - 1] + 1 if count else 0], *parts)
 
 
 @dataclass(frozen=True, eq=False)

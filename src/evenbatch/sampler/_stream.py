@@ -113,6 +113,8 @@ class Stream:
             self._readers[name] = Reader(label, source, size, options, self._steps * options.accumulate)
         self._stages = stages_of(dict.fromkeys(sources, 1) if weights is None else weights, list(sources))
         self._filler: list[Any] = []
+        self._window: _Window | None = None
+        self._loaded: dict[str, Any] | None = None  # a state from which the sources have yet to be read
         self._sets_epochs, self._real = False, True
         self._begin(whole("epoch", epoch, least=0), 0)
 
@@ -203,8 +205,7 @@ class Stream:
 
     def _begin(self, epoch: int, step: int) -> None:
         self._epoch, self._first_step, self._ended = epoch, step, False
-        self._window: _Window | None = None
-        self._loaded: dict[str, Any] | None = None  # a state from which the sources have yet to be read
+        self._window = self._loaded = None
         self._announced: set[str] = set()
         for reader in self._readers.values():
             reader.rewind()
