@@ -177,10 +177,13 @@ def test_what_would_lose_or_repeat_data_is_refused(tmp_path):
         "WeightedRandomSampler", change={"_get_train_sampler": lambda: torch.utils.data.WeightedRandomSampler([1], 1)}
     )
     refused(
-        "can be indexed",
+        "no list of sizes",
+        options={"sizes": [1, 2]},
         dataset=datasets.Dataset.from_list(trainer_jobs.samples("causal")).to_iterable_dataset(),
         max_steps=1,
     )
+    refused("Set max_steps", options={"sizes": {"all": [5] * 41}})
+    refused("sizes as a dict", options={"weights": {"all": 1}})
     refused("Pass sizes=", dataset=[{"pixels": [1]}])
     refused("3 sizes for 41", options={"sizes": [1, 2, 3]})
     refused("the trainer's is 2", options={"accumulate": 3})

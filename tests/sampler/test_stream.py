@@ -211,16 +211,18 @@ def test_a_bad_size_is_named_by_its_source_and_position(bad, message):
         list(stream({"a": [3] * 200, "b": [5] * 77 + [bad, 5]}, size=lambda size: size))
 
 
-def test_a_failure_names_the_position_and_loses_nothing():
-    failing = {150}
+@pytest.mark.parametrize("kind", [Counter, range])
+@pytest.mark.parametrize("position", [5, 150])
+def test_a_failure_names_the_position_and_loses_nothing(kind, position):
+    failing = {position}
 
     def size(number):
         if number in failing:
             raise OSError(failing.pop())
         return size_of(number)
 
-    numbers, served = stream(range(300), size=size), []
-    with pytest.raises(OSError, match=r"samples\[150\]"):
+    numbers, served = stream(kind(0, 300), size=size), []
+    with pytest.raises(OSError, match=rf"samples\[{position}\]"):
         served.extend(numbers)
     assert sorted(flat(served) + flat(numbers)) == list(range(300))
 

@@ -4,6 +4,7 @@
 - `set_initial_training_values` counts the steps that are left, which other ranks or another budget change.
 - `get_batch_samples` counts a step's targets, and `training_step` weighs each batch's loss by its share of them.
 - `save_state` writes the position of now. The trainer asks its callbacks only at a checkpoint.
+- `_save_checkpoint`, private, gathers the ranks' streams, as only the first rank's callbacks are asked.
 - `_inner_training_loop`, private, learns the checkpoint before the loader is made. A subclass's `train` may choose it.
 - `_init_training_state`, private, returns the epoch and batch to start at, which the trainer derives from its step.
 """
@@ -25,12 +26,14 @@ from evenbatch.distributed import loss_scale
 from evenbatch.integrations._examples import targets_in
 from evenbatch.integrations._loader import Planned
 from evenbatch.integrations._pairs import on_pairs, uneven_gather
+from evenbatch.integrations._streamed import Streamed
 
 _log = logging.getLogger("evenbatch")
 _KEY = "evenbatch"  # among the `stateful_callbacks` of trainer_state.json
 _METHODS = (
     *("get_train_dataloader", "get_resumed_dataloader", "set_initial_training_values"),
     *("get_batch_samples", "training_step", "save_state", "_inner_training_loop", "_init_training_state"),
+    "_save_checkpoint",
 )
 
 
@@ -49,6 +52,37 @@ class TrainerLoader(Planned):
         return self.sampler.state_dict(min(steps * self.accumulate, self.taken))
 
 
+class TrainerStream:
+    """It runs through the stream's epochs until `max_steps`, which the trainer takes for one epoch."""
+
+    def __init__(self, trainer: Any, streamed: Streamed) -> None:
+        self._trainer, self.streamed, self.dataset = trainer, streamed, streamed.dataset
+        self._gathered: dict[int, dict[str, Any]] = {}
+
+    @property
+    def samples(self) -> int:
+        return self.streamed.samples
+
+    def __iter__(self) -> Iterator[Any]:
+        empty = 0  # epochs in a row. The rest of a resumed one may be.
+        while (empty := empty + 1) <= 2:
+            for batch in self.streamed:
+                empty = 0
+                yield batch
+        raise ValueError("The train_dataset has no samples that fit the budget. Give it some.")
+
+    def gather(self) -> None:
+        self._gathered = {self._trainer.state.global_step: self.streamed.state_dict()}
+
+    def position(self) -> dict[str, Any]:
+        if self.streamed.stream.ranks == 1:
+            self.gather()
+        return self._gathered.get(self._trainer.state.global_step, {})
+
+
+Loader = TrainerLoader | TrainerStream
+
+
 class _Position(TrainerCallback, ExportableState):  # type: ignore[misc]
     """The trainer stores `state()` under the class's name, and may rebuild a callback from its class alone."""
 
@@ -60,7 +94,7 @@ class _Position(TrainerCallback, ExportableState):  # type: ignore[misc]
 class Overrides:
     """Sets its methods on the trainer, in place of an earlier one's. `planned` is given a maker of plain loaders."""
 
-    def __init__(self, trainer: Any, planned: Callable[[Callable[[], Any]], TrainerLoader]) -> None:
+    def __init__(self, trainer: Any, planned: Callable[[Callable[[], Any]], Loader]) -> None:
         earlier = getattr(trainer.training_step, "__self__", None)
         source = earlier.plain if isinstance(earlier, Overrides) else trainer
         self.plain: Any = SimpleNamespace(**{name: getattr(source, name) for name in _METHODS})
@@ -82,15 +116,17 @@ class Overrides:
         finally:
             self._resumed = None
 
-    def get_train_dataloader(self) -> TrainerLoader:
+    def get_train_dataloader(self) -> Loader:
         loader = self._planned(self.plain.get_train_dataloader)
         if self._resumed is not None:
             self._resume(loader)
         return loader
 
-    def set_initial_training_values(self, args: Any, dataloader: TrainerLoader) -> tuple[Any, ...]:
+    def set_initial_training_values(self, args: Any, dataloader: Loader) -> tuple[Any, ...]:
         epochs, an_epoch, *others, steps = self.plain.set_initial_training_values(args, dataloader)
         self._loader = dataloader
+        if isinstance(dataloader, TrainerStream):
+            return epochs, an_epoch, *others, steps
         planned = dataloader.sampler.epoch * an_epoch + dataloader.start // dataloader.accumulate
         extra = self._resumed.global_step - planned if self._resumed else 0
         if args.max_steps > 0:
@@ -100,9 +136,14 @@ class Overrides:
     def _init_training_state(self, *arguments: Any, **options: Any) -> tuple[int, int]:
         self.plain._init_training_state(*arguments, **options)
         self._trainer.state.stateful_callbacks[_KEY] = {}  # no position until a save, which needs the key
-        return self._loader.sampler.epoch, self._loader.start
+        return (0, 0) if isinstance(self._loader, TrainerStream) else (self._loader.sampler.epoch, self._loader.start)
 
-    def get_resumed_dataloader(self, dataloader: TrainerLoader, num_batches: int) -> TrainerLoader:
+    def _save_checkpoint(self, *arguments: Any, **options: Any) -> None:
+        if isinstance(self._loader, TrainerStream):
+            self._loader.gather()
+        self.plain._save_checkpoint(*arguments, **options)
+
+    def get_resumed_dataloader(self, dataloader: Loader, num_batches: int) -> Loader:
         return dataloader  # it is at its place already
 
     def get_batch_samples(self, epoch_iterator: Iterator[Any], num_batches: int, device: Any) -> tuple[list[Any], Any]:
@@ -152,17 +193,22 @@ class Overrides:
                 self._trainer.state.stateful_callbacks[_KEY] = callback.state()
         self.plain.save_state()
 
-    def _resume(self, loader: TrainerLoader) -> None:
-        sampler, saved = loader.sampler, self._resumed.stateful_callbacks.get(_KEY)
+    def _resume(self, loader: Loader) -> None:
+        saved = self._resumed.stateful_callbacks.get(_KEY)
         if self._trainer.args.ignore_data_skip:
-            sampler.set_epoch(int(self._resumed.epoch or 0))
-            _log.warning("ignore_data_skip is set, so epoch %d starts again from its first batch.", sampler.epoch)
+            if isinstance(loader, TrainerLoader):
+                loader.sampler.set_epoch(int(self._resumed.epoch or 0))
+            epoch = loader.sampler.epoch if isinstance(loader, TrainerLoader) else 0
+            _log.warning("ignore_data_skip is set, so epoch %d starts again from its first batch.", epoch)
         elif not saved:
             raise ValueError(
                 "The checkpoint was not trained on a plan, so it does not say which samples it has seen. Set "
                 "ignore_data_skip=True to start its epoch again."
             )
+        elif isinstance(loader, TrainerStream):
+            loader.streamed.load_state_dict(saved)
         else:
+            sampler = loader.sampler
             sampler.load_state_dict(saved)
             if not sampler.remaining:
                 sampler.set_epoch(sampler.epoch + 1)

@@ -151,6 +151,8 @@ class BatchSampler:
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Go to the state's epoch and serve the rest of it, under these options, whichever ones it was saved under."""
+        if isinstance(state, Mapping) and "kind" in state:
+            raise ValueError(f"state is a {state['kind']}'s, not an epoch's. Resume with the sources that it had.")
         saved = read_state(state, len(self._problem.sizes), self._fingerprint)
         self._follow(resumed(self._problem, saved, self._epoch))
         self._loaded_epoch = saved.epoch
@@ -199,14 +201,18 @@ def check_ranks_agree(sampler: BatchSampler | MixtureSampler) -> None:
     sampler._check_ranks_agree()
 
 
-def samples_in(sampler: BatchSampler, turn: int) -> int:
+def samples_in(sampler: BatchSampler | MixtureSampler, turn: int) -> int:
     """The count in one of this pass's batches. A filler has none."""
+    if isinstance(sampler, MixtureSampler):
+        return len(sampler._batch(sampler._run, turn))
     batch = sampler._batch_at(sampler._epoch, turn)
     return int(sampler.plan.offsets[batch + 1] - sampler.plan.offsets[batch])
 
 
-def sample_count(sampler: BatchSampler) -> int:
+def sample_count(sampler: BatchSampler | MixtureSampler) -> int:
     """How many sizes the sampler was given, dropped ones included."""
+    if isinstance(sampler, MixtureSampler):
+        return sum(len(source.sizes) for source in sampler._mixer.sources)
     return len(sampler._problem.sizes)
 
 

@@ -156,6 +156,10 @@ class MixtureSampler:
             if done <= window.steps and window.after(done).fields() == now.fields():
                 self._run = _Run(mixer, now, window)
 
+    def _batch(self, run: "_Run", turn: int) -> list[int]:
+        window = run.window_at(run.start + turn // self._accumulate)
+        return window.batch(((run.start - window.start.step) * self._accumulate + turn) * self.ranks + self.rank)
+
     def _finished(self, consumed: int | None) -> int:
         run = self._run
         if consumed is None:
@@ -238,8 +242,7 @@ class _Iteration:
         sampler, run = self._sampler, self._run
         if self._drawn == self._length:
             raise StopIteration
-        step, turn = divmod(self._drawn, sampler._accumulate)
-        window = run.window_at(run.start + step)
+        batch = sampler._batch(run, self._drawn)
         run.drawn = self._drawn = self._drawn + 1
         if self._drawn == self._length:
             if run.ended:
@@ -249,8 +252,7 @@ class _Iteration:
                     stacklevel=2,
                 )
             run.ended = True
-        first = (run.start + step - window.start.step) * window.plan.slots
-        return window.batch(first + turn * sampler.ranks + sampler.rank)
+        return batch
 
     def state_dict(self) -> dict[str, Any]:
         return self._run.state(self._run.start + self._drawn // self._sampler._accumulate)
