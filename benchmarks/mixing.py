@@ -21,7 +21,8 @@ _RANKS, _STEPS, _STOP = 8, 200, 75
 
 
 def _sizes(weights):
-    return {name: corpora.load(name)[:100_000] for name in weights}
+    """Each list is cut or repeated to one length, so that no source ends while a peer fills its buffer."""
+    return {name: np.resize(corpora.load(name), 100_000) for name in weights}
 
 
 def _chances(sizes, weights):
@@ -115,13 +116,13 @@ def mixtures():
         (TEXTS, 8192, "packed", {"Zephon": _zephon}),
         (SPEECH, 200, "padded", {"Lhotse": _lhotse}),
     ]:
-        sizes, steps = _sizes(weights), _STEPS if layout == "packed" else 120  # less than a pass over any source
+        sizes = _sizes(weights)
         flat, ends = np.concatenate(list(sizes.values())), np.cumsum([len(one) for one in sizes.values()])
         for name, method in (ours | peer).items():
             start, ranks, speeds = partial(method, sizes, weights, budget, layout), [], []
             for rank in range(_RANKS):
                 batches, began = start(rank, None)[0], time.process_time()
-                ranks.append(list(islice(batches, steps)))
+                ranks.append(list(islice(batches, _STEPS)))
                 speeds.append(sum(map(len, ranks[-1])) / (time.process_time() - began))
             held = np.sum(
                 [[np.bincount(np.searchsorted(ends, b, "right"), flat[b], len(ends)) for b in one] for one in ranks], 0
@@ -164,7 +165,9 @@ def mixture_scale():
     with tempfile.TemporaryDirectory() as folder:
         with Path(folder, "sizes").open("wb") as file:
             file.writelines([corpora.load("wikipedia_1m").astype(np.uint16).data] * 1000)
-        sizes = _sizes(TEXTS) | {"wikipedia_1m": np.memmap(Path(folder, "sizes"), np.uint16, "r")}
+        sizes = {name: corpora.load(name) for name in TEXTS} | {
+            "wikipedia_1m": np.memmap(Path(folder, "sizes"), np.uint16, "r")
+        }
         build = partial(eb.MixtureSampler, budget=8192, layout="packed", weights=TEXTS, steps=2 * 10**6, rank=0)
         next(iter(build(_sizes(TEXTS), ranks=64)))  # loads the kernels
         tracemalloc.start()

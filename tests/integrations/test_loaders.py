@@ -50,7 +50,7 @@ def test_sharding_twice_raises_and_a_filler_is_marked():
         (data.DataLoader(EVERY, sampler=data.WeightedRandomSampler(loader_jobs.SIZES, 9)), {}, "WeightedRandomSampler"),
         (data.DataLoader(EVERY, sampler=data.RandomSampler(EVERY, num_samples=9)), {}, "RandomSampler"),
         (data.DataLoader(EVERY, batch_size=None), {}, "its own way"),
-        (data.DataLoader(data.ChainDataset([])), {}, "can be indexed"),
+        (data.DataLoader(data.ChainDataset([])), {}, "no list of sizes"),
         (data.DataLoader(EVERY[1:]), {}, "61 sizes for 60 samples"),
         (data.DataLoader(EVERY), {"accumulate": 2}, "the accelerator's is 1"),
         (EVERY, {}, "plain DataLoader"),
