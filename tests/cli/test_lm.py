@@ -155,3 +155,17 @@ def test_without_torch_the_message_says_what_to_install():
     script = "import sys; sys.modules['torch'] = None; from evenbatch.cli import main; main()"
     assert python("-c", script, *TRAIN, "--out", "x", check=False).stderr.endswith('pip install "evenbatch[lm]"\n')
     assert "evenbatch[lm]" in (done := python("-c", script, "demo")).stderr and "step efficiency" in done.stdout
+
+
+def test_weights_blend_token_files_and_each_has_its_loss(cli):
+    Path("digits.jsonl").write_text("\n".join(json.dumps({"text": str(7**power)}) for power in range(1, 60)))
+    cli("lm", "prepare", "digits.jsonl", "--tokenizer", "bytes", "--out", "digits")
+    train = ("lm", "train", "tokens", "digits", *TRAIN[3:], "--out", "run")
+    sources = cli(*train, "--weights", "3,1", "--steps", 40).result["sources"]
+    assert [one["share"] for one in sources.values()] == pytest.approx([0.75, 0.25], abs=0.01)
+    assert sources["tokens"]["loss"] < sources["digits"]["loss"]
+
+    resumed = cli(*train, "--weights", "0,1", "--steps", 43).result
+    assert resumed["sources"]["tokens"]["passes"] == sources["tokens"]["passes"]
+    assert resumed["sources"]["digits"]["loss"] == pytest.approx(resumed["loss"])
+    assert "Pass steps" in cli(*train, "--weights", "3,1").status

@@ -83,3 +83,17 @@ def test_another_alphabet_is_refused_until_the_vocabulary_is_changed(cli):
     assert "--vocabulary extend" in cli(*command).status
     assert cli(*command, "--vocabulary", "extend").status == 0
     assert cli("speech", "evaluate", ".", "--model", "run", "--json").result["cer"] == 0
+
+
+def test_weights_blend_corpora_by_their_seconds(cli):
+    for folder, texts in {"short": ["ab", "c", "ba", "abc " * 30], "long": ["ab ca bc", "cab b a"]}.items():
+        Path(folder).mkdir()
+        for number, text in enumerate(texts):
+            soundfile.write(f"{folder}/{number}.flac", tones(text), 16_000)
+            Path(f"{folder}/{number}.txt").write_text(text)
+        cli("speech", "manifest", folder, "--out", f"{folder}.json")
+    flags = ["--model", headless(Path("model"), apply_spec_augment=False), "--out", "run", "--budget", 4, "--json"]
+    result = cli("speech", "train", "short.json", "long.json", "--weights", "1,3", "--steps", 12, *flags).result
+    short, long = result["sources"]["short.json"], result["sources"]["long.json"]
+    assert long["share"] == pytest.approx(0.75, abs=0.04) and min(short["loss"], long["loss"]) > 0
+    assert round(3 * short["passes"] + 2 * long["passes"]) == result["samples"]  # the longest is left out

@@ -8,6 +8,7 @@ import typer
 
 from evenbatch.cli import _options as options
 from evenbatch.cli._common import printable, quieten, report, settings_of
+from evenbatch.cli._mixtures import WeightsOption, names_of, weights_of
 from evenbatch.cli._show import progress
 from evenbatch.tasks._internal import defaults
 
@@ -81,7 +82,10 @@ def show(
 @app.command()
 def train(
     command: typer.Context,
-    tokens: _Tokens,
+    tokens: Annotated[
+        list[Path],
+        typer.Argument(metavar="TOKENS...", help="Files from lm prepare, Megatron, llm.c or nanoGPT, or .npy."),
+    ],
     model: _Model,
     out: options.RunOption,
     context: _Context = None,
@@ -90,6 +94,7 @@ def train(
     accumulate: options.AccumulateOption = 1,
     epochs: options.EpochsOption = None,
     steps: options.StepsOption = None,
+    weights: WeightsOption = None,
     lr: Annotated[float | None, typer.Option(metavar="X", help="The peak learning rate.")] = None,
     save_every: options.SaveEveryOption = 500,
     validation: options.ValidationOption = None,
@@ -121,15 +126,17 @@ def train(
         raise ValueError(f"--context {context} does not fit --budget {budget}. Lower the one, or raise the other.")
     settings = settings_of(
         command.params,
+        weights=None if weights is None else weights_of(weights, tokens),
         budget=budget or max(defaults.TOKENS, context or 0),
         lr=(2e-3 if model == "tiny" else 2e-4 if lora else 5e-5) if lr is None else lr,
     )
     dtype = "auto" if shard else "bfloat16" if lora and is_bf16(device_named(device), precision) else "float32"
-    loaded = lm.load(model, tokenizer=tokenizer, tokens=tokens, seed=seed, lora=lora, dtype=dtype)
+    loaded = lm.load(model, tokenizer=tokenizer, tokens=tokens[0], seed=seed, lora=lora, dtype=dtype)
     context = min(usual_context(loaded[0]), budget or defaults.TOKENS) if context is None else context
     begun = stored_identity(out)  # a run that split its long chats must go on with the same samples
     whole_turns = begun is None or begun.get("whole_turns", False)
-    task = lm.LanguageTask(tokens, *loaded, context=context, recompute=recompute, whole_turns=whole_turns)
+    files = tokens[0] if len(tokens) == 1 and weights is None else dict(zip(names_of(tokens), tokens, strict=True))
+    task = lm.LanguageTask(files, *loaded, context=context, recompute=recompute, whole_turns=whole_turns)
     held_out = None if validation is None else lm.LanguageTask(validation, *loaded, context=context)
     report(asdict(training.fit(task, settings, validation=held_out)) | _long_chats(task), as_json)
 

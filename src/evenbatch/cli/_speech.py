@@ -10,6 +10,7 @@ import typer
 from evenbatch._support.files import write_whole
 from evenbatch.cli import _options as options
 from evenbatch.cli._common import is_first_rank, quieten, report, settings_of
+from evenbatch.cli._mixtures import WeightsOption, weights_of
 from evenbatch.cli._show import progress
 from evenbatch.tasks._internal import defaults
 
@@ -63,6 +64,7 @@ def train(
     accumulate: options.AccumulateOption = 1,
     epochs: options.EpochsOption = None,
     steps: options.StepsOption = None,
+    weights: WeightsOption = None,
     lr: options.LrOption = 5e-5,
     save_every: options.SaveEveryOption = 500,
     validation: options.ValidationOption = None,
@@ -91,13 +93,21 @@ def train(
     from evenbatch import training
 
     quieten()
-    settings = settings_of(command.params)
-    utterances = speech.read_utterances(manifests, channel=channel)
+    shares = None if weights is None else weights_of(weights, manifests)
+    settings = settings_of(command.params, weights=shares)
+    named = {
+        name: speech.read_utterances(path, channel=channel) for name, path in zip(shares or (), manifests, strict=False)
+    }
+    utterances = [one for own in named.values() for one in own] or speech.read_utterances(manifests, channel=channel)
     held = validation and speech.read_utterances(validation, channel=channel)
     loaded = speech.load(model, texts=[one.text for one in utterances], vocabulary=vocabulary.value, seed=seed)
     longest = min(max_duration or budget, budget) if budget > 0 else None
     task = speech.SpeechTask(
-        utterances, *loaded, min_duration=min_duration, max_duration=longest, train_convolutions=train_convolutions
+        named or utterances,
+        *loaded,
+        min_duration=min_duration,
+        max_duration=longest,
+        train_convolutions=train_convolutions,
     )
     result = training.fit(task, settings, validation=speech.TranscriptionTask(held, *loaded) if held else None)
     hours = (sum(one.duration for one in utterances) - float(task.sizes.sum())) / 3600

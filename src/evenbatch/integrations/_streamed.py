@@ -48,7 +48,8 @@ class Streamed:
             sharded = True
         every = (0, 1) if sharded else (self._place.rank, self._place.ranks)
         self._share, self._unchecked = _share_of(loader, dataset, options["size"], *every), not sharded
-        self.stream = Stream(self._share, budget, **options | {"collate": partial(_counted, options["collate"])})
+        options["collate"] = partial(_counted, options["collate"])
+        self.stream = Stream(self._share, budget, **options)
 
     def __iter__(self) -> Iterator[Any]:
         """The rest of the stream's epoch. It then moves to the next."""
@@ -120,7 +121,7 @@ def _share_of(loader: Any, dataset: Any, size: Callable[[Any], Any], rank: int, 
     """The loader's workers still decode, one sample at a time. torchdata's loader keeps their states."""
     source, base = dataset, getattr(loader, "base_dataloader", loader)
     if loader.num_workers:
-        kind = type(base) if hasattr(base, "load_state_dict") else data.DataLoader
+        kind: Any = type(base) if hasattr(base, "load_state_dict") else data.DataLoader
         kept = {name: getattr(loader, name) for name in KEPT} | {"pin_memory": False}
         source = kind(dataset, batch_size=None, collate_fn=_unchanged, **kept)
     resumable = hasattr(source, "state_dict") and hasattr(source, "load_state_dict")

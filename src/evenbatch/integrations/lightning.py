@@ -155,7 +155,7 @@ class _StreamLoader:
         return self._drawn
 
 
-def _place(trainer: Any) -> dict[str, int]:
+def _place(trainer: Any) -> dict[str, Any]:
     if trainer.state.fn != "fit":
         raise RuntimeError(
             "This loader is for trainer.fit, and has no length before it. Use trainer.estimated_stepping_batches."

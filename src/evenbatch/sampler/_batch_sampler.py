@@ -9,7 +9,7 @@ from typing import Any, Literal, Self
 import numpy as np
 from numpy.typing import ArrayLike
 
-from evenbatch._support.checks import one_of, whole
+from evenbatch._support.checks import array_of, checked_sizes, one_of, whole
 from evenbatch._support.types import Budget, Layout, Oversize
 from evenbatch.planning import Cost, Plan
 from evenbatch.planning._internal import Options, plan_epoch, problem_of
@@ -216,8 +216,9 @@ def sample_count(sampler: BatchSampler | MixtureSampler) -> int:
     return len(sampler._problem.sizes)
 
 
-def sizes_hash(sampler: BatchSampler) -> str:
-    return sampler._fingerprint
+def sizes_hash(sizes: ArrayLike) -> str:
+    """The hash that an epoch's state holds."""
+    return fingerprint_of(checked_sizes(array_of(sizes)))
 
 
 class _Pass:

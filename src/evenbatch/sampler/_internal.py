@@ -4,3 +4,4 @@ from evenbatch.sampler._batch_sampler import check_ranks_agree, sample_count, sa
 from evenbatch.sampler._mixture import first_steps
 from evenbatch.sampler._ranks import find_place
 from evenbatch.sampler._stream import position_of
+from evenbatch.sampler._weights import Weights

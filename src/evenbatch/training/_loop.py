@@ -12,13 +12,14 @@ from functools import partial
 from typing import Any
 
 import numpy as np
+from torch import Tensor
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
 from evenbatch._support.random import key_of
 from evenbatch.distributed._internal import gathered, together
 from evenbatch.planning._internal import options_among
-from evenbatch.sampler import BatchSampler, Step
+from evenbatch.sampler import BatchSampler, MixtureSampler, Step
 from evenbatch.sampler._internal import sizes_hash
 from evenbatch.training._batches import loaded
 from evenbatch.training._cost import cost_of
@@ -28,10 +29,12 @@ from evenbatch.training._progress import progress
 from evenbatch.training._run import Run
 from evenbatch.training._settings import Settings
 from evenbatch.training._signals import deferred_signals
+from evenbatch.training._sources import mixture_of, source_facts, source_tallies
 from evenbatch.training._task import Task, digest_of
 from evenbatch.training._update import Learner
 
 _log = logging.getLogger("evenbatch")
+_Sampler = BatchSampler | MixtureSampler
 _Loading = tuple[list[int], Future[Any]]
 
 
@@ -45,6 +48,7 @@ class Result:
     loss: float | None = None  # of the last step
     validation: dict[str, Any] | None = None
     best: dict[str, Any] | None = None  # with `keep_best`, the kept model's `step`, `merit` and `validation`
+    sources: dict[str, Any] | None = None  # with `weights`, each one's `share`, `passes` and latest `loss`
 
 
 def fit(
@@ -76,11 +80,12 @@ def fit(
         raise ValueError("schedule was given without its optimizer. Pass both.")
     device = joined_on(settings.device)
     own = {"layout": settings.layout or task.layout, "cost": settings.cost or cost_of(task)}
-    sampler = BatchSampler(task.sizes, **options_among(vars(settings) | own), empty="filler")
+    options, mixed = options_among(vars(settings) | own), settings.weights is not None
+    sampler = mixture_of(task, settings, options) if mixed else BatchSampler(task.sizes, **options, empty="filler")
     if not len(sampler):
         raise ValueError("Every sample is over the budget, and was dropped. Raise the budget.")
     judge = validation if settings.keep_best else None
-    identity = _identity(task, judge, sampler, optimizer, schedule)
+    identity = _identity(task, judge, optimizer, schedule)
 
     with (
         Run(settings) as run,
@@ -103,9 +108,11 @@ def fit(
             clock = time.perf_counter()
             for step, done in _steps(task, sampler, settings, result.steps, total):
                 number, batches = result.steps + 1, together(partial(_tensors, step, run))
-                tallies = partial(_tallies, task, step, signals)
-                facts, (samples, size, stopping) = learner.update(batches, step.real, number, done, tallies)
-                line = {"step": number, "epoch": sampler.epoch, **facts, "samples": int(samples), "size": size}
+                tallies = partial(_tallies, task, step, signals, mixed)
+                facts, (samples, size, stopping, *sums) = learner.update(batches, step.real, number, done, tallies)
+                line = {"step": number, "epoch": _epoch(sampler), **facts, "samples": int(samples), "size": size}
+                if isinstance(sampler, MixtureSampler):
+                    line["sources"] = source_facts(sampler, sums)
                 line["seconds"] = time.perf_counter() - clock
                 if number == total or number % (settings.evaluate_every or total) == 0:
                     learner.share_buffers()
@@ -131,12 +138,12 @@ def fit(
 
 
 def _identity(
-    task: Task, judge: Task | None, sampler: BatchSampler, optimizer: Optimizer | None, schedule: LRScheduler | None
+    task: Task, judge: Task | None, optimizer: Optimizer | None, schedule: LRScheduler | None
 ) -> dict[str, Any]:
     shapes = sorted((name, tuple(tensor.shape), tensor.requires_grad) for name, tensor in task.model.named_parameters())
     return {
         **task.identity(),
-        "sizes": sizes_hash(sampler)[:16],
+        "sizes": sizes_hash(task.sizes)[:16],
         "parameters": hashlib.sha256(repr(shapes).encode()).hexdigest()[:16],
         "optimizer": None if optimizer is None else type(optimizer).__name__,
         "schedule": None if schedule is None else type(schedule).__name__,
@@ -149,14 +156,18 @@ def _identity(
     }
 
 
-def _last_step(sampler: BatchSampler, settings: Settings, taken: int) -> int:
-    later_epochs = math.inf if settings.epochs is None else settings.epochs - sampler.epoch - 1
+def _epoch(sampler: _Sampler) -> int:
+    return sampler.epoch if isinstance(sampler, BatchSampler) else 0
+
+
+def _last_step(sampler: _Sampler, settings: Settings, taken: int) -> int:
+    later_epochs = math.inf if settings.epochs is None else settings.epochs - _epoch(sampler) - 1
     left = (sampler.remaining + later_epochs * len(sampler)) / settings.accumulate if later_epochs >= 0 else 0
     return int(max(taken, min(taken + left, settings.steps or math.inf)))
 
 
 def _steps(
-    task: Task, sampler: BatchSampler, settings: Settings, taken: int, total: int
+    task: Task, sampler: _Sampler, settings: Settings, taken: int, total: int
 ) -> Iterator[tuple[Step[_Loading], tuple[float, float]]]:
     """Yield each step that is left, with the share of the run that is over before and after it.
 
@@ -168,12 +179,14 @@ def _steps(
         return min(max(steps / (settings.steps or math.inf), position / (per_epoch * (settings.epochs or math.inf))), 1)
 
     while taken < total:
-        position = (sampler.epoch + 1) * per_epoch - sampler.remaining // settings.accumulate
-        for step in sampler.steps(loaded(task, sampler, key_of(settings.seed, sampler.epoch))):
+        position = (_epoch(sampler) + 1) * per_epoch - sampler.remaining // settings.accumulate
+        for step in sampler.steps(loaded(task, sampler, key_of(settings.seed, _epoch(sampler)))):
             yield step, (share(taken, position), share(taken + 1, position + 1))
             taken, position = taken + 1, position + 1
             if taken == total:
                 return
+        if isinstance(sampler, MixtureSampler):
+            return
         sampler.set_epoch(sampler.epoch + 1)
 
 
@@ -182,10 +195,13 @@ def _tensors(step: Step[_Loading], run: Run) -> list[Any]:
     return [loading.result() for _, loading in step.batches]
 
 
-def _tallies(task: Task, step: Step[_Loading], signals: list[int]) -> tuple[int, float, int]:
-    """This rank's count of samples, the sum of their sizes in the first dimension, and its count of signals."""
+def _tallies(
+    task: Task, step: Step[_Loading], signals: list[int], mixed: bool, losses: list[Tensor | None]
+) -> list[float]:
+    """This rank's samples, their summed size in the first dimension, its signals, and its sources' losses."""
     samples = [index for (indices, _), real in zip(step.batches, step.real, strict=True) if real for index in indices]
-    return len(samples), sum(float(np.ravel(task.sizes[index])[0]) for index in samples), len(signals)
+    by_source = source_tallies(task, [indices for indices, _ in step.batches], losses) if mixed else []
+    return [len(samples), sum(float(np.ravel(task.sizes[index])[0]) for index in samples), len(signals), *by_source]
 
 
 def _validated(validation: Task | None, settings: Settings, step: int) -> dict[str, Any]:
@@ -204,7 +220,14 @@ def _advanced(result: Result, line: dict[str, Any], judge: Task | None) -> Resul
     if merit is not None and merit > (best["merit"] if best else -math.inf):
         best = {"step": line["step"], "merit": float(merit), "validation": metric}
     samples, seconds = result.samples + line["samples"], result.seconds + line["seconds"]
-    return Result(line["step"], samples, seconds, line["loss"], result.validation if metric is None else metric, best)
+    sources = line.get("sources")
+    if sources and result.sources:  # a source that this step did not draw keeps its last loss
+        before = {name: facts["loss"] for name, facts in result.sources.items()}
+        sources = {
+            name: own | {"loss": before.get(name)} if own["loss"] is None else own for name, own in sources.items()
+        }
+    metric = result.validation if metric is None else metric
+    return Result(line["step"], samples, seconds, line["loss"], metric, best, sources)
 
 
 def _is_best(result: Result) -> bool:

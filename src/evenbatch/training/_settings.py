@@ -8,6 +8,7 @@ from evenbatch._support.checks import number, one_of, whole
 from evenbatch._support.types import Budget, Layout, Oversize
 from evenbatch.planning import Cost
 from evenbatch.planning._internal import Options
+from evenbatch.sampler._internal import Weights
 from evenbatch.training._devices import PRECISIONS
 
 
@@ -20,6 +21,7 @@ class Settings:
         budget: The most that one batch may occupy, in the unit of the task's sizes.
         max_samples: The most samples in a batch.
         accumulate: Batches that a rank runs in each step.
+        weights: Draw the task's `sources` in these shares, as `evenbatch.MixtureSampler` does. It needs `steps`.
         lr: AdamW's peak learning rate. After the warm-up it falls along a cosine, to a tenth.
         warmup: The share of the run over which the learning rate rises.
         weight_decay: For parameters with two axes or more.
@@ -44,6 +46,7 @@ class Settings:
     accumulate: int = 1
     epochs: int | None = None
     steps: int | None = None
+    weights: Weights = None
     lr: float = 1e-4
     warmup: float = 0.05
     weight_decay: float = 0.01
@@ -66,6 +69,8 @@ class Settings:
     oversize: Oversize = Options.oversize
 
     def __post_init__(self) -> None:
+        if self.weights is not None and (self.steps is None or self.epochs is not None or not self.shuffle):
+            raise ValueError("weights makes a shuffled mixture, which has no epochs. Pass steps, and leave epochs out.")
         if self.epochs is None and self.steps is None:
             object.__setattr__(self, "epochs", 1)
         object.__setattr__(self, "track", (self.track,) if isinstance(self.track, str) else tuple(self.track or ()))

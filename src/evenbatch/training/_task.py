@@ -26,6 +26,8 @@ class Task:
     layout: Layout | Sequence[Layout] = "padded"
     cost: Cost | Sequence[Cost] | None = None  # by default from the config of a transformers text model, or else linear
     unit: str = "samples"  # or the unit of the sizes, for the progress bar
+    sources: Mapping[str, int] | None = None  # for `weights`: each source's name and its count of samples, in order
+    sample_losses: Tensor | None = None  # `loss` may leave each sample's summed loss and targets here, of shape (n, 2)
 
     def batch(self, indices: list[int], rng: np.random.Generator | None) -> Any:
         """Load samples as tensors, nested in any way. It runs on a thread, so draw from `rng` alone.

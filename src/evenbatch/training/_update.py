@@ -62,7 +62,7 @@ class Learner(ExitStack):
         real: list[bool],
         step: int,
         done: tuple[float, float],
-        tallies: Callable[[], Sequence[float]],
+        tallies: Callable[[list[Tensor | None]], Sequence[float]],
     ) -> tuple[dict[str, Any], list[float]]:
         """Take step number `step`. `done` is the share of the run that is over before it, and after it.
 
@@ -70,14 +70,16 @@ class Learner(ExitStack):
         ranks meet once, and add up the caller's `tallies` too. Return the step's facts, and those sums.
         """
         (rank, ranks), losses, counts = rank_and_ranks(), [], []
+        by_sample: list[Tensor | None] = []
         for turn, (batch, counted) in enumerate(zip(batches, real, strict=True)):
             _seed(key_of(self._settings.seed, step, turn * ranks + rank), self._device)
             loss, targets = self._backward(send_to_device(batch, self._device), counted, turn == len(batches) - 1)
             losses.append(loss.detach() * counted)
             counts.append(targets * counted)
+            by_sample.append(self._task.sample_losses if counted else None)
         gradients = [local(parameter.grad) for parameter in self._parameters if parameter.grad is not None]
         squares = float(nn.utils.get_total_norm(gradients)) ** 2 / copies_of(self._parameters[0])
-        own, used = tallies(), self._replica.used if self._replica else []
+        own, used = tallies(by_sample), self._replica.used if self._replica else []
         loss, targets, squares, *sums = summed([sum(map(float, losses)), sum(map(float, counts)), squares, *own, *used])
         for parameter, users in zip(self._parameters, sums[len(own) :], strict=False):
             if not users:  # as on one process, the optimiser passes over a parameter that no batch used

@@ -1,10 +1,12 @@
 """Next-token prediction on whole documents."""
 
 import math
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import torch
 from torch import Tensor, nn
 
 from evenbatch._support.checks import whole
@@ -33,7 +35,7 @@ class LanguageTask(Task):
     that lost an answer, and `left_out` those that lost all.
 
     Args:
-        tokens: A token file: evenbatch's, Megatron's, llm.c's, nanoGPT's or a `.npy`.
+        tokens: A token file: evenbatch's, Megatron's, llm.c's, nanoGPT's or a `.npy`. For a mixture, a dict of them.
         model: A transformers causal model, or PEFT's wrapper of one, as from `load`.
         tokenizer: Its tokenizer, or None. It is saved with the model, and says where a plain stream's documents end.
         context: The most tokens that the model sees at once. By default its own limit, up to 2,048.
@@ -46,7 +48,7 @@ class LanguageTask(Task):
 
     def __init__(
         self,
-        tokens: Source,
+        tokens: Source | Mapping[str, Source],
         model: Any,
         tokenizer: Any = None,
         *,
@@ -54,14 +56,25 @@ class LanguageTask(Task):
         recompute: bool = False,
         whole_turns: bool = True,
     ) -> None:
-        self.model, self._tokenizer, self._tokens = model, tokenizer, open_tokens(Path(tokens))
+        self.model, self._tokenizer = model, tokenizer
+        paths = tokens if isinstance(tokens, Mapping) else {"": tokens}
+        self._files = [open_tokens(Path(path)) for path in paths.values()]
         self.context = usual_context(model) if context is None else whole("context", context, least=1)
         if self.context > (context_of(model) or self.context):
             raise ValueError(f"context is {context:,}, and the model takes {context_of(model):,}. Lower it.")
-        _check_vocabulary(self._tokens, model, tokenizer)
-        pieces = pieces_of(self._tokens, self.context, tokenizer and end_of(tokenizer), whole_turns)
-        self._starts, self.sizes = pieces.starts, pieces.sizes
-        self.shortened, self.left_out = pieces.shortened, pieces.left_out
+        for file in self._files:
+            _check_vocabulary(file, model, tokenizer)
+        if len({file.described.get("vocabulary") for file in self._files} - {None}) > 1:
+            raise ValueError("The token files were made with different tokenizers. Prepare them all with the model's.")
+        pieces = [pieces_of(file, self.context, tokenizer and end_of(tokenizer), whole_turns) for file in self._files]
+        self._starts, self.sizes = (
+            np.concatenate([one.starts for one in pieces]),
+            np.concatenate([one.sizes for one in pieces]),
+        )
+        self.shortened, self.left_out = sum(one.shortened for one in pieces), sum(one.left_out for one in pieces)
+        self._ends = np.cumsum([len(one.sizes) for one in pieces])
+        if paths is tokens:
+            self.sources = {name: len(one.sizes) for name, one in zip(paths, pieces, strict=True)}
         network = unwrapped(model)
         self.layout, self.cost, self._balancing = layout_for(network), known_cost(network), Balancing(network)
         self._identity = {"context": self.context, "whole_turns": whole_turns, **base_identity(model)}
@@ -72,9 +85,10 @@ class LanguageTask(Task):
 
     def batch(self, indices: list[int], rng: np.random.Generator | None) -> dict[str, Any]:
         samples, sizes = [], self.sizes[indices].tolist()
-        for start, size in zip(self._starts[indices].tolist(), sizes, strict=True):
-            ids = self._tokens.ids[start : start + size + 1].astype(np.int64)
-            masked = np.searchsorted(self._tokens.edges, np.arange(start + 1, start + size + 1), side="right") % 2
+        files = [self._files[number] for number in np.searchsorted(self._ends, indices, side="right").tolist()]
+        for file, start, size in zip(files, self._starts[indices].tolist(), sizes, strict=True):
+            ids = file.ids[start : start + size + 1].astype(np.int64)
+            masked = np.searchsorted(file.edges, np.arange(start + 1, start + size + 1), side="right") % 2
             samples.append({"input_ids": ids[:-1], "targets": np.where(masked, IGNORED, ids[1:])})
         batch = concat(samples) if self.layout == "packed" else pad(samples, values={"targets": IGNORED})
         batch.pop("attention_mask", None)  # a causal model never looks at padding on the right
@@ -85,9 +99,9 @@ class LanguageTask(Task):
 
     def loss(self, batch: dict[str, Any]) -> tuple[Tensor, int]:
         if not self._balancing.weight:
-            return -self._log_probs(batch, summed=True), len(batch["targets"])
+            return self._summed_loss(batch), len(batch["targets"])
         with self._balancing.watching():
-            loss = -self._log_probs(batch, summed=True, output_router_logits=True)
+            loss = self._summed_loss(batch, output_router_logits=True)
         sizes, counts = batch["sizes"], batch["counts"]
         if self.layout != "packed":  # each row's padding is a stretch with no targets
             sizes = [length for size in sizes for length in (size, max(sizes) - size)]
@@ -109,13 +123,23 @@ class LanguageTask(Task):
         return [block for block in super().blocks() if block in own]
 
     def identity(self) -> dict[str, Any]:
-        return {"data": self._tokens.described["digest"][:16], "model": short_name(self.model), **self._identity}
+        data = ",".join(file.described["digest"][:16] for file in self._files)
+        return {"data": data, "model": short_name(self.model), **self._identity}
 
     def export(self, folder: Path) -> None:
         self.model.save_pretrained(folder)
         save_unnamed_base(self.model, folder)
         if self._tokenizer is not None:
             self._tokenizer.save_pretrained(folder)
+
+    def _summed_loss(self, batch: dict[str, Any], **options: bool) -> Tensor:
+        """A mixture needs each sample's part too, which costs the output layer a little more."""
+        if not self.sources:
+            return -self._log_probs(batch, summed=True, **options)
+        losses = -self._log_probs(batch, summed=False, **options)
+        sums = torch.stack([own.sum() for own in losses.detach().split(batch["counts"])])
+        self.sample_losses = torch.stack([sums, sums.new_tensor(batch["counts"])], dim=1)
+        return losses.sum()
 
     def _log_probs(self, batch: dict[str, Any], summed: bool, **options: bool) -> Tensor:
         inputs = batch["inputs"] | options

@@ -1,7 +1,8 @@
 """Fine-tune a CTC model."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from copy import copy
 from pathlib import Path
 from typing import Any
 
@@ -28,7 +29,7 @@ class SpeechTask(Task):
     """Utterances to train on. Sizes are seconds, and the loss is CTC's, a label. What is left out is logged.
 
     Args:
-        utterances: As from `read_utterances`.
+        utterances: As from `read_utterances`. For a mixture, a dict of those.
         model: A transformers CTC model. It, `extractor` and `tokenizer` are as from `load`.
         min_duration: Leave out utterances shorter than this, in seconds.
         max_duration: Leave out those that are longer.
@@ -41,7 +42,7 @@ class SpeechTask(Task):
 
     def __init__(
         self,
-        utterances: Sequence[Utterance],
+        utterances: Sequence[Utterance] | Mapping[str, Sequence[Utterance]],
         model: Any,
         extractor: Any,
         tokenizer: Any,
@@ -53,6 +54,10 @@ class SpeechTask(Task):
         self.model, self._acoustics, self._tokenizer = model, Acoustics(model, extractor).prepared(), tokenizer
         if not train_convolutions and hasattr(model, "freeze_feature_encoder"):
             model.freeze_feature_encoder()
+        named = None
+        if isinstance(utterances, Mapping):  # copies, so that one which two sources share can be told apart
+            named = {name: list(map(copy, own)) for name, own in utterances.items()}
+            utterances = [one for own in named.values() for one in own]
         timely, labels = _labelled(within(utterances, min_duration, max_duration), alphabet_of(model, tokenizer))
         # CTC needs a frame for each label, and a blank between two that are the same. With fewer, its loss is infinite.
         needed = [len(ids) + np.count_nonzero(ids[1:] == ids[:-1]) for ids in labels]
@@ -62,6 +67,9 @@ class SpeechTask(Task):
         if not any(map(len, self._labels)):
             raise ValueError("No utterance with a transcript is left. Check the durations and the model's characters.")
         self.sizes = np.array([one.duration for one in self.utterances])
+        if named is not None:
+            kept = set(map(id, self.utterances))
+            self.sources = {name: sum(id(one) in kept for one in own) for name, own in named.items()}
         self.layout, self.cost = self._acoustics.layout, self._acoustics.cost
 
     def batch(self, indices: list[int], rng: np.random.Generator | None) -> _Batch:
@@ -69,7 +77,10 @@ class SpeechTask(Task):
         return inputs, [torch.from_numpy(self._labels[index]).long() for index in indices]
 
     def loss(self, batch: _Batch) -> tuple[Tensor, int]:
-        return self._losses(batch).sum(), sum(max(len(labels), 1) for labels in batch[1])  # silence is one target
+        losses, counts = self._losses(batch), [max(len(labels), 1) for labels in batch[1]]  # silence is one target
+        if self.sources:
+            self.sample_losses = torch.stack([losses.detach(), losses.new_tensor(counts)], dim=1)
+        return losses.sum(), sum(counts)
 
     def predict(self, batch: _Batch) -> list[tuple[float, int]]:
         """Each utterance's loss, and its count of targets."""
