@@ -1,6 +1,7 @@
 """`eb.map` beside `SentenceTransformer.encode`."""
 
 from functools import cache, partial
+from time import process_time
 from timeit import timeit
 
 import corpora
@@ -32,9 +33,12 @@ def embeddings():
     jobs = {f"encode, batches of {size}": partial(model().encode, texts, batch_size=size) for size in (32, 16, 8)}
     jobs |= {f"eb.map, budget {budget}": partial(embedded, texts, budget) for budget in (1024,)}
     difference = np.abs(embedded(texts[::8], 1024) - model().encode(texts[::8])).max()
-    rounds = [[timeit(job, number=1) for job in jobs.values()] for _ in range(3)]
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    rounds = [[timeit(job, timer=process_time, number=1) for job in jobs.values()] for _ in range(3)]
+    torch.set_num_threads(threads)
     times = np.quantile(rounds, (0.5, 0, 1), axis=0).T
-    yield "method", "seconds: median (range)", "speed ÷ the default's"
+    yield "method", "CPU seconds: median (range)", "speed ÷ the default's"
     for name, (median, least, most) in zip(jobs, times, strict=True):
         yield name, f"{median:.2f} ({least:.2f} to {most:.2f})", f"{times[0][0] / median:.2f}"
     yield "largest difference in a vector", f"{difference:.0e}", ""

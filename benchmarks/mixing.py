@@ -155,12 +155,12 @@ def _lost(start, whole):
 
 
 def _spread(job, unit=1.0):
-    median, least, most = np.quantile([timeit(job, number=1) * unit for _ in range(5)], (0.5, 0, 1))
+    median, least, most = np.quantile([timeit(job, timer=time.process_time, number=1) * unit for _ in range(5)], (0.5, 0, 1))
     return f"{median:.3g} ({least:.3g} to {most:.3g})"
 
 
 def mixture_scale():
-    """Wikipedia's sizes are repeated to a billion, in a file of 2 GB."""
+    """Wikipedia's sizes are repeated to a billion, in a file of 2 GB. Times are the CPU's."""
     yield "measure", "median (range)"
     with tempfile.TemporaryDirectory() as folder:
         with Path(folder, "sizes").open("wb") as file:
@@ -171,13 +171,13 @@ def mixture_scale():
         build = partial(eb.MixtureSampler, budget=8192, layout="packed", weights=TEXTS, steps=2 * 10**6, rank=0)
         next(iter(build(_sizes(TEXTS), ranks=64)))  # loads the kernels
         tracemalloc.start()
-        began, sampler = time.perf_counter(), build(sizes, ranks=64)
-        yield "seconds to read a billion sizes, once", f"{time.perf_counter() - began:.1f}"
+        began, sampler = time.process_time(), build(sizes, ranks=64)
+        yield "seconds to read a billion sizes, once", f"{time.process_time() - began:.1f}"
         yield "bytes of a state", f"{len(json.dumps(sampler.state_dict(1000))):,}"
         yield "MB allocated, at the peak", f"{tracemalloc.get_traced_memory()[1] / 1e6:.0f}"
         tracemalloc.stop()
-        samples = sum(one.samples for one in sampler.served(1000).values())
-        yield "seconds to plan 2 million of them", _spread(lambda: list(islice(sampler, 1000)), 2e6 / samples)
+        samples = sum(one.samples for one in sampler.served(1080).values())  # twelve windows
+        yield "seconds to plan 2 million of them", _spread(lambda: list(islice(sampler, 1080)), 2e6 / samples)
     numbers = np.arange(16_000_000)
     yield "seconds for NumPy to shuffle 16 million", _spread(lambda: np.random.default_rng(0).shuffle(numbers))
     sampler = build(_sizes(TEXTS), ranks=1, budget=2048)

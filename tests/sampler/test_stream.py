@@ -163,6 +163,12 @@ def test_the_epoch_after_a_resumed_one_is_whole():
     assert sorted(row["id"] for row in served + flat(second)) == list(range(300))
     assert len(flat(second)) == 300
 
+    served, third = flat(itertools.islice(second, 2)), build()  # early in a later epoch
+    third.load_state_dict(second.state_dict())
+    with pytest.raises(ValueError, match="served again"):
+        third.set_epoch(1)
+    assert sorted(row["id"] for row in served + flat(third)) == list(range(300))
+
 
 def test_a_source_that_does_not_start_again_is_refused_in_the_next_epoch():
     numbers = stream(Counter(0, 50))
@@ -293,4 +299,4 @@ def test_ranks_that_never_communicate_are_level(real, name, ranks):
         found[fair] = np.mean(useful) / np.max(paid, axis=1).mean(), np.std([np.concatenate(s).mean() for s in steps])
     assert found[False][0] >= (0.99 if packed else 0.97)
     assert found[None][0] >= found[False][0] - 0.03
-    assert found[None][1] < 0.7 * found[False][1] or name == "ami_turns"  # its long turns cost too much to spread
+    assert found[None][1] < 0.7 * found[False][1]

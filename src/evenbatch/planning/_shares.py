@@ -10,6 +10,7 @@ import numpy as np
 from evenbatch._support.kernels import in_place_kernel
 from evenbatch._support.random import key_of, permutation
 from evenbatch._support.types import Floats, Ints
+from evenbatch.planning._items import indices_in_order
 from evenbatch.planning._plan import Plan
 from evenbatch.planning._problem import Problem
 
@@ -27,8 +28,8 @@ def with_even_shares(plan: Plan, problem: Problem, sources: Ints, amounts: Float
         return plan
     columns = np.minimum(np.argsort(np.argsort(-totals, kind="stable")), _SOURCES)
     width, counts = int(columns.max()) + 1, np.diff(plan.offsets)
-    cells = np.repeat(np.arange(batches) * width, counts) + columns[sources[plan.indices]]
-    held = np.bincount(cells, amounts[plan.indices], batches * width).reshape(batches, width)
+    cells = np.repeat(np.arange(batches) * width, counts) + columns.astype(np.uint8)[sources].take(plan.indices)
+    held = np.bincount(cells, amounts.take(plan.indices), batches * width).reshape(batches, width)
     excess = held - held.sum(axis=1, keepdims=True) * (held.sum(axis=0) / held.sum())
 
     paid, means = _costs_and_means(plan, problem, counts)
@@ -43,9 +44,7 @@ def with_even_shares(plan: Plan, problem: Problem, sources: Ints, amounts: Float
         before, after = (one.reshape(-1, plan.slots).max(axis=1).sum() for one in (paid, paid[order]))
         if after <= before * (1 + _MAY_COST):
             break
-    offsets = np.append(0, np.cumsum(counts[order]))
-    places = np.repeat(plan.offsets[order] - offsets[:-1], counts[order]) + np.arange(offsets[-1])
-    return Plan(plan.indices[places], offsets, plan.slots, problem)
+    return Plan(*indices_in_order(plan.indices.copy(), plan.offsets.copy(), order), plan.slots, problem)
 
 
 def _costs_and_means(plan: Plan, problem: Problem, counts: Ints) -> tuple[Floats, Floats]:

@@ -35,8 +35,8 @@ class Cursor:
         return self.first + int(np.count_nonzero(self.served))
 
     def next_positions(self, count: int) -> Ints:
-        gaps = np.flatnonzero(~self.served)[:count]
-        return self.first + np.append(gaps, len(self.served) + np.arange(count - len(gaps)))
+        gaps, end = self.first + np.flatnonzero(~self.served)[:count], self.first + len(self.served)
+        return np.append(gaps, np.arange(end, end + count - len(gaps)))
 
     def past(self, positions: Ints) -> Self:
         """With these served too. They are in ascending order."""

@@ -59,13 +59,15 @@ class Window:
         if not steps:
             return self.start
         cursors, amounts = [], []
-        for cursor, drawn, served_at in zip(self.start.cursors, self.drawn, self._served_at, strict=True):
-            served, passed = served_at < steps, np.ones(len(drawn.positions), bool)
-            passed[drawn.kept] = served
-            size = cursor.size + float((drawn.sizes[:, 0] * served).sum(dtype=np.float64))
-            samples = cursor.samples + int(np.count_nonzero(served))
-            cursors.append(replace(cursor.past(drawn.positions[passed]), samples=samples, size=size))
-            amounts.append(float((drawn.amounts * served).sum()))
+        for number, (cursor, drawn) in enumerate(zip(self.start.cursors, self.drawn, strict=True)):
+            sizes, got, positions = drawn.sizes[:, 0], drawn.amounts, drawn.positions
+            if steps < len(self.plan):
+                served, passed = self._served_at[number] < steps, np.ones(len(positions), bool)
+                passed[drawn.kept] = served
+                sizes, got, positions = sizes[served], got[served], positions[passed]
+            size = cursor.size + float(sizes.sum(dtype=np.float64))
+            cursors.append(replace(cursor.past(positions), samples=cursor.samples + len(sizes), size=size))
+            amounts.append(float(got.sum()))
         total = math.fsum(amounts)
         owing = zip(cursors, amounts, strict=True)
         return Progress(self.start.step + steps, [replace(c, owed=c.owed + c.share * total - got) for c, got in owing])
@@ -176,7 +178,7 @@ class Mixer:
         while True:
             positions = cursor.next_positions(count)
             indices = shuffled(self.options.seed, source.name, len(source.sizes), positions)
-            sizes, kept = source.sizes[indices], np.arange(count)
+            sizes, kept = np.column_stack([column[indices] for column in source.sizes.T]), np.arange(count)
             if source.kept < len(source.sizes):
                 kept = np.flatnonzero((sizes <= self._rooms).all(axis=1))
                 indices, sizes = indices[kept], sizes[kept]

@@ -59,15 +59,15 @@ class Reader:
         self._lenient = replace(options, oversize="alone")
         self._iterator: Iterator[Any] | None = None
         self._opened = self._had_samples = False
-        self._initial: list[Any] = []  # the source's state before we read it, or loaded another
+        self._initial: list[Any] = []  # the source's state before we first read it
         self._moved = self.ended = False
         self.rewind()
 
     def rewind(self) -> None:
         """A source with a state may go on from where it was left. `datasets` starts from any that it was ever given."""
-        if self._initial and (self._moved or not self.ended):
+        if self._initial and (self._moved or (self._iterator is not None and not self.ended)):
             self.source.load_state_dict(self._initial[0])
-        self._initial, self._moved = [], False
+        self._moved = False
         self._iterator, self.read, self.ended, self._dropped = None, 0, False, 0
         self._saved: list[tuple[int, Any]] = []  # the source's states, each with the samples read until then
         self.samples: list[Any] = []
@@ -118,7 +118,7 @@ class Reader:
     def read_again(self, saved: tuple[int, Any], positions: Ints, read: int) -> tuple[list[Any], list[Any]]:
         """Go to `read`, and return the samples at `positions` with their sizes. Fewer, if the source ends first."""
         if saved[1] is not None and self.resumable:
-            self._initial, self._moved = [copy.deepcopy(self.source.state_dict())], True
+            self._initial, self._moved = self._initial or [copy.deepcopy(self.source.state_dict())], True
             self.source.load_state_dict(copy.deepcopy(saved[1]))
             self._iterator, self._opened, self.read, self._saved = iter(self.source), True, saved[0], [saved]
         wanted, samples = set(positions.tolist()), []
@@ -130,10 +130,10 @@ class Reader:
 
     def _open(self) -> Iterator[Any]:
         if self._iterator is None:
-            if self.resumable:
+            if self.resumable and not self._initial:  # in a later epoch, its state would be the end of the last
                 self._initial = [copy.deepcopy(self.source.state_dict())]
                 self._saved = [(0, copy.deepcopy(self._initial[0]))]
-            elif self._opened and isinstance(self.source, Iterator):
+            elif self._opened and isinstance(self.source, Iterator) and not self.resumable:
                 raise ValueError(f"{self.label} is an iterator, and has been read. Build the stream on a new one.")
             self._iterator, self._opened = iter(self.source), True
         return self._iterator

@@ -115,7 +115,7 @@ class Stream:
         self._filler: list[Any] = []
         self._window: _Window | None = None
         self._loaded: dict[str, Any] | None = None  # a state from which the sources have yet to be read
-        self._sets_epochs, self._real = False, True
+        self._sets_epochs, self._real, self._loaded_epoch = False, True, 0
         self._begin(whole("epoch", epoch, least=0), 0)
 
     @property
@@ -160,10 +160,10 @@ class Stream:
 
     def set_epoch(self, epoch: int) -> None:
         """Begin another epoch, and tell the sources that have a `set_epoch`. The current one keeps its position."""
-        if whole("epoch", epoch, least=0) < self._epoch and self._loaded:
+        if whole("epoch", epoch, least=0) < self._loaded_epoch:
             raise ValueError(
-                f"epoch is {epoch}, but the loaded state is from epoch {self._epoch}, so samples would be served "
-                "again. Loop over range(stream.epoch, epochs)."
+                f"epoch is {epoch}, but the loaded state is from epoch {self._loaded_epoch}, so samples would be "
+                "served again. Loop over range(stream.epoch, epochs)."
             )
         self._sets_epochs = True
         if epoch != self._epoch:
@@ -194,7 +194,7 @@ class Stream:
             )
         if gone := sorted(state["sources"].keys() - self._readers.keys()):
             _log.warning("The sources %s are gone, and their positions are forgotten. A weight of 0 keeps them.", gone)
-        self._sets_epochs = state["sets_epochs"]
+        self._sets_epochs, self._loaded_epoch = state["sets_epochs"], state["epoch"]
         self._begin(state["epoch"], state["step"] + state["done"])
         self._loaded = dict(state) if state["sources"] else None
 
