@@ -155,7 +155,9 @@ def _lost(start, whole):
 
 
 def _spread(job, unit=1.0):
-    median, least, most = np.quantile([timeit(job, timer=time.process_time, number=1) * unit for _ in range(5)], (0.5, 0, 1))
+    median, least, most = np.quantile(
+        [timeit(job, timer=time.process_time, number=1) * unit for _ in range(5)], (0.5, 0, 1)
+    )
     return f"{median:.3g} ({least:.3g} to {most:.3g})"
 
 

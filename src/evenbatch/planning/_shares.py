@@ -36,7 +36,7 @@ def with_even_shares(plan: Plan, problem: Problem, sources: Ints, amounts: Float
     if any(dimension.padded for dimension in problem.dimensions):
         line, reach, tolerances = np.argsort(means, kind="stable"), min(_REACH, batches // 32), _ALIKE[-1:]
     else:  # any packed batch is a fair draw
-        line, reach = permutation(batches, key_of("line")), _REACH // 3
+        line, reach = permutation(batches, key_of("line")), max(min(256 // plan.slots, 32), 6)
         tolerances = _ALIKE[-1:] if problem.options.fair is False else _ALIKE
     for alike in tolerances:
         order = np.arange(batches)
