@@ -100,7 +100,7 @@ def _print(title: str, comparison: Comparison) -> None:
 
 def _table(headings: tuple[str, ...], rows: list[tuple[str, ...]]) -> Table:
     figures = (Column(heading, justify="right", overflow="fold") for heading in headings[1:])
-    table = Table(headings[0], *figures, box=box.SIMPLE_HEAD, padding=(0, 1, 0, 0), pad_edge=False)
+    table = Table(headings[0], *figures, box=box.SIMPLE_HEAD, padding=0)  # to fit 80 columns
     for row in rows:
         table.add_row(*row)
     return table
