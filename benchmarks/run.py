@@ -10,10 +10,12 @@ import asking
 import balancing
 import cliffs
 import corpora
+import embedding
 import fairness
 import farm_reader
 import fine_tuning
 import language
+import mixing
 import one_step
 import pillars
 import post_training
@@ -27,6 +29,7 @@ TABLES = {
     for table in (
         *(quality.padded, quality.packed, quality.long_contexts, quality.rows, fairness.learning_trial),
         *(one_step.one_step, speed.planning, speed.scaling, cliffs.cliffs, cliffs.compiling),
+        *(mixing.mixtures, mixing.mixture_scale, mixing.streams, embedding.embeddings),
         *(language.fine_tuning, language.windows, spoken.transcription, spoken.speech_training),
         *(spoken.decoding, spoken.long_recordings),
         *(fine_tuning.chat, fine_tuning.sharding),
