@@ -64,6 +64,11 @@ class Batcher:
         items, offsets = indices_in_order(batches.items, batches.offsets, batches.steps.batches, whole_items=True)
         return self._completed(*self._layout.balanced(items, offsets, batches.steps.slots, effort=100))
 
+    def finish(self) -> None:
+        """Make no more batches. That frees each sample's class, before `in_order` needs the most memory."""
+        vars(self).pop("_classes", None)
+        del self._layout
+
     def in_order(self, batches: Batches, order: Ints) -> tuple[Ints, Ints]:
         """The samples' indices and the offsets of the batches, taken in `order`."""
         indices, offsets = indices_in_order(batches.items, batches.offsets, order)

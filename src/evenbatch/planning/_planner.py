@@ -92,6 +92,7 @@ def plan_epoch(problem: Problem, epoch: int, served: Flags | None = None) -> Pla
     key = key_of(options.seed, epoch) if options.shuffle else 0
     batches = batcher.batches(key)
     if not (options.shuffle and batcher.count):
+        batcher.finish()
         return Plan(*batcher.in_order(batches, batches.steps.batches), options.slots, problem)
 
     steps = batches.steps
@@ -103,4 +104,6 @@ def plan_epoch(problem: Problem, epoch: int, served: Flags | None = None) -> Pla
         if (other := batcher.batches_around_outliers(key)) and other.steps.allows(other.steps.level, least):
             batches = other
         grouping = batches.steps.compromise(least)
-    return Plan(*batcher.in_order(batches, batches.steps.shuffled(grouping, key)), options.slots, problem)
+    order = batches.steps.shuffled(grouping, key)
+    batcher.finish()
+    return Plan(*batcher.in_order(batches, order), options.slots, problem)
