@@ -5,16 +5,16 @@ Each key is joined with its place in one integer. No two of those are equal, so 
 
 import numpy as np
 
-from evenbatch._support.types import Floats, Ints
+from evenbatch._support.types import Codes, Floats, Ints
 
 
-def order_of(keys: Ints) -> Ints:
+def order_of(keys: Ints | Codes) -> Ints:
     """A stable `argsort` of integers."""
     bits = len(keys).bit_length()
-    if int(np.abs(keys).max(initial=0)).bit_length() + bits > 62:
+    if max(int(keys.max(initial=0)), -int(keys.min(initial=0))).bit_length() + bits > 62:
         return np.argsort(keys, kind="stable")
-    joined = keys << bits
-    joined |= np.arange(len(keys))
+    joined: Ints = np.left_shift(keys, bits, dtype=np.int64)
+    joined |= np.arange(len(keys), dtype=np.uint32)
     joined.sort()
     joined &= (1 << bits) - 1
     return joined
@@ -22,8 +22,13 @@ def order_of(keys: Ints) -> Ints:
 
 def ascending(values: Floats) -> Ints:
     """A stable `argsort` of floats, to seven digits."""
-    bits = (values / (np.abs(values).max(initial=0) or 1)).astype(np.float32).view(np.int32).astype(np.int64)
-    return order_of(np.where(bits < 0, -(bits & 0x7FFFFFFF), bits))
+    scale = max(values.max(initial=0), -values.min(initial=0)) or 1
+    bits = np.divide(values, scale, out=np.empty(len(values), np.float32)).view(np.int32)
+    signs = bits >> 31  # a float's bits are a sign and a magnitude, and these steps make them two's complement
+    bits &= 0x7FFFFFFF
+    bits ^= signs
+    bits -= signs
+    return order_of(bits)
 
 
 def numbered(keys: Ints) -> tuple[Ints, Ints]:
