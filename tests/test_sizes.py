@@ -216,3 +216,10 @@ def test_a_null_in_parquet_is_named(read, tmp_path):
 def test_bad_counts_are_refused(read, count, message):
     with pytest.raises(ValueError, match=message):
         read(f"size,count\n5,{count}\n", counts="count")
+
+
+@pytest.mark.parametrize("count", ["#REF!", "about 48000"])
+def test_a_bad_first_count_in_a_fairseq_manifest_is_not_taken_for_a_header(tmp_path, count):
+    (path := tmp_path / "train.tsv").write_text(f"corpus/audio\na.flac\t{count}\nb.flac\t16000\nc.flac\t32000\n")
+    with pytest.raises(ValueError, match=r"line 2.*not a number"):
+        read_sizes(path)

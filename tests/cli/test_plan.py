@@ -47,7 +47,7 @@ def test_the_comparison_agrees_with_batches_made_by_hand(cli):
 def test_the_table_has_a_row_for_each_method(cli):
     stats, printed = eb.plan(SIZES, 2048).stats(), cli("plan", "sizes.txt", "--budget", 2048).out
     assert re.search(r"batches +steps +padding +step efficiency +unfairness +largest batch +speed-up", printed)
-    assert re.search(rf"shuffled.*\n length-grouped.*\n evenbatch +{stats.steps} +{stats.padding:.1%}", printed)
+    assert re.search(rf"shuffled.*\nlength-grouped.*\nevenbatch +{stats.steps} +{stats.padding:.1%}", printed)
 
 
 def test_the_page_is_self_contained_and_keeps_names_as_text(cli):

@@ -92,15 +92,15 @@ def _shown(title: str, comparison: Comparison, html: Path | None, as_json: bool)
 def _print(title: str, comparison: Comparison) -> None:
     table = _table(summary.HEADINGS, summary.rows(comparison))
     table.rows[-1].style = "bold"
-    sources = [_table(summary.SOURCE_HEADINGS, summary.source_rows(comparison))] if comparison.sources else []
+    sources = [_table(summary.SOURCE_HEADINGS, summary.source_rows(comparison)), ""] if comparison.sources else []
     console = Console(markup=False, emoji=False, highlight=False)
     console.print(title, style="bold", soft_wrap=True)
-    console.print(*summary.settings(comparison), *sources, table, *summary.notes(comparison), sep="\n")
+    console.print(*summary.settings(comparison), "", *sources, table, "", *summary.notes(comparison), sep="\n")
 
 
 def _table(headings: tuple[str, ...], rows: list[tuple[str, ...]]) -> Table:
     figures = (Column(heading, justify="right", overflow="fold") for heading in headings[1:])
-    table = Table(headings[0], *figures, box=box.SIMPLE_HEAD, padding=0)  # to fit 80 columns
+    table = Table(headings[0], *figures, box=box.SIMPLE_HEAD, padding=0, show_edge=False)  # to fit 80 columns
     for row in rows:
         table.add_row(*row)
     return table

@@ -17,7 +17,8 @@ _SEGMENT = re.compile(rf"\S+\s+\S+\s+({_TIME})\s+({_TIME})(?:\s+\w)?")
 _SHAPE = re.compile(r"([^\s,]+)\s+(\d+)((?:,\d+)*)")
 _SEGMENTS_FILE = re.compile(r"(.*[._-])?segments([._-].*)?", re.IGNORECASE)
 _SHAPE_FILE = re.compile(r"(.*[._-])?shape([._-].*)?", re.IGNORECASE)
-_CLIP = re.compile(r"[^\t]+\.\w+(:\d+:\d+)?\t\d+")
+# A row with an audio file is a clip even if its count is bad. Otherwise it would pass for a header, and be lost.
+_CLIP = re.compile(r"[^\t]+\.\w+(:\d+:\d+)?\t\d+|[^\t]+\.(?i:wav|flac|ogg|mp3)\t[^\t]+")
 
 
 def read_toolkit_table(head: str, lines: Iterator[str], path: Path, choice: Choice) -> Table | None:
