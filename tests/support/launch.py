@@ -11,6 +11,8 @@ import subprocess
 import sys
 import traceback
 
+_GLOBALS = []
+
 
 def python(*arguments, check=True, **options):
     command = [sys.executable, *map(str, arguments)]
@@ -81,7 +83,9 @@ def script(path, *arguments):
     sys.argv, sys.path[:0] = [str(path), *map(str, arguments)], [str(path.parent)]
     multiprocessing.set_start_method("fork", force=True)
     with contextlib.redirect_stdout(io.StringIO()) as printed:
-        runpy.run_path(str(path), run_name="__main__")
+        # The globals live until the exit. Freeing a DDP model after `destroy_process_group` joins Gloo's threads while
+        # holding the GIL, and one of them may still be waiting for it.
+        _GLOBALS.append(runpy.run_path(str(path), run_name="__main__"))
     return printed.getvalue()
 
 
