@@ -22,6 +22,13 @@ def test_outputs_and_gradients_are_the_unwrapped_ones_and_the_work_is_level(rank
     assert seen["subgroup"] == [[3, 3], [3, 3, 0], [3, 3, 2, 2]][ranks - 2]
 
 
+def test_all_ranks_send_and_reduce_in_one_order_whichever_parameters_they_use():
+    busy, idle = on_ranks(2, balanced_jobs.order_of_calls)
+    assert isinstance(busy, dict), busy
+    assert busy == idle
+    assert all(calls[:3] == ["send", "send", "bucket 0"] for steps in busy.values() for calls in steps)
+
+
 @pytest.fixture(scope="module")
 def oddities():
     return on_ranks(3, balanced_jobs.oddities)

@@ -4,12 +4,16 @@ import copy
 import warnings
 from dataclasses import dataclass
 from datetime import timedelta
+from functools import partial
+from itertools import product
 from typing import NamedTuple
+from unittest import mock
 
 import torch
 import torch.distributed as dist
 import transformers
 from torch import nn
+from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils._pytree import tree_flatten, tree_leaves
 from torch.utils.checkpoint import checkpoint
@@ -17,6 +21,7 @@ from torch.utils.checkpoint import checkpoint
 from evenbatch.compat.mindspeed import EncoderBalanceComm
 from evenbatch.distributed import Balanced
 from evenbatch.integrations.transformers import balance_vision
+from evenbatch.training import _replicas
 
 
 def join():
@@ -88,7 +93,7 @@ def compare(counts, listed=False, frozen=False, dtype=torch.float32, checkpointe
             inputs = [torch.randn(shape, dtype=dtype, requires_grad=rank > 0 or not frozen) for shape in shapes]
             output, loss = model([(rows, torch.arange(len(rows))) for rows in inputs] if listed else inputs[0])
             loss.backward()
-            gradients = [held.grad if held.numel() else None for held in [*inputs, *model.parameters()]]
+            gradients = [held.grad for held in [*inputs, *model.parameters()]]
             results.append(
                 (*tree_flatten(output), [gradient if gradient is None else gradient.clone() for gradient in gradients])
             )
@@ -117,6 +122,61 @@ def all_cases():
         compare([1, 7, 0, 2][:ranks], listed=True, **options)
     compare([0] * ranks, listed=True)
     return seen
+
+
+class Branching(nn.Module):
+    """`before` and `after` are used by one rank only. DDP's first bucket holds the last parameters."""
+
+    def __init__(self, balanced, frozen):
+        super().__init__()
+        self.stem, encoder = nn.Linear(3, 3), nn.Linear(3, 3).requires_grad_(not frozen)
+        self.encoder = Balanced(encoder) if balanced else encoder
+        self.head, self.after, self.never, self.before = (nn.Linear(3, 1) for _ in range(4))
+
+    def forward(self, rows, branches):
+        early = self.before(torch.ones(3)).sum() if branches == "before" else 0
+        encoded = self.encoder(self.stem(rows)).sum(0)
+        return early + self.head(encoded).sum() + (self.after(encoded).sum() if branches == "after" else 0)
+
+
+def order_of_calls():
+    """For each case, this rank's calls in the backward passes. The gradients are checked against plain DDP's."""
+    rank, _ = join()
+    calls, orders, send = [], {}, dist.batch_isend_irecv
+    dist.batch_isend_irecv = lambda operations: calls.append("send") or send(operations)
+
+    def reduce(_, bucket):
+        calls.append(f"bucket {bucket.index()}")
+        return allreduce_hook(None, bucket)
+
+    for loop, branch, user, frozen in product(("ddp", "fit"), ("before", "after"), (0, 1), (False, True)):
+        gradients = []
+        for balanced in (False, True):
+            torch.manual_seed(0)
+            model, order = Branching(balanced, frozen), []
+            rows = torch.randn([6, 0][rank], 3), branch if rank == user else None
+            model.register_forward_hook(lambda *_: calls.clear())
+            if loop == "ddp":
+                ddp = SmallBuckets(model, find_unused_parameters=True)
+            else:
+                with mock.patch.object(_replicas, "DistributedDataParallel", SmallBuckets):
+                    replica = _replicas.Replica(model, lambda rows, model=model: (model(*rows), 1))
+            (ddp if loop == "ddp" else replica._ddp).register_comm_hook(None, reduce)
+            for _ in range(3):
+                model.zero_grad()
+                if loop == "ddp":
+                    ddp(*rows).backward()
+                else:
+                    replica.backward(rows, 1, True)
+                order.append(list(calls))
+            used = replica.used if loop == "fit" else []
+            gradients.append(([weight.grad for weight in model.parameters()], used))
+        torch.testing.assert_close(*gradients)
+        orders[loop, branch, user, frozen] = order
+    return orders
+
+
+SmallBuckets = partial(DistributedDataParallel, bucket_cap_mb=1e-5)
 
 
 class Function(nn.Module):

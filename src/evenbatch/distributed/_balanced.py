@@ -62,7 +62,7 @@ class Balanced(nn.Module):
         device = torch.device(device_for(self._group)) if first is None else first.device
         form = next(offer.form for offer in offers if offer.specs)
         batch = _formed(self._send_items(mine, offers, jobs, rank, device), form, len(jobs[rank]))
-        return self._send_outputs(*self._encoded(encode, batch), jobs, rank, listed=form != "rows")
+        return self._send_outputs(*self._encoded(encode, batch), jobs, rank, form != "rows", items)
 
     def _jobs(self, offers: list[Offer]) -> list[list[_Job]] | None:
         """What each rank encodes, its own items first, or None if each only encodes its own."""
@@ -127,12 +127,21 @@ class Balanced(nn.Module):
                 raise failure or RuntimeError(f"The encoder failed on rank {rank}: {fault}")
         return output, list(outlines)
 
-    def _send_outputs(self, output: Any, outlines: list[Any], jobs: list[list[_Job]], rank: int, listed: bool) -> Any:
+    def _send_outputs(
+        self, output: Any, outlines: list[Any], jobs: list[list[_Job]], rank: int, listed: bool, items: Any
+    ) -> Any:
         columns = list(columns_of(outlines, [len(held) for held in jobs], listed))
         empty = {path: column[:0] for path in columns if isinstance(column := at(output, path), Tensor)}
-        self._has_rows = any(at(outline, path).requires_grad for outline in outlines for path in empty)
+        learning = {path: any(at(outline, path).requires_grad for outline in outlines) for path in empty}
+        self._has_rows = any(learning.values())
 
-        kept, sent, awaited = [(none, Spec.of(none)) for none in empty.values()], [], []
+        # An input with no rows gets an empty gradient, or a layer before the encoder would look unused.
+        no_rows = [items] if isinstance(items, Tensor) and not len(items) and Spec.of(items).requires_grad else []
+        kept = [
+            (none, Spec(tuple(none.shape), none.dtype, learning[path] or (bool(no_rows) and none.is_floating_point())))
+            for path, none in empty.items()
+        ]
+        sent, awaited = [], []
         records: dict[int, tuple[bool, list[Any]]] = {}  # of this rank's items, with a spec in each tensor's place
         for job, record in zip(jobs[rank], records_of(output, columns, len(jobs[rank])), strict=True):
             tensors = [(leaf, Spec.of(leaf)) for leaf in record if isinstance(leaf, Tensor) and job[2]]
@@ -146,7 +155,7 @@ class Balanced(nn.Module):
                         awaited += [(place, leaf) for leaf in record if isinstance(leaf, Spec) and place != rank]
 
         device = next((leaf.device for leaf in leaves_of(output) if isinstance(leaf, Tensor)), torch.device("cpu"))
-        own, others = map(iter, exchange(kept, sent, awaited, self._group, device))
+        own, others = map(iter, exchange(kept, sent, awaited, self._group, device, no_rows))
         empty = {path: next(own) for path in empty}
         filled = {
             number: [next(own if here else others) if isinstance(leaf, Spec) else leaf for leaf in record]

@@ -14,6 +14,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from evenbatch.distributed._collectives import device_for
+from evenbatch.distributed._order import first_to_be_reduced
 
 _ALIGNMENT = 16  # bytes
 
@@ -47,15 +48,32 @@ def exchange(
     awaited: _Parcels,
     group: Any,
     device: torch.device,
+    empty: Sequence[Tensor] = (),
 ) -> tuple[list[Tensor], list[Tensor]]:
     """Return copies of the `kept` tensors, and the `awaited` ones. Both sides of a parcel must hold the same spec.
 
-    All come out of one node of the graph, so a loss on any of them makes this rank join in the backward pass.
+    All come out of one node of the graph, so a loss on any of them makes this rank join in the backward pass. That
+    gives each of the `empty` tensors an empty gradient.
     """
     route = [spec for _, spec in kept], [(rank, spec) for _, rank, spec in sent], awaited, group, device
     anchor = torch.empty(0, device=device, requires_grad=True)  # puts the node in the graph, whatever this rank holds
-    results = _Exchange.apply(route, anchor, *(entry[0] for entry in [*kept, *sent]))  # type: ignore[no-untyped-call]
+    ties = _Tie.apply(anchor, len(empty), *empty, *first_to_be_reduced())  # type: ignore[no-untyped-call]
+    results = _Exchange.apply(route, ties, *(entry[0] for entry in [*kept, *sent]))  # type: ignore[no-untyped-call]
     return list(results[: len(kept)]), list(results[len(kept) :])
+
+
+class _Tie(torch.autograd.Function):
+    """Makes the gradients of some tensors wait for its result's. It adds none, but for the first `empty` of them."""
+
+    @staticmethod
+    def forward(ctx: Any, anchor: Tensor, empty: int, *tensors: Tensor) -> Tensor:
+        ctx.set_materialize_grads(False)
+        ctx.gradients = [torch.zeros_like(held) if at < empty else None for at, held in enumerate(tensors)]
+        return anchor.clone()
+
+    @staticmethod
+    def backward(ctx: Any, *_: Tensor | None) -> tuple[Tensor | None, ...]:
+        return None, None, *ctx.gradients
 
 
 class _Exchange(torch.autograd.Function):

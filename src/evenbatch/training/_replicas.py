@@ -34,6 +34,7 @@ class Replica(ExitStack):
         self._parameters = [parameter for parameter in model.parameters() if parameter.requires_grad]
         self._nodes = [get_gradient_edge(parameter).node for parameter in self._parameters]  # those that DDP hooks
         self._reached: set[int] = set()
+        self._given: set[int] = set()  # a parameter can be reached and get no gradient
         self.used: list[bool] = []
         for number, node in enumerate(self._nodes):
             self.enter_context(node.register_hook(partial(self._note, number)))
@@ -45,11 +46,14 @@ class Replica(ExitStack):
             loss, targets = self._ddp(batch)
             (loss * weight).backward()
         if last:
-            self.used = [parameter.grad is not None for parameter in self._parameters]
+            self.used = [number in self._given for number in range(len(self._parameters))]
             missed = [parameter for number, parameter in enumerate(self._parameters) if number not in self._reached]
             if missed:
                 torch.autograd.backward(missed, [torch.zeros_like(parameter) for parameter in missed])
+            self._given.clear()
         return loss, targets
 
-    def _note(self, number: int, *_: object) -> None:
+    def _note(self, number: int, _: object, gradients: tuple[Tensor | None, ...]) -> None:
         self._reached.add(number)
+        if gradients[0] is not None:
+            self._given.add(number)
