@@ -8,7 +8,7 @@ from torch.nn.functional import scaled_dot_product_attention
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from evenbatch.tensors import _attention, concat, log_probs, pad, padding_free, unpad
+from evenbatch.tensors import concat, log_probs, pad, padding_free, unpad
 
 from support.tiny_models import CAUSAL, GROUPED, SMALL, WIDE, answers, assert_same, made, with_gradients
 
@@ -106,20 +106,13 @@ def spanwise(query, key, value, bounds, key_bounds, causal, scale):
     return torch.cat(pieces)
 
 
-@pytest.mark.parametrize("name", ["llama", "bert"])
-def test_the_gpu_kernel_is_called_as_pytorch_documents_it(name, monkeypatch):
-    def documented(query, key, value, cu_seq_q, cu_seq_k, max_q, max_k, *, scale, window_size, enable_gqa):
-        calls.append(max_q)
-        assert (max_q, max_k) == (cu_seq_q.diff().max(), cu_seq_k.diff().max())
-        assert (cu_seq_q.dtype, enable_gqa) == (torch.int32, query.shape[1] != key.shape[1])
-        return spanwise(query, key, value, cu_seq_q, cu_seq_k, window_size == (-1, 0), scale)
-
-    model, row, calls = unpad(padding_free(made(SERVED[name]))), concat(samples_of(7, 3, 9), length=30), []
-    expected = model(**row).logits, model(**pad(answers())).logits
-    monkeypatch.setattr(_attention, "_has_kernel", lambda *_: True)
-    monkeypatch.setattr(_attention.varlen, "varlen_attn", documented)
-    assert_same((model(**row).logits, model(**pad(answers())).logits), expected)
-    assert (calls[:2], len(calls)) == ([9, 9], 4)
+def test_a_copy_for_data_parallel_runs_its_own_weights():
+    model, other, batch = unpad(padding_free(made("llama"))), made("llama"), pad(answers())
+    torch.nn.init.normal_(other.model.norm.weight)
+    torch.nn.init.normal_(other.lm_head.weight)
+    replica, replica.model = model._replicate_for_data_parallel(), model.model._replicate_for_data_parallel()
+    replica.lm_head, replica.model.norm = other.lm_head, other.model.norm  # as `replicate` puts in each device's own
+    assert_same(replica(**batch).loss, other(**batch).loss)
 
 
 def test_a_model_on_flash_attention_keeps_it_and_is_not_run_before_it_is_placed(monkeypatch):

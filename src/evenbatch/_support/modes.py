@@ -1,9 +1,10 @@
-"""Switch a model to evaluation for a while."""
+"""Switch a model, or PyTorch, to another mode for a while."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
 
 from torch import nn
+from torch.backends import cuda
 
 
 @contextmanager
@@ -16,3 +17,14 @@ def evaluating(model: nn.Module) -> Iterator[None]:
     finally:
         for module, training in modes.items():
             module.training = training
+
+
+@contextmanager
+def without_cudnn_attention() -> Iterator[None]:
+    """From Hopper on, SDPA prefers cuDNN, which makes a new plan for every shape. Our shapes seldom repeat."""
+    before = cuda.cudnn_sdp_enabled()
+    cuda.enable_cudnn_sdp(False)
+    try:
+        yield
+    finally:
+        cuda.enable_cudnn_sdp(before)

@@ -8,11 +8,12 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.attention import varlen
 from transformers import AttentionInterface, AttentionMaskInterface
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.masking_utils import sdpa_mask
 
+from evenbatch._support.modes import without_cudnn_attention
+from evenbatch.tensors._kernels import Case, Kernel, choice_for
 from evenbatch.tensors._opaque import as_operator
 from evenbatch.tensors._positions import with_own_temperature
 from evenbatch.tensors._row import Row, call
@@ -92,7 +93,7 @@ def _attend(
 
 
 def _attend_row(inputs: list[Tensor], bounds: list[Tensor], rule: Rule, recipe: dict[str, Any] | None = None) -> Tensor:
-    """The one place that chooses a kernel. The filling of `concat(length=)` gets zeros."""
+    """The filling of `concat(length=)` gets zeros."""
     (query, key, value, *sinks), (starts, key_starts, used) = inputs, (held.numpy() for held in bounds)
     if starts[-1] != query.shape[2]:
         raise ValueError("the boundaries do not describe the row that its attention was given")
@@ -101,19 +102,19 @@ def _attend_row(inputs: list[Tensor], bounds: list[Tensor], rule: Rule, recipe: 
     if filling := query.shape[2] - sum(queries):
         query, key, value = (held[:, :, :-filling] for held in (query, key, value))
 
-    plain = not (recipe or sinks or rule.dropout or rule.softcap or rule.is_local(max(keys, default=0)))
-    if not queries:
-        mixed = (query @ key.mT.sum(1, keepdim=True) @ value.sum(1, keepdim=True)).transpose(
-            1, 2
-        )  # empty, in the graph
-    elif plain and _has_kernel(query, value):
-        mixed = _in_one_kernel(query, key, value, queries, keys, rule)
+    if not rule.is_local(max(keys, default=0)):
+        rule = rule._replace(window=0, chunk=0)
+    if not queries:  # empty, but in the graph
+        mixed = (query @ key.mT.sum(1, keepdim=True) @ value.sum(1, keepdim=True)).transpose(1, 2)
+    elif not (recipe or sinks) and (kernel := _kernel_for(query, key, value, rule)):
+        mixed = kernel(query, key, value, queries, keys, rule)
     else:
         spans = zip(query.split(queries, 2), key.split(keys, 2), value.split(keys, 2), starts[:-1][kept], strict=True)
-        pieces = [
-            attend_span(*span, rule, sinks[0] if sinks else None, _own_mask(recipe, start, span[0].shape[2]))  # type: ignore[call-arg]
-            for *span, start in spans
-        ]
+        with without_cudnn_attention():
+            pieces = [
+                attend_span(*span, rule, sinks[0] if sinks else None, _own_mask(recipe, start, span[0].shape[2]))  # type: ignore[call-arg]
+                for *span, start in spans
+            ]
         mixed = torch.cat([piece.transpose(1, 2) for piece in pieces], dim=1)
     return nn.functional.pad(mixed, (0, 0, 0, 0, 0, filling)) if filling else mixed
 
@@ -128,20 +129,10 @@ def _own_mask(recipe: dict[str, Any] | None, start: int, length: int) -> Tensor 
     return sdpa_mask(**recipe | place | {"allow_is_causal_skip": False, "allow_is_bidirectional_skip": False})
 
 
-def _has_kernel(query: Tensor, value: Tensor) -> bool:
-    """Whether FlashAttention takes these."""
-    width = query.shape[-1]
-    fits = value.dtype in (torch.bfloat16, torch.float16) and value.shape[-1] == width <= 128 and width % 8 == 0
-    return fits and query.is_cuda and torch.cuda.get_device_capability(query.device) >= (8, 0)
-
-
-def _in_one_kernel(
-    query: Tensor, key: Tensor, value: Tensor, queries: list[int], keys: list[int], rule: Rule
-) -> Tensor:
-    """FlashAttention aligns a causal mask at the lower right, as a span with a prefix needs."""
-    query, key, value = (tensor[0].transpose(0, 1).contiguous() for tensor in (query, key, value))
-    bounds = torch.tensor([[0, *queries], [0, *keys]]).cumsum(1).int().to(query.device, non_blocking=True)
-    shape = {"window_size": (-1, 0 if rule.causal else -1), "enable_gqa": query.shape[1] != key.shape[1]}
-    attend: Any = varlen.varlen_attn
-    mixed: Tensor = attend(query, key, value, *bounds, max(queries), max(keys), scale=rule.scale, **shape)
-    return mixed[None]
+def _kernel_for(query: Tensor, key: Tensor, value: Tensor, rule: Rule) -> Kernel | None:
+    """PyTorch has none for a CPU, a soft cap or chunks."""
+    if not query.is_cuda or rule.softcap or rule.chunk:
+        return None
+    widths, grouped = (query.shape[-1], value.shape[-1]), query.shape[1] != key.shape[1]
+    case = Case(query.device, query.dtype, *widths, grouped, rule.causal, bool(rule.window), bool(rule.dropout))
+    return choice_for(case).kernel

@@ -32,7 +32,7 @@ def chunk_size(vocabulary: int, device: torch.device) -> int:
 def linear_scores(
     hidden: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor, squash: Squash, summed: bool
 ) -> Tensor:
-    """Take (tokens, width) and (tokens,). A target of −100 scores 0, and costs nothing."""
+    """Take (tokens, width) and (tokens,). A target of −100 scores 0."""
     device = hidden.device.type
     dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else weight.dtype
     hidden, weight = hidden.to(dtype), weight.to(dtype)
@@ -82,12 +82,13 @@ def _sweep(
 ) -> list[Tensor]:
     """The scores, then the wanted gradients of their sum, weighed by `upstream`. The compiler sees one operator."""
     scores, of_hidden, of_weight, of_bias = results = _zeros(hidden, weight, bias, targets, upstream, 0, 0, wanted)
-    places, size = (targets != IGNORED).nonzero()[:, 0], chunk_size(len(weight), hidden.device)
-    buffer = hidden.new_empty(min(size, len(places)), len(weight))
+    size = chunk_size(len(weight), hidden.device)
+    buffer = hidden.new_empty(min(size, len(targets)), len(weight))
     with torch.autocast(hidden.device.type, enabled=False):
-        for chunk in places.split(size) if len(places) else ():
-            rows, picks = hidden[chunk], targets[chunk, None]
-            logits = torch.mm(rows, weight.T, out=buffer[: len(chunk)])
+        for chunk in (slice(start, start + size) for start in range(0, len(targets), size)):
+            rows, counted = hidden[chunk], targets[chunk, None] != IGNORED
+            picks = targets[chunk, None] * counted
+            logits = torch.mm(rows, weight.T, out=buffer[: len(rows)])
             logits = (logits.add_(bias) if len(bias) else logits).to(scores.dtype)
             if cap:
                 logits.mul_(scale / cap).tanh_()
@@ -96,10 +97,10 @@ def _sweep(
                 logits.mul_(cap or scale)
             picked = logits.sub_(logits.amax(1, keepdim=True)).gather(1, picks)
             total = logits.exp_().sum(1, keepdim=True)
-            scores[chunk] = (picked - total.log())[:, 0]
+            scores[chunk] = (picked - total.log()).where(counted, 0)[:, 0]
             if not any(wanted):
                 continue
-            factor = scale if upstream is None else scale * upstream[chunk, None]
+            factor = counted.to(total.dtype) * (scale if upstream is None else scale * upstream[chunk, None])
             pull = logits.scatter_add_(1, picks, -total).mul_(-factor / total)  # one-hot minus softmax
             pull = (pull.mul_(slope) if cap and slope is not None else pull).to(hidden.dtype)
             if wanted[0]:

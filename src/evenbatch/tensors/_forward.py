@@ -18,6 +18,7 @@ from evenbatch.tensors._models import backbone_of, on_flash
 from evenbatch.tensors._positions import hook_rotaries, own_positions, plain_length
 from evenbatch.tensors._row import Row, call
 from evenbatch.tensors._setup import Setup, setup_of
+from evenbatch.tensors._transfers import sent
 
 
 def install(model: Any, undo: ExitStack) -> Setup:
@@ -26,6 +27,7 @@ def install(model: Any, undo: ExitStack) -> Setup:
     parts = [part for part in model.modules() if isinstance(part, PreTrainedModel)]
     setup = next(filter(None, map(setup_of, parts)), Setup())
     setup.plain_length, backbone = plain_length(model), backbone_of(model)
+    setup.needs_ones = any(map(_makes_masks_by_interface, parts))
     inside = set(backbone.modules())
     for part in parts:
         if setup_of(part) is None:
@@ -33,8 +35,8 @@ def install(model: Any, undo: ExitStack) -> Setup:
             undo.callback(_uninstall, part, own)
             parameters = list(inspect.signature(type(part).forward).parameters.values())[1:]
             names = tuple(held.name for held in parameters if held.kind == held.POSITIONAL_OR_KEYWORD)
-            wrapper = partial(_forward, part, part.forward, names, part in inside and "input_ids" in names)
-            part.forward, part._evenbatch = update_wrapper(wrapper, part.forward, updated=()), setup
+            _wrap(part, own, names, part in inside and "input_ids" in names)
+            part._evenbatch = setup
     if getattr(model, "loss_type", "") is None:  # its default, less a warning that would break a compiled graph
         undo.callback(setattr, model, "loss_type", None)
         model.loss_type = "ForCausalLM"
@@ -48,8 +50,27 @@ def install(model: Any, undo: ExitStack) -> Setup:
     return setup
 
 
+def _makes_masks_by_interface(model: Any) -> bool:
+    """Then our own function gets the mask. Any other model would turn it into one over the whole row."""
+    makers = {"create_causal_mask", "create_bidirectional_mask"}
+    return bool(makers & getattr(inspect.unwrap(type(model).forward), "__globals__", {}).keys())
+
+
+def _wrap(part: Any, own: Any, names: tuple[str, ...], is_backbone: bool) -> Any:
+    """`own` is a `forward` that something else has set on the model."""
+    forward = type(part).forward.__get__(part) if own is None else own
+    part.forward = update_wrapper(partial(_forward, part, forward, names, is_backbone), forward, updated=())
+    part._replicate_for_data_parallel = partial(_replica, part, own, names, is_backbone)
+    return part
+
+
+def _replica(part: Any, *how: Any) -> Any:
+    """`DataParallel` copies a model's attributes, so its copy would run the first device's weights."""
+    return _wrap(type(part)._replicate_for_data_parallel(part), *how)
+
+
 def _uninstall(part: Any, own: Any) -> None:
-    del part.forward, part._evenbatch
+    del part.forward, part._replicate_for_data_parallel, part._evenbatch
     if own is not None:
         part.forward = own
 
@@ -76,14 +97,29 @@ def _forward(
         return _flat(model, forward, given, is_backbone)
     if not model._evenbatch.unpads or call.row is not None:
         return forward(*args, **kwargs)
+    outer, call.on_host = call.on_host, list(call.on_host)
+    try:
+        return _unpadded(model, partial(forward, *args, **kwargs), forward, names, given, is_backbone)
+    finally:
+        call.on_host = outer
+
+
+def _unpadded(
+    model: Any,
+    as_given: Callable[[], Any],
+    forward: Callable[..., Any],
+    names: tuple[str, ...],
+    given: dict[str, Any],
+    is_backbone: bool,
+) -> Any:
     if not is_backbone and not _padded.head_reads_padding(model, given):
         fused = _fused_head.applies(given) and model.base_model is not model
-        return _fused_head.at_labels(forward, given) if fused else forward(*args, **kwargs)
+        return _fused_head.at_labels(forward, given) if fused else as_given()
     if is_backbone and is_ready(model) and (flattened := _padded.flatten(model, names, given)):
         return flattened.restore(model, _flat(model, forward, flattened.inputs, is_backbone))
     call.stays_padded = True
     try:
-        return forward(*args, **kwargs)
+        return as_given()
     finally:
         call.stays_padded = False
 
@@ -102,6 +138,8 @@ def _flat(model: Any, forward: Callable[..., Any], given: dict[str, Any], is_bac
     if "used_length" in given:  # a head's router loss reads the mask, to leave the filling out
         real = torch.arange(positions.shape[-1], device=positions.device)[None] < given["used_length"]
         given["attention_mask"] = None if is_backbone else real
+    if is_backbone and model._evenbatch.needs_ones and not on_flash(model):
+        given["attention_mask"] = positions.new_ones(1, positions.shape[-1])
     filled = "used_length" in given and on_flash(model) and not torch.compiler.is_compiling()
     if row.keys is None and (filled or given.get("cu_seq_lens_q") is None):
         given |= _boundaries(row, positions.device)
@@ -115,5 +153,5 @@ def _flat(model: Any, forward: Callable[..., Any], given: dict[str, Any], is_bac
 @torch.compiler.disable  # type: ignore[untyped-decorator]
 def _boundaries(row: Row, device: torch.device) -> dict[str, Any]:
     """For kernels that read them, such as FlashAttention. Empty samples would each cost it a launch."""
-    bounds, longest = row.bounds.unique_consecutive().to(device, torch.int32), int(row.bounds.diff().max())
+    bounds, longest = sent(row.bounds.unique_consecutive().int(), device), int(row.bounds.diff().max())
     return {"cu_seq_lens_q": bounds, "cu_seq_lens_k": bounds, "max_length_q": longest, "max_length_k": longest}

@@ -9,6 +9,8 @@ from typing import Any
 from torch import Tensor
 
 from evenbatch.tensors._collate import IGNORED
+from evenbatch.tensors._padded import on_host
+from evenbatch.tensors._transfers import sent
 
 SCORED = "scored_cells"  # a keyword for the backbone: of which cells TRL is to get the hidden states
 
@@ -21,7 +23,8 @@ def applies(given: dict[str, Any]) -> bool:
 def at_labels(forward: Callable[..., Any], given: dict[str, Any]) -> Any:
     """Hand it the labels as one row, and put what it returns for each back in its cell. The others are zero."""
     labels = given["labels"][:, 1:]
-    cells = (labels != IGNORED).nonzero(as_tuple=True)
+    scored = (on_host(given)["labels"][:, 1:] != IGNORED).nonzero(as_tuple=True)
+    cells = tuple(sent(at, labels.device) for at in scored)
     if not len(cells[0]):
         return forward(**given)
     output = forward(**given | {"labels": None, "shift_labels": labels[cells][None], SCORED: cells})

@@ -42,8 +42,8 @@ def score_targets(
         model: A causal model, as you would call it: inside DDP, FSDP2, PEFT or `torch.compile` if it is wrapped.
         inputs: A flat or padded batch, with no `labels`. Keep a padded batch's `attention_mask` for a mixture of
             experts, whose router loss would otherwise count the padding.
-        targets: In the shape of `input_ids`, the token that each position predicts, so already shifted. −100 scores 0
-            and is skipped. With `places`, there is one target for each of those instead.
+        targets: In the shape of `input_ids`, the token that each position predicts, so already shifted. −100 scores 0.
+            With `places`, there is one target for each of those instead, and the other positions cost nothing.
         places: Indices into the flattened `input_ids`. They may repeat.
         summed: Return only the sum, which saves a quarter of the output layer's work in training.
 

@@ -15,6 +15,7 @@ from evenbatch.tensors._collate import IGNORED, pad, unpadded_columns
 from evenbatch.tensors._positions import own_positions
 from evenbatch.tensors._row import lay_out
 from evenbatch.tensors._setup import has_dropout
+from evenbatch.tensors._transfers import sent
 
 _log = logging.getLogger("evenbatch")
 _refused: WeakSet[nn.Module] = WeakSet()
@@ -46,9 +47,9 @@ def log_probs(model: nn.Module, samples: Sequence[Mapping[str, Any]]) -> list[Te
     scored = [np.flatnonzero(held[1:] != IGNORED) for held in labels]
     wanted = [np.stack([at[kept], held[kept + 1]]) for at, held, kept in zip(places, labels, scored, strict=True)]
     distinct, copies = np.unique(np.concatenate(wanted, axis=1), axis=1, return_inverse=True)
-    at, targets = torch.from_numpy(distinct).to(device)
+    at, targets = sent(distinct, device)
     scores = score_targets(model, inputs, targets, places=at).log_probs
-    return list(scores[torch.from_numpy(copies.ravel())].split(list(map(len, scored))))
+    return list(scores[sent(copies.ravel(), scores.device)].split(list(map(len, scored))))
 
 
 def _checked(samples: Sequence[Mapping[str, Any]], vocabulary: int) -> tuple[list[Ints], list[Ints]]:
@@ -83,11 +84,11 @@ def _flat(model: Any, ids: list[Ints], device: torch.device) -> tuple[dict[str, 
     row, places, sources = lay_out([held[:, None] for held in ids], share, device)
     tokens = torch.from_numpy(np.concatenate(ids))[None]
     positions = own_positions(model, tokens, torch.cat([torch.arange(len(held)) for held in ids])[None])
-    tokens, positions = (held[:, torch.from_numpy(sources)].to(device) for held in (tokens, positions))
+    tokens, positions = (sent(held[:, torch.from_numpy(sources)], device) for held in (tokens, positions))
     return {"input_ids": tokens, "position_ids": positions, "flat_row": row}, places
 
 
 def _padded(model: Any, ids: list[Ints], device: torch.device) -> tuple[dict[str, Any], list[Ints]]:
-    batch = {name: held.to(device) for name, held in pad([{"input_ids": held} for held in ids]).items()}
+    batch = {name: sent(held, device) for name, held in pad([{"input_ids": held} for held in ids]).items()}
     width = batch["input_ids"].shape[1]
     return batch, [number * width + np.arange(len(held)) for number, held in enumerate(ids)]

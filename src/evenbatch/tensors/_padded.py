@@ -12,11 +12,13 @@ from torch import Tensor
 from evenbatch.tensors._collate import IGNORED
 from evenbatch.tensors._models import on_flash
 from evenbatch.tensors._positions import padding_position
-from evenbatch.tensors._row import lay_out
+from evenbatch.tensors._row import call, lay_out
 from evenbatch.tensors._setup import has_dropout
+from evenbatch.tensors._transfers import fetched, sent
 
 _log = logging.getLogger("evenbatch")
 _PER_TOKEN = ("input_ids", "token_type_ids", "position_ids")
+_READ = (*_PER_TOKEN, "attention_mask", "labels", "shift_labels")
 _WORTHWHILE = 0.98  # of the tokens, at most, for sharing to pay where there is no padding
 
 
@@ -67,10 +69,10 @@ def _flatten(model: Any, names: tuple[str, ...], given: dict[str, Any]) -> Flatt
     if lead is None or lead.ndim != 2 or (mask is None and "position_ids" in _present(given)):
         return None
     fields = {name: given[name] for name in _PER_TOKEN if name in _present(given)}
-    fields["attention_mask"] = torch.ones_like(lead, dtype=torch.int64) if mask is None else mask
+    fields["attention_mask"] = torch.ones_like(lead, dtype=torch.int64, device="cpu") if mask is None else mask
     if reason := _obstacle(model, names, given, fields, lead.shape):
         return _stays_padded(reason)
-    table = torch.stack([held.to(lead.device).expand(lead.shape).long() for held in fields.values()], -1).cpu().numpy()
+    table = torch.stack([held.expand(lead.shape) for held in on_host(fields).values()], -1).numpy()
     columns = dict(zip(fields, np.moveaxis(table, -1, 0), strict=True))
     real = columns.pop("attention_mask") != 0
     if table[..., -1].max() > 1 or (np.diff(real.astype(np.int8), prepend=0) > 0).sum(1).max() > 1:
@@ -93,14 +95,24 @@ def _flatten(model: Any, names: tuple[str, ...], given: dict[str, Any]) -> Flatt
 
     cells = np.zeros(real.shape, np.int64)
     cells[real] = np.concatenate(places)
-    flat = torch.from_numpy(tokens[sources].T.copy()).to(lead.device)
+    flat = sent(tokens[sources].T.copy(), lead.device)
     inputs = given | dict(zip(columns, flat[:, None], strict=True))
     inputs |= {"attention_mask": None, "flat_row": row, "return_dict": True}
     if embedded is not None:
-        inputs["inputs_embeds"] = embedded.flatten(0, 1)[torch.from_numpy(np.flatnonzero(real))][None]
+        inputs["inputs_embeds"] = embedded.flatten(0, 1)[sent(np.flatnonzero(real), lead.device)][None]
     as_tuple = not (model.config.return_dict if given.get("return_dict") is None else given["return_dict"])
-    index, padding = (torch.from_numpy(held).to(lead.device) for held in (cells.ravel(), ~real))
+    index, padding = (sent(held, lead.device) for held in (cells.ravel(), ~real))
     return Flattened(inputs, index, padding, as_tuple)
+
+
+@torch.compiler.disable  # type: ignore[untyped-decorator]
+def on_host(given: dict[str, Any]) -> dict[str, Tensor]:
+    """The call's tokens, masks and labels. A head and its backbone both read them, and they are fetched once."""
+    wanted = {name: held for name, held in given.items() if name in _READ and isinstance(held, Tensor)}
+    copies = {id(held): copy for held, copy in call.on_host}
+    new = fetched({name: held for name, held in wanted.items() if id(held) not in copies})
+    call.on_host += [(wanted[name], copy) for name, copy in new.items()]
+    return {name: new[name] if name in new else copies[id(held)] for name, held in wanted.items()}
 
 
 def _present(given: dict[str, Any]) -> list[str]:
@@ -134,11 +146,13 @@ def _positions(model: Any, ids: Any, real: Any) -> Any:
 def head_reads_padding(model: Any, given: dict[str, Any]) -> bool:
     """Whether the loss or the pooling of a model with a head uses an output at the padding, which would be zero."""
     mask = given.get("attention_mask")
-    return isinstance(mask, Tensor) and mask.ndim == 2 and not is_cached(given) and _reads(model, given, mask == 0)
+    return isinstance(mask, Tensor) and mask.ndim == 2 and not is_cached(given) and _reads(model, given)
 
 
 @torch.compiler.disable  # type: ignore[untyped-decorator]
-def _reads(model: Any, given: dict[str, Any], padding: Tensor) -> bool:
+def _reads(model: Any, given: dict[str, Any]) -> bool:
+    given = given | on_host(given)
+    padding = given["attention_mask"] == 0
     kinds, reason = " ".join(kind.__name__ for kind in type(model).__mro__), None
     labels = given.get("labels") if given.get("shift_labels") is None else given["shift_labels"]
     if given.get("start_positions") is not None:
@@ -152,7 +166,7 @@ def _reads(model: Any, given: dict[str, Any], padding: Tensor) -> bool:
         reason = "the classifier pools a padding token" if pooled.any() else None
     elif isinstance(labels, Tensor) and labels.shape == padding.shape:
         shifts = given.get("shift_labels") is None and model._evenbatch.causal and "TokenClassification" not in kinds
-        targets = labels.to(padding.device) != IGNORED
+        targets = labels != IGNORED
         if (targets[:, 1:] & padding[:, :-1] if shifts else targets & padding).any():
             reason = "a label is predicted from padding. Set the padding's labels, and each row's first, to -100"
     if reason:

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
 from evenbatch.tensors._row import Row, call
+from evenbatch.tensors._transfers import sent
 
 
 def padding_position(model: Any) -> int | None:
@@ -57,7 +58,7 @@ def with_own_temperature(attention: Any, query: Tensor, row: Row) -> Tensor:
     """Llama 4 has scaled each query by its place in the row. Scale it by its place in its sample instead."""
     if not getattr(attention, "attn_temperature_tuning", False) or attention.use_rope:
         return query
-    places = torch.stack([row.depths(query.shape[2]), torch.arange(query.shape[2], device="cpu")]).to(query.device)
+    places = sent(torch.stack([row.depths(query.shape[2]), torch.arange(query.shape[2], device="cpu")]), query.device)
     own, given = ((places + 1.0) / attention.floor_scale).floor().log1p() * attention.attn_scale + 1
     return query * (own / given)[:, None]
 
@@ -81,7 +82,7 @@ def _for_each_sample(rotary: Any, args: tuple[Any, ...], kwargs: dict[str, Any],
     settings = settings[given["layer_type"]] if given.get("layer_type") else settings
     if _switches(settings):
         limit = settings["original_max_position_embeddings"]
-        lasts = row.bounds[row.spans(positions.shape[-1]) + 1].to(positions.device) - 1
+        lasts = sent(row.bounds[row.spans(positions.shape[-1]) + 1] - 1, positions.device)
         long = (positions[0, lasts] >= limit)[:, None]
         short = rotary.forward(**given | {"position_ids": positions.clamp(max=limit - 1)})
         return tuple(torch.where(long, *pair) for pair in zip(output, short, strict=True))

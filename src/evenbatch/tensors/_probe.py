@@ -61,7 +61,7 @@ def _proved(model: Any, undo: ExitStack, unpadding: bool) -> Setup:
         setup = install(model, undo)
         if not _is_close(entry, _tokens(entry(input_ids=samples[0][None])), alone[0]):
             raise ValueError("its attention cannot be replaced by SDPA on each sample")
-    found = Setup(causal=_compare_flat(entry, samples[:3], torch.cat(alone[:3], dim=1)))
+    found = Setup(needs_ones=setup.needs_ones, causal=_compare_flat(entry, samples[:3], torch.cat(alone[:3], dim=1)))
     found.can_share = found.causal and _shares(entry, samples, torch.cat(alone, dim=1))
     if unpadding:
         trials = {}
@@ -91,7 +91,9 @@ def _error(found: Tensor, expected: Tensor) -> float:
 def _rounding(model: Any) -> float:
     """The relative error that its precision may cause. Accelerate puts autocast inside a model's `forward`."""
     cast = torch.is_autocast_enabled(model.device.type) or hasattr(model, "_original_forward")
-    return 2e-3 if model.dtype in (torch.float32, torch.float64) and not cast else 0.1
+    if cast or model.dtype not in (torch.float32, torch.float64):
+        return 0.1
+    return 2e-3 if model.device.type == "cpu" else 2e-2  # a GPU may multiply in TF32
 
 
 def _is_close(model: Any, found: Tensor, expected: Tensor) -> bool:

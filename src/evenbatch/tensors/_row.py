@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from evenbatch._support.types import Ints
+from evenbatch.tensors._transfers import fetched, sent
 
 
 class Row:
@@ -27,9 +28,9 @@ class Row:
     def __init__(
         self, bounds: Tensor, keys: Tensor | None = None, key_bounds: Tensor | None = None, used: Tensor | None = None
     ) -> None:
-        self.bounds, self.keys = bounds.to("cpu", torch.int64), keys  # once, as on a GPU this waits
+        here = fetched({"bounds": bounds, "used": bounds[-1].clone() if used is None else used})
+        self.bounds, self.used, self.keys = here["bounds"], here["used"], keys
         self.key_bounds = self.bounds if key_bounds is None else key_bounds
-        self.used = self.bounds[-1].clone() if used is None else used.cpu()
 
     @classmethod
     def of(cls, lengths: Sequence[int]) -> "Row":
@@ -53,6 +54,7 @@ class _Call(threading.local):
     def __init__(self) -> None:
         self.row: Row | None = None
         self.stays_padded = False
+        self.on_host: list[tuple[Tensor, Tensor]] = []  # a padded call's tensors, each with its copy
 
 
 call = _Call()
@@ -81,7 +83,7 @@ def lay_out(samples: Sequence[Ints], share: bool, device: torch.device) -> tuple
             keys.append(places[number])
             sources.append(starts[number] + common + own)
     key_bounds = [0, *accumulate(map(len, keys))]
-    gathered = torch.from_numpy(np.concatenate(keys)).to(device) if key_bounds != bounds else None
+    gathered = sent(np.concatenate(keys), device) if key_bounds != bounds else None
     return Row(torch.tensor(bounds), gathered, torch.tensor(key_bounds)), places, np.concatenate(sources)
 
 

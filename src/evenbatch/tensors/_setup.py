@@ -15,6 +15,7 @@ class Setup:
     causal: bool = False
     can_share: bool = False
     plain_length: float = math.inf
+    needs_ones: bool = False  # given no mask, transformers waits for the device to look for packed samples
     unpads: bool = False
     wants_to_share: bool = False
     counts_padding: bool = False  # in the positions of a padded call

@@ -36,7 +36,7 @@ def attend_span(
         query = functional.pad(query, (0, 0, prefix, 0))
     grouped = query.shape[1] != key.shape[1]
     if grouped and query.device.type != "cpu" and (mask is not None or key.shape[-1] != value.shape[-1]):
-        key, value, grouped = *_repeated(query, key, value), False  # or it would fall back to the slowest kernel
+        key, value, grouped = *repeated(query, key, value), False  # or it would fall back to the slowest kernel
     mixed = functional.scaled_dot_product_attention(
         query, key, value, mask, rule.dropout, is_causal=causal, scale=rule.scale, enable_gqa=grouped
     )
@@ -47,7 +47,7 @@ def attend_by_hand(
     query: Tensor, key: Tensor, value: Tensor, rule: Rule, sinks: Tensor | None, mask: Tensor | None
 ) -> tuple[Tensor, Tensor]:
     """The output and the weights, with what SDPA lacks: a soft cap on the scores, and a sink for each head."""
-    key, value = _repeated(query, key, value)
+    key, value = repeated(query, key, value)
     scores = query @ key.mT * rule.scale
     if rule.softcap:
         scores = (scores / rule.softcap).tanh() * rule.softcap
@@ -65,7 +65,7 @@ def _mask_pays(queries: int, keys: int, device: torch.device) -> bool:
     return keys - queries > (queries / 8 if device.type == "cpu" and keys <= 1024 else queries)
 
 
-def _repeated(query: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
+def repeated(query: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
     groups = query.shape[1] // key.shape[1]
     return (key, value) if groups == 1 else (key.repeat_interleave(groups, 1), value.repeat_interleave(groups, 1))
 

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from accelerate.utils import send_to_device
 
-from evenbatch._support.modes import evaluating
+from evenbatch._support.modes import evaluating, without_cudnn_attention
 from evenbatch._support.types import Budget
 from evenbatch.distributed._internal import gathered, together
 from evenbatch.sampler import BatchSampler
@@ -52,7 +52,7 @@ def predictions(task: Task, budget: Budget, max_samples: int | None, device: str
                 advance("")
         return found
 
-    with evaluating(task.model if sharded else task.model.to(place)):
+    with evaluating(task.model if sharded else task.model.to(place)), without_cudnn_attention():
         shares = gathered(own_share() if sharded else together(own_share))
     reshard(task.model)
     found = {index: result for share in shares for index, result in share.items()}

@@ -16,6 +16,7 @@ from torch.distributed.fsdp import FSDPModule
 from torch.optim import AdamW, Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
+from evenbatch._support.modes import without_cudnn_attention
 from evenbatch._support.random import key_of
 from evenbatch.distributed._internal import rank_and_ranks, summed, together
 from evenbatch.training._checkpoint import Checkpoint, Place
@@ -48,6 +49,7 @@ class Learner(ExitStack):
         self._own, self._schedule = optimizer is None, schedule
         self._optimizer = optimizer or AdamW(groups, fused=True)
         task.model.train().zero_grad()
+        self.enter_context(without_cudnn_attention())
 
         self._task_loss = task.loss
         if settings.compile:
