@@ -27,3 +27,11 @@ def data():
 def _no_launcher(monkeypatch):
     monkeypatch.delenv("RANK", raising=False)
     monkeypatch.delenv("WORLD_SIZE", raising=False)
+
+
+@pytest.fixture(scope="session")
+def device():
+    """The GPU, where there is one. It is also what `device="auto"` picks, in the tests that train or run a task."""
+    from evenbatch.training._internal import device_named
+
+    return device_named("auto")

@@ -13,7 +13,7 @@ from typer.core import TyperGroup
 
 import evenbatch
 from evenbatch._support.errors import OversizeError
-from evenbatch.cli import _demo, _lidar, _lm, _plan, _qa, _speech
+from evenbatch.cli import _check, _demo, _lidar, _lm, _plan, _qa, _speech
 from evenbatch.cli._common import OVERSIZE, is_first_rank
 
 __all__ = ["main"]
@@ -52,6 +52,7 @@ _app = typer.Typer(
 )
 _app.command()(_plan.plan)
 _app.command()(_demo.demo)
+_app.command()(_check.check)
 _app.add_typer(_lm.app, name="lm")
 _app.add_typer(_qa.app, name="qa")
 _app.add_typer(_speech.app, name="speech")

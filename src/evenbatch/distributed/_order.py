@@ -20,6 +20,6 @@ def first_to_be_reduced() -> list[Tensor]:
     if ddp is None or not (ddp.require_backward_grad_sync and torch.is_grad_enabled()):
         return []
     if ddp not in _known or _known[ddp][0] != ddp._has_rebuilt_buckets:  # it sorts its buckets again, once
-        bucket = ddp.reducer._get_zeros_like_grad_buckets()[0]  # type: ignore[attr-defined]
+        bucket = ddp.reducer._get_zeros_like_grad_buckets()[0]
         _known[ddp] = ddp._has_rebuilt_buckets, min(bucket.parameters(), key=Tensor.numel)
     return [_known[ddp][1]]

@@ -3,6 +3,7 @@
 import os
 import re
 from contextlib import AbstractContextManager, nullcontext
+from datetime import timedelta
 
 import torch
 import torch.distributed as dist
@@ -33,14 +34,14 @@ def device_named(name: str) -> torch.device:
     return torch.device("cuda", int(os.environ.get("LOCAL_RANK", torch.cuda.current_device())) % count)
 
 
-def joined_on(name: str) -> torch.device:
+def joined_on(name: str, timeout: timedelta | None = None) -> torch.device:
     """The device, after joining the other processes, if there are any: by Gloo on CPUs, and by NCCL on CUDA."""
     _adopt_mpi()
     device = device_named(name)
     if device.type == "cuda":
         torch.cuda.set_device(device)
     if _is_launched() and not dist.is_initialized():
-        dist.init_process_group("nccl" if device.type == "cuda" else "gloo")
+        dist.init_process_group("nccl" if device.type == "cuda" else "gloo", timeout=timeout)
     return device
 
 
