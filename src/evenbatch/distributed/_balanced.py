@@ -45,6 +45,8 @@ class Balanced(nn.Module):
         self._has_rows = self._had_rows = _rows
 
     def forward(self, items: Any, *arguments: Any, **keywords: Any) -> Any:
+        """Return the encoder's output for this rank's `items`. The other arguments go to the encoder as they are."""
+
         def encode(batch: Any) -> Any:
             return self._encoder(batch, *arguments, **keywords)
 
@@ -169,10 +171,12 @@ class Balanced(nn.Module):
         return getattr(self._encoder, name)
 
     def train(self, mode: bool = True) -> Self:
+        """Set the encoder's mode, and return the wrapper."""
         self.training = self._encoder.train(mode).training
         return self
 
     def state_dict(self, *arguments: Any, **keywords: Any) -> Any:
+        """The encoder's state, under the keys that it has without the wrapper."""
         return self._encoder.state_dict(*arguments, **keywords)
 
     def _load_from_state_dict(self, *arguments: Any, **keywords: Any) -> None:
