@@ -81,7 +81,9 @@ class LanguageTask(Task):
         if recompute:
             if not network.supports_gradient_checkpointing:
                 raise ValueError(f"{type(network).__name__} cannot recompute its activations. Leave --recompute out.")
-            network.activation_checkpointing_enable(activation_checkpointing_kwargs={"use_reentrant": False})
+            # transformers 5.20 has only the second name, which later releases deprecate.
+            enable = getattr(network, "activation_checkpointing_enable", None) or network.gradient_checkpointing_enable
+            enable({"use_reentrant": False})
 
     def batch(self, indices: list[int], rng: np.random.Generator | None) -> dict[str, Any]:
         samples, sizes = [], self.sizes[indices].tolist()
