@@ -1,9 +1,10 @@
 # Each target makes the virtual environment, and installs what it needs, on first use.
 PYTHON ?= python3
+CONDA ?= micromamba
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test test-long bench
+.PHONY: demo test test-long test-oldest test-newest bench
 
 demo: $(VENV)/.with-lm
 	$(BIN)/evenbatch demo --html demo.html
@@ -18,9 +19,26 @@ test: $(VENV)/.with-dev
 test-long: $(VENV)/.with-dev
 	$(BIN)/pytest -n 2 -m long
 
+# The two ends of the versions that we support. PyTorch comes from conda-forge, which has CPU builds of both.
+test-oldest: .venv-oldest/.with-dev
+	.venv-oldest/bin/python -m pytest -n 2 $(ARGS)
+
+test-newest: .venv-newest/.with-dev
+	.venv-newest/bin/python -m pytest -n 2 $(ARGS)
+
 bench: $(VENV)/.with-bench
 	$(BIN)/pip install --quiet --disable-pip-version-check --no-deps verl==0.9.1
 	$(BIN)/python benchmarks/run.py $(ARGS)
+
+.venv-oldest/.with-dev: pyproject.toml constraints-oldest.txt
+	test -x $(@D)/bin/pip || $(CONDA) create --yes --quiet --prefix ./$(@D) -c conda-forge python=3.11 pip pytorch-cpu=2.8
+	$(@D)/bin/pip install --quiet --disable-pip-version-check -c constraints-oldest.txt -e '.[dev]'
+	touch $@
+
+.venv-newest/.with-dev: pyproject.toml
+	test -x $(@D)/bin/pip || $(CONDA) create --yes --quiet --prefix ./$(@D) -c conda-forge python=3.13 pip pytorch-cpu
+	$(@D)/bin/pip install --quiet --disable-pip-version-check -e '.[dev]'
+	touch $@
 
 $(VENV)/.core: pyproject.toml constraints.txt
 	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("evenbatch needs Python 3.11 or later. Name one, as in: make PYTHON=python3.12 demo")'

@@ -67,7 +67,7 @@ def test_padding_that_is_seen(monkeypatch):
 def test_a_resume_that_loses_the_optimisers_state(monkeypatch, tmp_path):
     restore = Learner.restore
     monkeypatch.setattr(Learner, "restore", lambda self, saved: (restore(self, saved), self._optimizer.state.clear()))
-    assert "a resumed run's weights" in fault_of(_training.resuming, "auto", tmp_path, False)
+    assert "an unbroken run's" in fault_of(_training.resuming, "auto", tmp_path, False)
     assert list(tmp_path.iterdir()) == []
 
 

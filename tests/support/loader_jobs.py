@@ -49,6 +49,7 @@ def accelerated(folder):
 
 def sharded_twice():
     accelerator = Accelerator(cpu=True)
+    accelerator.even_batches = False  # an older Accelerate raises first, and asks for this
     with pytest.raises(RuntimeError, match=r"integrations\.accelerate\.prepare"):
         list(accelerator.prepare(DataLoader(range(COUNT), batch_sampler=eb.BatchSampler(SIZES, 60))))
     loader = for_accelerate.prepare(accelerator, plain(1), [5], 60, empty="filler")

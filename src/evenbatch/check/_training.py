@@ -1,5 +1,6 @@
 """Check the training loop: that a run resumes to the same weights, and what a plan gains on this device."""
 
+import json
 import os
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
@@ -19,6 +20,7 @@ from evenbatch.check._planner import uneven_sizes
 from evenbatch.distributed._internal import gathered, rank_and_ranks, together
 from evenbatch.tensors import concat, pad, padding_free
 from evenbatch.training import Settings, Task, fit
+from evenbatch.training._internal import METRICS
 
 _VOCABULARY, _BATCH_SIZE, _STEPS = 256, 8, 50
 
@@ -54,15 +56,17 @@ class _Counting(Task):
 
 
 def resuming(device: str, folder: Path | None, shard: bool) -> str:
+    """The unbroken run is never sharded. AdamW hides a gradient's scale, so the norms are compared too."""
     lengths = uneven_sizes(60 * rank_and_ranks()[1], 64)
     settings = Settings(budget=128, steps=4, save_every=2, lr=1e-3, device=device, precision="fp32", shard=shard)
     start = torch.cat([held.flatten() for _, held in sorted(_Counting(lengths, 64, 2).model.state_dict().items())])
     with _shared_folder(folder) as runs:
-        fit(_Counting(lengths, 64, 2), replace(settings, out=runs / "whole"))
+        fit(_Counting(lengths, 64, 2), replace(settings, out=runs / "whole", shard=False))
         with suppress(_InterruptedError):
             fit(_Counting(lengths, 64, 2, stop_after=3), replace(settings, out=runs / "resumed"))
         fit(task := _Counting(lengths, 64, 2), replace(settings, out=runs / "resumed"))
-        whole, resumed = together(lambda: [_weights_in(runs / name) for name in ("whole", "resumed")])
+        (whole, norms), (resumed, found) = together(lambda: [_stored(runs / name) for name in ("whole", "resumed")])
+    expect(np.allclose(found, norms, rtol=0.01), f"the gradients' norms are {found}, and an unbroken run's are {norms}")
     expect(task.batches_run == 2, f"a run that was saved after 2 of 4 steps took {task.batches_run} more")
     error = float((resumed - whole).norm() / (whole - start).norm())
     expect(error < 0.01, f"a resumed run's weights are {error:.1%} of their whole change from an unbroken run's")
@@ -100,5 +104,7 @@ def _shared_folder(parent: Path | None) -> Iterator[Path]:
         yield folder
 
 
-def _weights_in(run: Path) -> Tensor:
-    return torch.cat([held.flatten() for _, held in sorted(load_file(next(run.rglob("model.safetensors"))).items())])
+def _stored(run: Path) -> tuple[Tensor, list[float]]:
+    """Its weights, and each step's gradient norm."""
+    norms = [json.loads(line)["gradient_norm"] for line in (run / METRICS).read_bytes().splitlines()]
+    return torch.cat([held.flatten() for _, held in sorted(load_file(run / "model.safetensors").items())]), norms

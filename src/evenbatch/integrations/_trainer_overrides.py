@@ -17,6 +17,8 @@ from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
+import transformers.trainer
+from accelerate import skip_first_batches
 from torch import Tensor
 from transformers.trainer import TRAINER_STATE_NAME
 from transformers.trainer_callback import ExportableState, TrainerCallback, TrainerState
@@ -97,7 +99,7 @@ class Overrides:
     def __init__(self, trainer: Any, planned: Callable[[Callable[[], Any]], Loader]) -> None:
         earlier = getattr(trainer.training_step, "__self__", None)
         source = earlier.plain if isinstance(earlier, Overrides) else trainer
-        self.plain: Any = SimpleNamespace(**{name: getattr(source, name) for name in _METHODS})
+        self.plain: Any = SimpleNamespace(**{name: getattr(source, name, None) for name in _METHODS})
         self._trainer, self._planned = trainer, planned
         self._resumed: Any = None  # the TrainerState of the checkpoint
         self._shares: list[tuple[int, float]] = []  # of the step's batches still to run: targets, and the weight
@@ -111,8 +113,10 @@ class Overrides:
         self._resumed = None if folder is None else TrainerState.load_from_json(Path(folder, TRAINER_STATE_NAME))
         self._trainer.remove_callback(_Position)
         self._trainer.add_callback(_Position.saving(lambda: self._loader.position()))
+        skip = transformers.trainer.skip_first_batches if self.plain.get_resumed_dataloader else self._skip
         try:
-            return self.plain._inner_training_loop(**options)
+            with _setting(transformers.trainer, "skip_first_batches", skip):
+                return self.plain._inner_training_loop(**options)
         finally:
             self._resumed = None
 
@@ -145,6 +149,11 @@ class Overrides:
 
     def get_resumed_dataloader(self, dataloader: Loader, num_batches: int) -> Loader:
         return dataloader  # it is at its place already
+
+    @staticmethod
+    def _skip(dataloader: Any, num_batches: int) -> Any:
+        """An older trainer has no `get_resumed_dataloader`, and calls Accelerate's function itself."""
+        return dataloader if isinstance(dataloader, Loader) else skip_first_batches(dataloader, num_batches)
 
     def get_batch_samples(self, epoch_iterator: Iterator[Any], num_batches: int, device: Any) -> tuple[list[Any], Any]:
         counts, model = [], unwrapped(self._trainer.model)

@@ -30,6 +30,7 @@ from evenbatch.distributed._internal import gathered, rank_and_ranks, together
 FORMAT = 2
 _STATE, _CHECKSUMS = "state.pt", "checksums.json"
 _FILE = 1 << 25  # bytes of tensors. The writer copies a file's in memory.
+_EACH_RANK_ITS_OWN: dict[str, Any] = {"save_sharded" if torch.__version__ < "2.9" else "save_distributed": True}
 _DAMAGE = (RuntimeError, pickle.UnpicklingError, EOFError, LookupError, TypeError, AttributeError, OSError, ValueError)
 
 Place = tuple[Any, ...]  # the keys that lead to a tensor
@@ -75,7 +76,7 @@ def write_checkpoint(folder: Path, state: Mapping[str, Any]) -> None:
 
     rest, rank = {"format": FORMAT, **_with_tensors(state, set_aside)}, rank_and_ranks()[0]
     together(lambda: _write_state(folder / _STATE, rest) if rank == 0 else None)
-    writer = HuggingFaceStorageWriter(str(folder), files, save_distributed=True)
+    writer = HuggingFaceStorageWriter(str(folder), files, **_EACH_RANK_ITS_OWN)
     with _plainly(lambda error: unwritable(folder, error)):
         save(tensors, storage_writer=writer, planner=DefaultSavePlanner(dedup_save_to_lowest_rank=True))
     # The writer names each file after its rank, which has just written it and so has it in its cache.

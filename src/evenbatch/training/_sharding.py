@@ -7,6 +7,7 @@ import tempfile
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -70,6 +71,25 @@ def is_sharded(model: nn.Module) -> bool:
         ):
             raise ValueError("The model has tensor or pipeline parallelism. Use fully_shard alone, over all the ranks.")
     return True
+
+
+def average_every_gradient(model: nn.Module, device: torch.device) -> None:
+    """FSDP sends only the gradients that a rank has, so ranks that used different weights would add up unlike ones."""
+    for module in (part for part in model.modules() if isinstance(part, FSDPModule)):
+        if device.type == "cpu":  # asked for a mean, PyTorch 2.8's Gloo gives the sum
+            module.set_force_sum_reduction_for_comms(True)
+        if hasattr(module, "set_reduce_scatter_unused_params"):
+            module.set_reduce_scatter_unused_params(True, recurse=False)
+        elif group := module._get_fsdp_state()._fsdp_param_group:  # an older PyTorch
+            vars(group)["post_backward"] = partial(_post_backward_with_zeros, group)
+
+
+def _post_backward_with_zeros(group: Any, *arguments: Any) -> None:
+    for held in group.fsdp_params:
+        weight = getattr(held, "_unsharded_param", None)
+        if weight is not None and weight.requires_grad and weight.grad is None:
+            weight.grad = torch.zeros_like(weight)
+    type(group).post_backward(group, *arguments)
 
 
 def reshard(model: nn.Module) -> None:

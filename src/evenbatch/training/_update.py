@@ -12,7 +12,6 @@ import numpy as np
 import torch
 from accelerate.utils import send_to_device
 from torch import Tensor, nn
-from torch.distributed.fsdp import FSDPModule
 from torch.optim import AdamW, Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
@@ -24,7 +23,14 @@ from evenbatch.training._compile import compiled
 from evenbatch.training._devices import autocast, is_bf16
 from evenbatch.training._replicas import Replica
 from evenbatch.training._settings import Settings
-from evenbatch.training._sharding import call_sharded, copies_of, is_sharded, local, shard, whole_on_first_rank
+from evenbatch.training._sharding import (
+    call_sharded,
+    copies_of,
+    is_sharded,
+    local,
+    shard,
+    whole_on_first_rank,
+)
 from evenbatch.training._task import Task
 
 _FLOOR = 0.1  # of the peak learning rate
@@ -197,9 +203,7 @@ def _place(task: Task, settings: Settings, device: torch.device, optimizer: Opti
         raise ValueError("The optimizer has other parameters than the sharded model. Build it after fully_shard.")
     if (placed := next(model.parameters()).device).type != device.type:
         raise ValueError(f"The model is sharded on {placed}, and device is {device}. Pass device={placed.type!r}.")
-    for module in model.modules():
-        if isinstance(module, FSDPModule):
-            module.set_reduce_scatter_unused_params(True, recurse=False)  # so that all ranks send the same weights
+    average_every_gradient(model, device)
     return True
 
 
