@@ -1,4 +1,4 @@
-"""`FARMReader` beside Haystack's own. The function yields a table's heading, then its rows.
+"""`FARMReader` beside Haystack's own, each in a process of its own. `haystack` yields a table's heading, then its rows.
 
 Haystack needs an environment of its own. `EVENBATCH_HAYSTACK` names that environment's Python.
 """
@@ -7,65 +7,75 @@ import gzip
 import json
 import os
 import subprocess
+import sys
 import tempfile
-from functools import partial
+from contextlib import contextmanager
 from pathlib import Path
 
 import numpy as np
-import torch
 from answering import READER, path_of
 from asking import fifty_documents
-from haystack_peer import Jobs
-from turns import spread, timed
+from turns import spread
 
-from evenbatch.compat import haystack as ours
-
-QUESTIONS = 18  # to train on, which make two batches of up to 10 windows
+QUESTIONS = (18, 60)  # to train on. The first makes two steps, so that the fixed costs show
+ROUNDS = 3
 
 
 def haystack():
-    yield (
-        "job",
-        "max_seq_len",
-        "evenbatch, s",
-        "Haystack, s",
-        "Haystack ÷ evenbatch",
-        "same answers",
-        "scores within",
-    )
+    yield "job", "max_seq_len", "evenbatch, s", "Haystack, s", "Haystack ÷ evenbatch", "same answers", "scores within"
     if not (python := os.environ.get("EVENBATCH_HAYSTACK")):
         yield "not run: set EVENBATCH_HAYSTACK", *[""] * 6
         return
-    (question, texts), own = fifty_documents(), Jobs(ours)
-    command = [python, "-W", "ignore", Path(__file__).with_name("haystack_peer.py"), str(torch.get_num_threads())]
-    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
-    with tempfile.TemporaryDirectory() as folder, subprocess.Popen(command, **pipes) as peer:
-
-        def theirs(*job):
-            print(json.dumps(job), file=peer.stdin, flush=True)
-            return json.loads(peer.stdout.readline())
-
-        def compared(*job):
-            (mine, other), results = timed(partial(own, *job), partial(theirs, *job))
-            return (spread(mine), spread(other), spread(other / mine)), results
-
-        _write_sample(file := Path(folder, "train.json"))
+    question, texts = fifty_documents()
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        _reader(sys.executable, "evenbatch.compat.haystack") as ours,
+        _reader(python, "haystack.nodes") as theirs,
+    ):
         theirs("load", READER, 256)
         theirs("save", saved := f"{folder}/saved")  # so both read a folder in Haystack's format
         for length in (256, 384):
-            for side in (own, theirs):
-                side("load", saved, length)
-                side("predict", question, texts[:1])
-            times, (found, wanted) = compared("predict", question, texts)
+            load = "load", saved, length
+            times, (found, wanted) = _turns((ours, theirs), load, ("predict", question, texts))
             scores = [{tuple(place): score for *place, score in answers} for answers in (found, wanted)]
             shared = scores[0].keys() & scores[1].keys()
             furthest = max(abs(scores[0][place] - scores[1][place]) for place in shared)
-            yield "predict", length, *times, f"{len(shared)} of {len(wanted)}", f"{furthest:.3f}"
-            yield "train", length, *compared("train", str(file), f"{folder}/trained")[0], "", ""
+            yield "predict", length, *_compared(*times), f"{len(shared)} of {len(wanted)}", f"{furthest:.3f}"
+            for count in QUESTIONS:
+                _write_sample(file := Path(folder, "train.json"), count)
+                times, _ = _turns((ours, theirs), load, ("train", str(file), f"{folder}/trained"))
+                yield f"train, {count} questions", length, *_compared(*times), "", ""
 
 
-def _write_sample(file):
+@contextmanager
+def _reader(python, module):
+    """A function that runs a job of haystack_peer.py, and returns its seconds and its result."""
+    command = [python, "-W", "ignore", Path(__file__).with_name("haystack_peer.py"), module]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as process:
+
+        def run(*job):
+            print(json.dumps(job), file=process.stdin, flush=True)
+            return json.loads(process.stdout.readline())
+
+        yield run
+
+
+def _turns(sides, load, job):
+    """Each side's times, and its last result. A turn has a new reader, so it pays for what is done only once."""
+    times, results = np.zeros((len(sides), ROUNDS)), [None] * len(sides)
+    for turn in range(ROUNDS):
+        for at, side in enumerate(sides):
+            side(*load)
+            times[at, turn], results[at] = side(*job)
+    return times, results
+
+
+def _compared(ours, theirs):
+    return spread(ours), spread(theirs), spread(theirs / ours)
+
+
+def _write_sample(file, count):
     articles = json.loads(gzip.decompress(path_of("squad1-train").read_bytes()))["data"]
     asked = [one | {"qas": [qa]} for article in articles for one in article["paragraphs"] for qa in one["qas"]]
-    chosen = [asked[at] for at in np.random.default_rng(0).permutation(len(asked))[:QUESTIONS]]
+    chosen = [asked[at] for at in np.random.default_rng(0).permutation(len(asked))[:count]]
     file.write_text(json.dumps({"data": [{"title": "sample", "paragraphs": chosen}]}))

@@ -1,11 +1,13 @@
-"""Run the real FARMReader: `haystack_peer.py THREADS`, with Haystack's own Python.
+"""Run a FARMReader on one thread: `haystack_peer.py MODULE`, with a Python that has that module.
 
-For each job on standard input, it prints one line of JSON. evenbatch's reader runs the same `Jobs`.
+For each job on standard input, it prints one line of JSON: the CPU seconds that it took, and its result.
 """
 
+import importlib
 import json
 import os
 import sys
+import time
 from contextlib import redirect_stdout
 from pathlib import Path
 
@@ -13,9 +15,6 @@ from pathlib import Path
 class Jobs:
     def __init__(self, nodes):
         self.nodes = nodes
-
-    def __call__(self, job, *arguments):
-        return getattr(self, job)(*arguments)
 
     def load(self, model, length):
         self.reader = self.nodes.FARMReader(model, use_gpu=False, max_seq_len=length, progress_bar=False)
@@ -33,13 +32,10 @@ class Jobs:
 
 
 if __name__ == "__main__":
-    os.environ["HAYSTACK_TELEMETRY_ENABLED"] = "False"
-    import haystack.nodes
-    import torch
-
-    torch.set_num_threads(int(sys.argv[1]))
-    jobs = Jobs(haystack.nodes)
+    os.environ |= {"HAYSTACK_TELEMETRY_ENABLED": "False", "OMP_NUM_THREADS": "1", "MKL_NUM_THREADS": "1"}
+    jobs = Jobs(importlib.import_module(sys.argv[1]))
     for line in sys.stdin:
+        (job, *arguments), start = json.loads(line), time.process_time()
         with redirect_stdout(sys.stderr):
-            result = jobs(*json.loads(line))
-        print(json.dumps(result), flush=True)
+            result = getattr(jobs, job)(*arguments)
+        print(json.dumps([time.process_time() - start, result]), flush=True)
