@@ -17,7 +17,7 @@ from answering import READER, path_of
 from asking import fifty_documents
 from turns import spread
 
-QUESTIONS = (18, 60)  # to train on. The first makes two steps, so that the fixed costs show
+QUESTIONS = {256: (18, 60), 384: (18,)}  # to train on, by max_seq_len. 18 make two steps, so the fixed costs show
 ROUNDS = 3
 
 
@@ -34,14 +34,14 @@ def haystack():
     ):
         theirs("load", READER, 256)
         theirs("save", saved := f"{folder}/saved")  # so both read a folder in Haystack's format
-        for length in (256, 384):
+        for length, counts in QUESTIONS.items():
             load = "load", saved, length
             times, (found, wanted) = _turns((ours, theirs), load, ("predict", question, texts))
             scores = [{tuple(place): score for *place, score in answers} for answers in (found, wanted)]
             shared = scores[0].keys() & scores[1].keys()
             furthest = max(abs(scores[0][place] - scores[1][place]) for place in shared)
             yield "predict", length, *_compared(*times), f"{len(shared)} of {len(wanted)}", f"{furthest:.3f}"
-            for count in QUESTIONS:
+            for count in counts:
                 _write_sample(file := Path(folder, "train.json"), count)
                 times, _ = _turns((ours, theirs), load, ("train", str(file), f"{folder}/trained"))
                 yield f"train, {count} questions", length, *_compared(*times), "", ""
