@@ -45,7 +45,13 @@ def test_every_file_and_folder_is_asked(cli, paths):
     }
     first = cli("qa", "ask", "what?", "--context", *paths, *FLAGS).out.splitlines()[0].split("\t")
     assert first[2:] == [found[0]["answer"], f"{found[0]['confidence']:.3f}", found[0]["document"]]
-    assert "Put the question before" in cli("qa", "ask", "--context", "notes", "a.txt", *FLAGS).status
+
+
+def test_a_question_that_is_also_a_path_is_answered_with_a_warning(cli):
+    Path("what").mkdir()
+    Path("a.txt").write_text("one red two")
+    done = cli("qa", "ask", "what", "--context", "a.txt", *FLAGS, "--json")
+    assert done.result["answer"] == "red" and "put a question before --context" in done.err
 
 
 def test_predictions_are_written_with_or_without_gold_answers(cli):

@@ -1,6 +1,7 @@
 """`evenbatch qa`. Each command imports the task itself, as that takes seconds and may not be installed."""
 
 import json
+import logging
 import os
 from collections import Counter
 from contextlib import nullcontext
@@ -153,7 +154,10 @@ def ask(
 
     quieten()
     if os.path.exists(question):  # noqa: PTH110 - pathlib fails on a question that is too long for a name
-        raise ValueError(f"The question is {question!r}, which is a path. Put the question before --context.")
+        logging.getLogger("evenbatch").warning(
+            "The question is %r, which is also a path. If you meant a document, put a question before --context.",
+            question,
+        )
     answers = qa.ask(
         question,
         qa.read_documents([*context, *command.args]),
