@@ -5,6 +5,7 @@ from pathlib import Path
 import pytest
 
 from evenbatch.compat import haystack as hs
+from evenbatch.tasks import qa
 
 from support.haystack_fixture import WINDOWS, results
 from support.synthetic_qa import READER, encoder, squad
@@ -72,3 +73,36 @@ def test_the_manuals_examples_run_with_a_real_model(data, tmp_path, monkeypatch)
     first, second = re.findall(r"```py\n(.*?)```", page, re.DOTALL)
     exec(first + second, {})
     assert Path("my_model/config.json").exists()
+
+
+def test_settings_that_a_script_puts_on_the_head_act_as_the_arguments_do():
+    arguments = {"no_ans_boost": 3.0, "context_window_size": 6, "top_k_per_sample": 3, "use_confidence_scores": False}
+    built, changed = hs.FARMReader(READER, **arguments, **WINDOWS), hs.FARMReader(READER, **WINDOWS)
+    asked = "what?", ["one two red six up", "blue ten"]
+    assert changed.predict_on_texts(*asked) != built.predict_on_texts(*asked)
+    head = changed.inferencer.model.prediction_heads[0]
+    head.no_ans_boost, head.context_window_size, head.n_best_per_sample = 3.0, 6, 3
+    head.use_confidence_scores_for_ranking = False
+    assert changed.predict_on_texts(*asked) == built.predict_on_texts(*asked)
+    head.duplicate_filtering = 5
+    with pytest.raises(ValueError, match="duplicate_filtering=5"):
+        changed.predict_on_texts(*asked)
+    with pytest.raises(AttributeError, match="Call the reader's predict"):
+        changed.inferencer.inference_from_dicts([])
+
+
+def test_early_stopping_scores_the_dev_file_as_the_reader_does(tmp_path):
+    file, reader = squad(tmp_path / "file", 8), hs.FARMReader(READER, no_ans_boost=1000, **WINDOWS)
+    stopping = hs.EarlyStopping(metric="f1", mode="max")
+    reader.train(tmp_path, file, file, n_epochs=1, learning_rate=0, save_dir=tmp_path / "out", early_stopping=stopping)
+    assert stopping.eval_values == [reader.eval_on_file(tmp_path, file)["f1"] / 100] == [0.25]
+
+
+@pytest.mark.parametrize("kept", [[], ["tokenizer_config.json"]])
+@pytest.mark.parametrize("load", [hs.FARMReader, qa.load])
+def test_a_folder_with_no_vocabulary_is_refused(tmp_path, load, kept):
+    for path in encoder(tmp_path).iterdir():
+        if path.name not in ("config.json", "model.safetensors", *kept):
+            path.unlink()
+    with pytest.raises(ValueError, match="has no tokenizer"):
+        load(tmp_path)

@@ -97,3 +97,16 @@ def test_a_folder_gives_its_text_once_and_names_what_is_not_text(tmp_path, monke
     for name, message in (("d.pdf", "not a text file"), ("latin", "line 1: .* UTF-8"), ("empty", "no text in")):
         with pytest.raises(ValueError, match=message):
             qa.read_documents(f"in/{name}")
+
+
+def test_texts_that_share_a_name_are_refused(untrained):
+    series = pytest.importorskip("pandas").Series(["one red", "two", "six"], index=[0, 1, 0])
+    with pytest.raises(ValueError, match="2 texts under the name 0"):
+        qa.ask("what?", series, *untrained, SHORT)
+
+
+def test_a_question_that_is_cut_short_is_reported_once(untrained, caplog):
+    qa.ask("one two what?", ["red", "blue"], *untrained, SHORT)
+    assert "not read" not in caplog.text
+    qa.ask("one two six what?", ["red", "blue"], *untrained, SHORT)
+    assert "over 4 tokens, whose ends are not read: 1 (id 'one two six what?')" in caplog.text

@@ -80,3 +80,10 @@ def test_real_chinese_answers_with_other_edges_are_scored_by_their_characters(da
     assert "--language" not in caplog.text
     assert qa.scores(questions, [one.answers[0] + "。" for one in questions])["f1"] < 30
     assert "--language zh" in caplog.text
+
+
+def test_answers_of_the_wrong_type_are_refused():
+    with pytest.raises(TypeError, match="tuple of strings"):
+        qa.Question("1", "Where?", "In Paris.", "Paris")
+    with pytest.raises(TypeError, match="Pass texts"):
+        qa.scores([qa.Question("1", "Where?", "In Paris.", ("Paris",))], [qa.Answer("Paris", 3, 8, 1.0)])

@@ -168,3 +168,9 @@ def test_a_question_whose_answers_are_not_given_is_not_taken_for_unanswerable(tm
 def test_the_empty_cells_that_merging_leaves_are_reported(read, caplog):
     assert len(read("question,context,answer\na,b,b\nc,,")) == 2
     assert "empty question or context: 1 (id 'line 3')" in caplog.text
+
+
+@pytest.mark.parametrize(("impossible", "warned"), [("", True), ("true", False)])
+def test_a_file_with_no_answer_at_all_is_reported_unless_it_says_so(read, caplog, impossible, warned):
+    (question,) = read(f"question,context,answer,is_impossible\nWho?,Nobody.,,{impossible}")
+    assert question.labelled and ("all count as unanswerable" in caplog.text) == warned

@@ -13,7 +13,16 @@ from evenbatch._support.types import Source
 from evenbatch.compat._lacking import Partial
 from evenbatch.compat._refuse import refuse
 from evenbatch.tasks.qa import Question, Windowing, read_questions
-from evenbatch.tasks.qa._internal import Encoded, Window, farm_folder, farm_tokenizer, held_out, labelled, load
+from evenbatch.tasks.qa._internal import (
+    Encoded,
+    Window,
+    farm_folder,
+    farm_tokenizer,
+    held_out,
+    labelled,
+    load,
+    with_vocabulary,
+)
 from evenbatch.tensors import pad
 
 _log = logging.getLogger("evenbatch")
@@ -28,6 +37,8 @@ def hub_options(owner: str, others: dict[str, object]) -> dict[str, object]:
 
 
 class Tokenizer(Partial):
+    """Holds only `load`, which gives a transformers tokenizer."""
+
     @staticmethod
     def load(
         pretrained_model_name_or_path: Source,
@@ -37,17 +48,22 @@ class Tokenizer(Partial):
         do_lower_case: bool | None = None,
         **others: object,
     ) -> Any:
+        """Load the tokenizer of a hub name, a model's folder, or a folder that Haystack saved."""
         hub = hub_options("Tokenizer.load", others)
         if not use_fast:
             raise ValueError("Tokenizer.load does not support use_fast=False, which gives no offsets. Leave it out.")
         case = {} if do_lower_case is None else {"do_lower_case": do_lower_case}
         if folder := farm_folder(pretrained_model_name_or_path):
             return farm_tokenizer(folder, **case)
-        return load(transformers.AutoTokenizer, pretrained_model_name_or_path, revision=revision, **case, **hub)
+        tokenizer = load(transformers.AutoTokenizer, pretrained_model_name_or_path, revision=revision, **case, **hub)
+        return with_vocabulary(tokenizer, pretrained_model_name_or_path)
 
 
 class SquadProcessor(Partial):
-    """`doc_stride` is the step from one window to the next, as in Haystack, and not their overlap."""
+    """Names the files of questions under `data_dir`, and says how their contexts are cut into windows.
+
+    `max_seq_len` is the tokens in a window. `doc_stride` is the step from one to the next, and not their overlap.
+    """
 
     def __init__(
         self,
@@ -85,8 +101,9 @@ class SquadProcessor(Partial):
 
 
 class DataSilo(Partial):
-    """Each of `loaders` has Haystack's length, and gives padded inputs. `Trainer` packs the same windows instead.
+    """Reads a processor's files, and holds their questions for `Trainer`.
 
+    Each of `loaders` has Haystack's length, and gives padded inputs. `Trainer` packs the same windows instead.
     `max_processes` is a ceiling, and one process is always enough.
     """
 
@@ -111,9 +128,11 @@ class DataSilo(Partial):
         self.loaders = {part: self._loader(part, self._questions.get(part)) for part in names}
 
     def get_data_loader(self, dataset_name: str) -> DataLoader[Any] | None:
+        """The loader of "train", "dev" or "test", or None if there are no such questions."""
         return self.loaders[dataset_name]
 
     def n_samples(self, dataset_name: str) -> int:
+        """The number of windows in "train", "dev" or "test"."""
         loader: Any = self.loaders[dataset_name]
         return 0 if loader is None else len(loader.dataset)
 

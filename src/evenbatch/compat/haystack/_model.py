@@ -13,16 +13,20 @@ from evenbatch._support.types import Source
 from evenbatch.compat._lacking import Partial
 from evenbatch.compat._refuse import refuse
 from evenbatch.compat.haystack._data import SquadProcessor, hub_options
+from evenbatch.compat.haystack._results import Ranking
 from evenbatch.tasks.qa._internal import farm_folder, farm_model, load_model
 
 
 class LanguageModel(Partial, nn.Module):
+    """An encoder with no head. `model` is the transformers model."""
+
     def __init__(self, model: Any) -> None:
         super().__init__()
         self.model = model
 
     @classmethod
     def load(cls, pretrained_model_name_or_path: Source, revision: str | None = None, **others: object) -> Self:
+        """Load the encoder of a hub name, a model's folder, or a folder that Haystack saved."""
         hub = hub_options("LanguageModel.load", others)
         if folder := farm_folder(pretrained_model_name_or_path):
             return cls(farm_model(folder).base_model)
@@ -30,18 +34,39 @@ class LanguageModel(Partial, nn.Module):
 
 
 class QuestionAnsweringHead(Partial, nn.Linear):
-    """One layer. `AdaptiveModel` fits its width to the encoder, and sets the dropout before it."""
+    """The layer that scores each token as the answer's start and as its end.
+
+    `AdaptiveModel` fits its width to the encoder, and sets the dropout before it. `FARMReader` and `EarlyStopping`
+    choose answers by these attributes, which may be set at any time.
+
+    Attributes:
+        n_best: The most answers from a document, no answer included.
+        n_best_per_sample: The most answers from a window.
+        no_ans_boost: Is added to the logit of no answer.
+        duplicate_filtering: With 0, no two answers from a window share a start or an end. With -1 they may.
+        use_confidence_scores_for_ranking: Whether scores are probabilities, and not logits.
+        context_window_size: The characters in an answer's `context`.
+    """
 
     def __init__(self, layer_dims: Sequence[int] = (768, 2), **others: object) -> None:
         refuse("QuestionAnsweringHead", {"layer_dims": None if list(layer_dims[1:]) == [2] else layer_dims, **others})
         super().__init__(layer_dims[0], 2)
         self.dropout = nn.Dropout(0.0)
+        self.n_best, self.n_best_per_sample = Ranking.n_best, Ranking.n_best_per_sample
+        self.no_ans_boost, self.duplicate_filtering = Ranking.no_ans_boost, Ranking.duplicate_filtering
+        self.use_confidence_scores_for_ranking, self.context_window_size = Ranking.use_confidence_scores, 100
 
     def forward(self, input: Tensor) -> Tensor:
+        """Turn the encoder's outputs into two logits for each token."""
         return super().forward(self.dropout(input))
 
 
 class AdaptiveModel(Partial, nn.Module):
+    """An encoder joined to one `QuestionAnsweringHead`. `model` is the two as one transformers model.
+
+    `embeds_dropout_prob` is the dropout between them, and `lm_output_types` must be "per_token".
+    """
+
     def __init__(
         self,
         language_model: LanguageModel,
@@ -77,10 +102,12 @@ class AdaptiveModel(Partial, nn.Module):
 
     @property
     def language_model(self) -> LanguageModel:
+        """The encoder."""
         return self._parts[0]
 
     @property
     def prediction_heads(self) -> list[QuestionAnsweringHead]:
+        """A list of the one head."""
         return self._parts[1]
 
     def forward(self, **inputs: Any) -> list[Tensor]:
@@ -89,12 +116,13 @@ class AdaptiveModel(Partial, nn.Module):
         return [torch.stack([output.start_logits, output.end_logits], dim=-1)]
 
     def save(self, save_dir: Source) -> None:
+        """Write the encoder and the head as one transformers model. `SquadProcessor.save` adds the tokenizer."""
         Path(save_dir).mkdir(parents=True, exist_ok=True)  # transformers only logs it when that is a file
         self.model.save_pretrained(save_dir)
 
     @classmethod
     def load(cls, load_dir: Source, device: Any, **others: object) -> Self:
-        """From what `save` wrote, here or in Haystack."""
+        """Load what `save` wrote, here or in Haystack."""
         refuse("AdaptiveModel.load", others)
         model, missing = _reader(load_dir)
         if "qa_outputs.weight" in missing:
@@ -111,7 +139,7 @@ class AdaptiveModel(Partial, nn.Module):
         processor: SquadProcessor | None = None,
         **others: object,
     ) -> Self:
-        """An encoder with no span head gets a new one."""
+        """Load a transformers model by its hub name or its folder. An encoder with no span head gets a new one."""
         hub = hub_options("AdaptiveModel.convert_from_transformers", others)
         one_of("task_type", task_type or "question_answering", ("question_answering",))
         model = cls._around(_reader(model_name_or_path, revision=revision, **hub)[0], device)

@@ -1,8 +1,8 @@
 """Haystack's `FARMReader`."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
-from types import SimpleNamespace
 from typing import Any, ClassVar
 
 from evenbatch._support.checks import whole
@@ -10,7 +10,7 @@ from evenbatch._support.types import Source
 from evenbatch.compat._lacking import Partial
 from evenbatch.compat._refuse import refuse
 from evenbatch.compat.haystack._data import DataSilo, SquadProcessor, Tokenizer
-from evenbatch.compat.haystack._model import AdaptiveModel, one_device
+from evenbatch.compat.haystack._model import AdaptiveModel, QuestionAnsweringHead, one_device
 from evenbatch.compat.haystack._results import ANSWER_LENGTH, Candidate, Ranking
 from evenbatch.compat.haystack._schema import Answer, Document, Span
 from evenbatch.compat.haystack._stopping import EarlyStopping
@@ -23,9 +23,24 @@ from evenbatch.training._internal import predictions
 _NO_DOCUMENTS = 1024.0  # Haystack's logit for no answer, and its gap, when there is nothing to read
 
 
-class FARMReader(Partial):
-    """The arguments are Haystack's. `inferencer` holds only the `model` and the `processor`.
+@dataclass(eq=False)
+class QAInferencer(Partial):
+    """The parts of a reader that scripts reach through `reader.inferencer`."""
 
+    model: AdaptiveModel
+    processor: SquadProcessor
+    batch_size: int
+
+    _instead: ClassVar[Mapping[str, str]] = {
+        "inference_from_dicts inference_from_objects inference_from_file": "Call the reader's predict.",
+        "save": "Call the reader's save.",
+    }
+
+
+class FARMReader(Partial):
+    """Find the words in some documents that answer a question, and fine-tune the model that does so.
+
+    The arguments are Haystack's. `inferencer` holds only the `model`, the `processor` and the `batch_size`.
     `num_processes` and `preprocessing_batch_size` are ceilings, which one process always keeps under.
     """
 
@@ -71,19 +86,20 @@ class FARMReader(Partial):
         self.model_name_or_path, self.top_k = model_name_or_path, whole("top_k", top_k, least=1)
         self.top_k_per_candidate = whole("top_k_per_candidate", top_k_per_candidate, least=1)
         self.return_no_answers, self.confidence_threshold = return_no_answer, confidence_threshold
-        self._batch_size = whole("batch_size", batch_size, least=1)
-        self._around = whole("context_window_size", context_window_size, least=0)
-        per_sample = whole("top_k_per_sample", top_k_per_sample, least=1)
-        self._ranking = Ranking(
-            top_k_per_candidate + 1, per_sample, no_ans_boost, duplicate_filtering, use_confidence_scores
-        )
+        whole("batch_size", batch_size, least=1)
+        whole("context_window_size", context_window_size, least=0)
+        whole("top_k_per_sample", top_k_per_sample, least=1)
         self.devices = [_device(use_gpu, devices)]
         hub: dict[str, Any] = {"local_files_only": local_files_only, "force_download": force_download}
         hub |= {"revision": model_version, "use_auth_token": use_auth_token}
         model = AdaptiveModel.convert_from_transformers(model_name_or_path, self.devices[0], **hub)
         windows: dict[str, Any] = {"doc_stride": doc_stride, "max_query_length": max_query_length}
         processor = SquadProcessor(Tokenizer.load(model_name_or_path, **hub), max_seq_len, None, **windows)
-        self.inferencer = SimpleNamespace(model=model.eval(), processor=processor)
+        self.inferencer = QAInferencer(model.eval(), processor, batch_size)
+        head = self._head
+        head.n_best, head.n_best_per_sample = top_k_per_candidate + 1, top_k_per_sample
+        head.no_ans_boost, head.duplicate_filtering = no_ans_boost, duplicate_filtering
+        head.use_confidence_scores_for_ranking, head.context_window_size = use_confidence_scores, context_window_size
 
     def train(
         self,
@@ -164,21 +180,22 @@ class FARMReader(Partial):
             raise TypeError("documents must be a list of Documents of text. For strings, call predict_on_texts.")
         documents = [one for one in documents if one.content.strip()]
         asked = [Question(str(one.id), query, one.content) for one in documents]
-        answers, gaps, best = [], [], 0.0
+        answers, gaps, best, ranking = [], [], 0.0, Ranking.of(self._head)
         for document, windows in zip(documents, self._read(asked, self.devices[0]), strict=True):
-            candidates, gap = self._ranking.candidates(windows)
+            candidates, gap = ranking.candidates(windows)
             spans = [one for one in candidates if one.end]
             answers += [self._answer(document, span) for span in spans[: self.top_k_per_candidate]]
             gaps.append(gap)
             best = max([best, *(span.logit for span in spans)])
         if self.return_no_answers:
-            score = self._ranking.no_answer(best - max(gaps) if gaps else _NO_DOCUMENTS).score
+            score = ranking.no_answer(best - max(gaps) if gaps else _NO_DOCUMENTS).score
             answers.append(Answer("", score=score, offsets_in_document=[Span(0, 0)], offsets_in_context=[Span(0, 0)]))
         least = self.confidence_threshold
         kept = [one for one in sorted(answers, reverse=True)[:top] if least is None or (one.score or 0) >= least]
         return {"query": query, "no_ans_gap": max(gaps, default=_NO_DOCUMENTS), "answers": kept}
 
     def predict_on_texts(self, question: str, texts: Sequence[str], top_k: int | None = None) -> dict[str, Any]:
+        """As `predict`, for plain strings."""
         if isinstance(texts, str):
             raise TypeError("texts is one string. Pass a list of them.")
         return self.predict(question, [Document(text) for text in texts], top_k)
@@ -186,25 +203,33 @@ class FARMReader(Partial):
     def eval_on_file(
         self, data_dir: Source, test_filename: Source, device: Any = None, **others: object
     ) -> dict[str, Any]:
-        """Haystack's keys, from 0 to 100. Answers are compared by SQuAD's rule, where Haystack compares positions."""
+        """Score the reader on a file of questions. The result has Haystack's keys, such as "EM" and "f1", up to 100.
+
+        Answers are compared by SQuAD's rule, where Haystack compares positions.
+        """
         refuse("FARMReader.eval_on_file", others)
         questions = read_questions(Path(data_dir, test_filename))
-        metrics = self._ranking.metrics(questions, self._read(questions, device or self.devices[0]))
+        ranking = Ranking.of(self._head)
+        metrics = ranking.metrics(questions, self._read(questions, device or self.devices[0]))
         scaled = {name: value * (1 if name.startswith("Total") else 100) for name, value in metrics.items()}
-        return scaled | {"top_n": self._ranking.n_best}
+        return scaled | {"top_n": ranking.n_best}
+
+    @property
+    def _head(self) -> QuestionAnsweringHead:
+        return self.inferencer.model.prediction_heads[0]
 
     def _read(self, questions: list[Question], device: Any) -> list[list[ScoredWindow]]:
         if not questions:
             return []
         model, processor = self.inferencer.model.model, self.inferencer.processor
         task = SpanTask(questions, model, processor.tokenizer, processor._windowing, ANSWER_LENGTH)
-        results = predictions(task, defaults.TOKENS, self._batch_size, str(one_device(device)), "fp32")
+        results = predictions(task, defaults.TOKENS, self.inferencer.batch_size, str(one_device(device)), "fp32")
         return scored_windows(task, results)
 
     def _answer(self, document: Document, span: Candidate) -> Answer:
         """Its context is centred on it, and slides inwards at the document's ends."""
         text, start, end, meta = document.content, span.start, span.end, document.meta or {}
-        half = max(self._around, end - start + 1) // 2
+        half = max(self._head.context_window_size, end - start + 1) // 2
         first = max(min((start + end) // 2 - half, len(text) - 2 * half), 0)
         page = {"answer_page_number": meta["page_number"] + text.count("\f", 0, start)} if "page_number" in meta else {}
         return Answer(

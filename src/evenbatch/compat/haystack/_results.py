@@ -5,8 +5,10 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import islice
 from statistics import fmean
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
+from evenbatch._support.checks import whole
+from evenbatch.compat._refuse import refuse
 from evenbatch.tasks.qa import Question
 from evenbatch.tasks.qa._internal import ScoredWindow, Span, matched
 
@@ -31,6 +33,13 @@ class Ranking:
     no_ans_boost: float = 0.0
     duplicate_filtering: int = -1
     use_confidence_scores: bool = True
+
+    @classmethod
+    def of(cls, head: Any) -> Self:
+        """As they are now, since scripts set them on the head after it is built."""
+        refuse("QuestionAnsweringHead", {"duplicate_filtering": max(head.duplicate_filtering, 0) or None})
+        counts = whole("n_best", head.n_best, least=1), whole("n_best_per_sample", head.n_best_per_sample, least=1)
+        return cls(*counts, head.no_ans_boost, head.duplicate_filtering, head.use_confidence_scores_for_ranking)
 
     def candidates(self, windows: Sequence[ScoredWindow]) -> tuple[list[Candidate], float]:
         """A document's `n_best`, among which no answer may be, and by how much the best span beats no answer."""

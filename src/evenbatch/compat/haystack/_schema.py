@@ -27,11 +27,12 @@ class Document(Partial):
         self.id, self.meta = str(self.id), self.meta or {}
 
     def to_dict(self) -> dict[str, Any]:
+        """Its fields by name, which `from_dict` takes."""
         return asdict(self)
 
     @classmethod
     def from_dict(cls, dict: dict[str, Any]) -> "Document":
-        """Keys that are no field of a document go into `meta`."""
+        """Make a document from its fields. Keys that are no field of a document go into `meta`."""
         own = {name: value for name, value in dict.items() if name in cls.__annotations__}
         rest = {name: value for name, value in dict.items() if name not in own}
         own["meta"] = (own.get("meta") or {}) | rest
@@ -40,13 +41,15 @@ class Document(Partial):
 
 @dataclass
 class Span(Partial):
+    """A place in a text, in characters: `text[start:end]`."""
+
     start: int
     end: int
 
 
 @dataclass
 class Answer(Partial):
-    """`answer` is empty for no answer. `context` is the text around it."""
+    """What a reader found. `answer` is its text, and empty for no answer. `context` is the text around it."""
 
     answer: str
     type: str = "extractive"
@@ -61,4 +64,5 @@ class Answer(Partial):
         return (self.score or 0) < (other.score or 0)
 
     def to_dict(self) -> dict[str, Any]:
+        """Its fields by name, with each `Span` as a dict too."""
         return asdict(self)

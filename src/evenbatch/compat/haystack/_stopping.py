@@ -81,7 +81,8 @@ class WatchedTask(AnswerTask):
     def metric(self, results: list[Logits]) -> dict[str, Any]:
         scores, windows = super().metric(results), scored_windows(self, results)
         loss = fmean(window.loss() for own in windows for window in own)
-        stop, save, _ = self._stopping.check_stopping([{"loss": loss, **Ranking().metrics(self._dev, windows)}])
+        metrics = Ranking.of(self._adaptive.prediction_heads[0]).metrics(self._dev, windows)
+        stop, save, _ = self._stopping.check_stopping([{"loss": loss, **metrics}])
         self._evaluations += 1
         if save and (folder := self._stopping.save_dir):
             self._adaptive.save(folder)

@@ -33,6 +33,7 @@ _seed = 0  # the last that `set_all_seeds` was given
 
 
 def set_all_seeds(seed: int, deterministic_cudnn: bool = False) -> None:
+    """Seed Python, NumPy and PyTorch. A `Trainer` that is made later takes its shuffle and dropout from this seed."""
     global _seed
     _seed = seed
     random.seed(seed)
@@ -64,8 +65,9 @@ def initialize_optimizer(
     use_amp: bool | str | None = None,
     **others: object,
 ) -> tuple[AdaptiveModel, Optimizer, LRScheduler]:
-    """By default AdamW, with a linear warm-up over a tenth of the steps and then a linear decay.
+    """Return the model, an optimiser and a schedule for `n_epochs` of `n_batches` each.
 
+    By default they are AdamW, with a linear warm-up over a tenth of the steps and then a linear decay.
     As in Haystack, it is `Trainer` that acts on `use_amp`.
     """
     refuse("initialize_optimizer", others)
@@ -124,8 +126,9 @@ def _is_mixed(use_amp: bool | str | None) -> bool:
 
 
 class Trainer(Partial):
-    """After `train`, `dev_result` and `test_result` hold the last scores on the silo's other two files.
+    """Trains a model on a silo's questions, with the optimiser and schedule of `initialize_optimizer`.
 
+    After `train`, `dev_result` and `test_result` hold the last scores on the silo's other two files.
     Unless `use_amp` is off, a GPU that has bf16 uses it. A CPU stays in float32, as in Haystack.
     """
 
@@ -179,6 +182,7 @@ class Trainer(Partial):
         )
 
     def train(self) -> AdaptiveModel:
+        """Train the model in place, and return it. With `early_stopping` and its `save_dir`, it is the best one."""
         silo, settings = self.data_silo, self._settings
         questions, shared = silo._questions, (self.model.model, silo.processor.tokenizer, silo.processor._windowing)
         if "train" not in questions:

@@ -1,5 +1,6 @@
 """Answer one question from many documents, or many questions from a context each."""
 
+from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
@@ -41,9 +42,11 @@ class AnswerTask(SpanTask):
         self._may_decline = has_unanswerable(questions) if unanswerable is None else unanswerable
 
     def metric(self, results: list[Logits]) -> dict[str, Any]:
+        """Choose each question's best answer from its windows' logits, and return their `scores`."""
         return scores(self._encoded.questions, [one.answer for one in self._best(results)], language=self._language)
 
     def merit(self, metric: dict[str, Any]) -> float:
+        """The F1, by which `keep_best` compares two evaluations."""
         return metric["f1"]
 
     def _best(self, results: list[Logits]) -> list[Answer]:
@@ -98,7 +101,10 @@ def ask(
 
 def _named(context: Any) -> dict[Any, str]:
     one = isinstance(context, str | bytes) or not isinstance(context, Iterable)
-    texts: dict[Any, Any] = {None: context} if one else dict(getattr(context, "items", lambda: enumerate(context))())
+    pairs = [(None, context)] if one else list(getattr(context, "items", lambda: enumerate(context))())
+    if len(texts := dict(pairs)) < len(pairs):  # as the index of a pandas Series may
+        ((name, count),) = Counter(name for name, _ in pairs).most_common(1)
+        raise ValueError(f"context has {count} texts under the name {name!r}. Give each its own, or pass a list.")
     for name, text in texts.items():
         label = "context" if one else f"context[{name!r}]"
         if not isinstance(text, str):

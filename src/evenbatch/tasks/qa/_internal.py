@@ -2,6 +2,7 @@
 
 from evenbatch.tasks._pretrained import load, load_model
 from evenbatch.tasks.qa._farm import farm_folder, farm_model, farm_tokenizer
+from evenbatch.tasks.qa._model import with_vocabulary
 from evenbatch.tasks.qa._score import language_of, matched
 from evenbatch.tasks.qa._spans import Logits, ScoredWindow, Span, SpanTask, scored_windows
 from evenbatch.tasks.qa._squad import has_unanswerable

@@ -1,5 +1,6 @@
 """Load an encoder with a span head, and run it on windows."""
 
+import logging
 from collections.abc import Sequence
 from typing import Any
 
@@ -11,12 +12,14 @@ from torch import Tensor
 from evenbatch._support.types import Source
 from evenbatch.tasks._pretrained import layout_for, load_model, load_tokenizer
 from evenbatch.tasks.qa._farm import farm_folder, farm_model, farm_tokenizer
-from evenbatch.tasks.qa._squad import Question
+from evenbatch.tasks.qa._squad import Question, listed
 from evenbatch.tasks.qa._windows import Encoded, Window, Windowing
 from evenbatch.tensors import concat, pad
 from evenbatch.tensors._internal import padding_position
 from evenbatch.training import Task
 from evenbatch.training._internal import known_cost
+
+_log = logging.getLogger("evenbatch")
 
 
 def load(model: Source, *, seed: int = 0) -> tuple[Any, Any]:
@@ -29,7 +32,14 @@ def load(model: Source, *, seed: int = 0) -> tuple[Any, Any]:
     network, tokenizer = load_model(transformers.AutoModelForQuestionAnswering, model, seed)[0], load_tokenizer(model)
     if not hasattr(tokenizer, "backend_tokenizer"):
         raise ValueError(f"{model} has no tokenizer that gives offsets. Save a tokenizer.json beside the model.")
-    return network, tokenizer
+    return network, with_vocabulary(tokenizer, model)
+
+
+def with_vocabulary(tokenizer: Any, source: Source) -> Any:
+    """Where its files are missing, transformers makes up a tokenizer to which every word is unknown."""
+    if len(tokenizer.get_vocab().keys() - tokenizer.all_special_tokens) <= 1:  # some have a token for the space
+        raise ValueError(f"{source} has no tokenizer. Save the model's tokenizer, or its processor, there too.")
+    return tokenizer
 
 
 class WindowTask(Task):
@@ -44,12 +54,16 @@ class WindowTask(Task):
         if 0 < (limit := getattr(model.config, "max_position_embeddings", 0) - reserved) < self._windowing.length:
             raise ValueError(f"A window has {self._windowing.length} tokens, and the model takes {limit}. Shorten it.")
         self._encoded = Encoded(questions, tokenizer, self._windowing)
+        if cut := list(dict.fromkeys(self._encoded.cut_short)):  # `ask` repeats its question for each document
+            most = self._windowing.question_length
+            _log.warning("Questions of over %d tokens, whose ends are not read: %d (%s).", most, len(cut), listed(cut))
         self.layout, self.cost = layout_for(model), known_cost(model)
 
     def _serve(self, windows: list[Window]) -> None:
         self._windows, self.sizes = windows, np.array([self._encoded.size(window) for window in windows], np.int64)
 
     def batch(self, indices: list[int], rng: np.random.Generator | None) -> dict[str, Any]:
+        """The model's inputs for the windows at `indices`, each after its question."""
         samples, begins, nothing = zip(*(self._encoded.sample(self._windows[index]) for index in indices), strict=True)
         padding = {"input_ids": self._tokenizer.pad_token_id or 0}
         inputs = concat(samples) if self.layout == "packed" else pad(samples, values=padding)

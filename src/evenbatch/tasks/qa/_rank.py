@@ -23,9 +23,10 @@ _CANDIDATES = 20  # spans a window, among which a score is a probability
 
 @dataclass(frozen=True)
 class Answer:
-    """`answer` is `context[start:end]`, and empty for no answer.
+    """The words of a document that answer a question, with their place and how far to trust them.
 
     Attributes:
+        answer: The document's characters from `start` to `end`. It is empty for no answer.
         score: Its probability among the best spans of all the documents that were asked.
         confidence: From 0 to 1, how likely it is to be right. It does not depend on the other documents.
         document: The key or index of its document. None if one text was asked, and for no answer.

@@ -43,6 +43,8 @@ def scores(questions: Sequence[Question], answers: Sequence[str], *, language: s
     language = language_of(language)
     if len(questions) != len(answers):
         raise ValueError(f"There are {len(questions)} questions and {len(answers)} answers. Give each question one.")
+    if kinds := [type(answer).__name__ for answer in answers if not isinstance(answer, str)]:
+        raise TypeError(f"answers holds a {kinds[0]}. Pass texts, such as [one.answer for one in predict(...)].")
     _warn_of_wrong_rule([one.answers[0] for one in questions if one.answers], language)
     pairs = zip(questions, answers, strict=True)
     scored = [(bool(one.answers), *matched(one.answers, answer, language)) for one, answer in pairs if one.labelled]

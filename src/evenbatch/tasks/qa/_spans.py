@@ -83,6 +83,7 @@ class SpanTask(WindowTask):
         self._serve(self._encoded.every_window())
 
     def predict(self, batch: dict[str, Any]) -> list[Logits]:
+        """Run the model, and return each window's logits for the answer's start and end."""
         logits = self._logits(batch).cpu()
         totals = logits.logsumexp(dim=1)
         if not totals.isfinite().all():

@@ -31,9 +31,12 @@ _ONE_OBJECT = re.compile(
 
 @dataclass(frozen=True, slots=True)
 class Question:
-    """`answers` is empty if it has none. `span` is where the first answer that is in the context starts and ends.
+    """A question, the text that it is asked of, and its right answers.
 
-    A question that is not `labelled` has answers that nobody has given. It can be answered, but not scored or learnt.
+    Attributes:
+        answers: Every text that counts as right. It is empty if the context has no answer.
+        span: Where the answer to train on starts and ends, in the context's characters. None if it is not there.
+        labelled: False if nobody has given its answers. It can then be answered, but not scored or learnt.
     """
 
     id: str
@@ -43,9 +46,15 @@ class Question:
     span: tuple[int, int] | None = None
     labelled: bool = True
 
+    def __post_init__(self) -> None:
+        if isinstance(self.answers, str) and self.answers:  # each of its letters would count as an answer
+            raise TypeError(f"answers is the string {shown(self.answers)}. Pass a tuple of strings, even for one.")
+
 
 def read_questions(path: Source, *, need_answers: bool = True) -> list[Question]:
-    """An answer whose offset is off moves to the nearest occurrence of its text. Moved and missing ones are logged.
+    """Read a file of questions: SQuAD's JSON, or JSON Lines, Parquet or CSV with a question in each record.
+
+    An answer whose offset is off moves to the nearest occurrence of its text. Moved and missing ones are logged.
 
     Without `need_answers`, a question with no field for its answers is read as not `labelled`. So are all of them if
     none has an answer or is marked `is_impossible`, which is how test sets are published.
@@ -68,6 +77,9 @@ def read_questions(path: Source, *, need_answers: bool = True) -> list[Question]
             raise Fault("there are no questions in it. Pass a file in SQuAD's format.")
     if blank := [one.id for one in questions if not (one.question.strip() and one.context.strip())]:
         _log.warning("%s: questions with an empty question or context: %d (%s).", path, len(blank), listed(blank))
+    if need_answers and not marked:
+        remedy = "If their answers are only left out, use qa evaluate --predictions FILE."
+        _log.warning("%s: no question has an answer, so all count as unanswerable. %s", path, remedy)
     for doubt, ids in doubts.items():
         if ids:
             _log.warning("%s: answers %s: %d (%s).", path, doubt, len(ids), listed(ids))

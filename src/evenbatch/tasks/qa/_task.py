@@ -58,6 +58,7 @@ class QuestionTask(WindowTask):
             _log.info("Left out %d windows without the answer, to keep at most %d a question.", capped, cap)
 
     def batch(self, indices: list[int], rng: np.random.Generator | None) -> dict[str, Any]:
+        """The model's inputs for the windows at `indices`, and where the answer starts and ends in each."""
         batch = super().batch(indices, rng)
         places = [
             [nothing] * 2
@@ -76,13 +77,16 @@ class QuestionTask(WindowTask):
         return [(loss, 1) for loss in self._losses(batch).tolist()]
 
     def metric(self, results: list[tuple[float, int]]) -> dict[str, Any]:
+        """The mean `loss` of a window, and the count of windows as `targets`."""
         return mean_loss(results)
 
     def identity(self) -> dict[str, Any]:
+        """The questions, the model's name and the windowing, which must be unchanged for a run to resume."""
         data = digest_of((one.question, one.context, one.span) for one in self._encoded.questions)
         return {"data": data, "model": short_name(self.model), "windows": asdict(self._windowing)}
 
     def export(self, folder: Path) -> None:
+        """Write the model and its tokenizer, so that `load` and transformers can read the folder."""
         self.model.save_pretrained(folder)
         self._tokenizer.save_pretrained(folder)
 

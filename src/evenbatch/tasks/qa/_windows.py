@@ -22,7 +22,13 @@ _GROUP = 1 << 19  # characters that are tokenized together, so that a folder nee
 
 @dataclass(frozen=True, kw_only=True)
 class Windowing:
-    """In tokens: a window's `length` with its question, the `stride` between windows' starts, and a question's cap."""
+    """How a long context is cut into overlapping windows, each of which the model reads after the question.
+
+    Attributes:
+        length: The most tokens in a window, with its question and the special tokens.
+        stride: Tokens from one window's start to the next's.
+        question_length: The most tokens of a question. The rest is cut off, with a warning.
+    """
 
     length: int = 384
     stride: int = 128
@@ -45,7 +51,7 @@ class _Context(NamedTuple):
 
 
 class Encoded:
-    """Questions and their contexts, as tokens."""
+    """Questions and their contexts, as tokens. `cut_short` has the ids of the questions that lost their ends."""
 
     def __init__(self, questions: Sequence[Question], tokenizer: Any, windowing: Windowing) -> None:
         self.questions, self._windowing = list(questions), windowing
@@ -69,7 +75,11 @@ class Encoded:
         core.no_truncation()
         core.no_padding()
         asked = _encodings(core.encode_batch_fast, [one.question.strip() for one in questions])
-        self._asked = [np.array(encoding.ids[: windowing.question_length], np.int32) for encoding in asked]
+        whole_ids = [np.array(encoding.ids, np.int32) for encoding in asked]
+        self._asked = [ids[: windowing.question_length] for ids in whole_ids]
+        self.cut_short = [
+            one.id for one, ids in zip(questions, whole_ids, strict=True) if len(ids) > windowing.question_length
+        ]
         distinct = list(dict.fromkeys(one.context for one in questions))
         known = dict(zip(distinct, map(_context, _encodings(core.encode_batch, distinct)), strict=True))
         self._contexts = [known[one.context] for one in questions]
