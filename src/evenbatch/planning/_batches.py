@@ -18,6 +18,12 @@ class Batches:
     items: Ints
     offsets: Ints
     steps: Steps  # their costs and sizes, for grouping
+    samples: Ints | None  # the index of the sample that each item stands for, if some are left out or go alone
+
+    def in_order(self, order: Ints) -> tuple[Ints, Ints]:
+        """The samples' indices and the offsets of the batches, taken in `order`."""
+        indices, offsets = indices_in_order(self.items, self.offsets, order)
+        return indices if self.samples is None else self.samples[indices], offsets
 
 
 class Batcher:
@@ -30,8 +36,10 @@ class Batcher:
             left_out = problem.over if served is None else problem.over | served
             if options.oversize == "alone":
                 self._alone = np.flatnonzero(problem.over if served is None else problem.over & ~served)
-        self._kept = None if left_out is None else np.flatnonzero(~left_out)
-        table = problem.sizes if self._kept is None else problem.sizes[self._kept]
+        self._samples, table = None, problem.sizes
+        if left_out is not None:
+            self._samples = np.append(np.flatnonzero(~left_out), self._alone)
+            table = table[self._samples[: len(self._samples) - len(self._alone)]]
 
         self._layout: PaddedLayout | PackedLayout | None = None
         if len(table):
@@ -64,16 +72,6 @@ class Batcher:
         items, offsets = indices_in_order(batches.items, batches.offsets, batches.steps.batches, whole_items=True)
         return self._completed(*self._layout.balanced(items, offsets, batches.steps.slots, effort=100))
 
-    def finish(self) -> None:
-        """Make no more batches. That frees each sample's class, before `in_order` needs the most memory."""
-        vars(self).pop("_classes", None)
-        del self._layout
-
-    def in_order(self, batches: Batches, order: Ints) -> tuple[Ints, Ints]:
-        """The samples' indices and the offsets of the batches, taken in `order`."""
-        indices, offsets = indices_in_order(batches.items, batches.offsets, order)
-        return indices if self._kept is None else np.concatenate([self._kept, self._alone])[indices], offsets
-
     def _completed(self, items: Ints, offsets: Ints) -> Batches:
         problem, slots = self._problem, self._problem.options.slots
         paid, drift = self._measured(items, offsets) if self._layout else (np.empty(0), np.empty((0, 0)))
@@ -83,7 +81,7 @@ class Batcher:
             offsets = np.append(offsets, len(items) + np.minimum(np.arange(1, short + 1), len(alone)))
             items = np.append(items, len(items) + np.arange(len(alone)))
             paid, drift = np.pad(np.append(paid, costs), (0, short - len(alone))), np.pad(drift, ((0, 0), (0, short)))
-        return Batches(items, offsets, Steps.of(paid, np.diff(offsets), drift, slots))
+        return Batches(items, offsets, Steps.of(paid, np.diff(offsets), drift, slots), self._samples)
 
     def _measured(self, items: Ints, offsets: Ints) -> tuple[Floats, Floats]:
         """Each batch's cost, and its drift in each column whose sizes vary."""

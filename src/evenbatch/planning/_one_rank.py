@@ -26,7 +26,7 @@ def plan_one_rank(batcher: Batcher, options: Options, rank: int, key: int) -> tu
     batches = batcher.batches(key_of(key, rank) if options.shuffle else 0)
     steps = batches.steps
     if not options.shuffle:
-        return batcher.in_order(batches, steps.batches)
+        return batches.in_order(steps.batches)
     places = np.arange(len(steps.paid))
     if options.fair is not False and len(steps.drift):
         means = steps.drift[0] / np.maximum(steps.counts, 1)
@@ -38,7 +38,7 @@ def plan_one_rank(batcher: Batcher, options: Options, rank: int, key: int) -> tu
             by_size = places[start:stop][np.argsort(means[places[start:stop]], kind="stable")]
             places[start:stop] = np.roll(by_size, rank * (stop - start) // options.ranks)
     visits = np.argsort(np.argsort((key_of(key, "places") % 2**30 / 2**30 + np.arange(len(places)) * _GOLDEN) % 1))
-    return batcher.in_order(batches, steps.batches[places[visits]])
+    return batches.in_order(steps.batches[places[visits]])
 
 
 def _blocks(paid: Floats) -> list[int]:

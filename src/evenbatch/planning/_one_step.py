@@ -52,7 +52,7 @@ def _in_turns(problem: Problem) -> tuple[Ints, Ints]:
     batcher.make_at_least(1)
     batches = batcher.with_level_turns(batcher.batches(0))
     steps = batches.steps
-    return batcher.in_order(batches, steps.batches[_level_totals(steps.paid.reshape(-1, steps.slots))])
+    return batches.in_order(steps.batches[_level_totals(steps.paid.reshape(-1, steps.slots))])
 
 
 def _level_totals(turns: Floats) -> Ints:
@@ -80,7 +80,7 @@ def _in_equal_counts(problem: Problem) -> tuple[Ints, Ints]:
     unlimited = tuple(replace(dimension, budget=None, padded=False) for dimension in problem.dimensions)
     options = replace(problem.options, max_samples=samples // ranks)
     sharer = Batcher(replace(problem, dimensions=unlimited, options=options, over=None), dropped)
-    shares = sharer.in_order(sharer.with_level_turns(sharer.batches(0)), np.arange(ranks))[0].reshape(ranks, -1)
+    shares = sharer.with_level_turns(sharer.batches(0)).in_order(np.arange(ranks))[0].reshape(ranks, -1)
 
     alone = replace(problem, options=replace(problem.options, ranks=1))
     batchers = [Batcher(alone.restricted_to(share)) for share in shares]
@@ -89,7 +89,7 @@ def _in_equal_counts(problem: Problem) -> tuple[Ints, Ints]:
     for share, batcher in zip(shares, batchers, strict=True):
         batcher.make_at_least(turns)
         batches = batcher.batches(0)
-        own, offsets = batcher.in_order(batches, batches.steps.batches)
+        own, offsets = batches.in_order(batches.steps.batches)
         indices.append(share[own])
         counts.append(np.diff(offsets))
     by_turn = np.arange(ranks * turns).reshape(ranks, turns).T.ravel()

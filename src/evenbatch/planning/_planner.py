@@ -15,8 +15,8 @@ from numpy.typing import ArrayLike
 
 from evenbatch._support.checks import whole
 from evenbatch._support.random import key_of
-from evenbatch._support.types import Budget, Flags, Layout, Oversize
-from evenbatch.planning._batches import Batcher
+from evenbatch._support.types import Budget, Flags, Ints, Layout, Oversize
+from evenbatch.planning._batches import Batcher, Batches
 from evenbatch.planning._cost import Cost
 from evenbatch.planning._items import index_of
 from evenbatch.planning._options import Options
@@ -88,22 +88,22 @@ def pack(sizes: ArrayLike, capacity: Budget) -> Rows:
 
 def plan_epoch(problem: Problem, epoch: int, served: Flags | None = None) -> Plan:
     """Plan the samples that have not been `served`."""
-    options, batcher = problem.options, Batcher(problem, served)
+    # The batcher holds each sample's class, and is freed before `in_order` needs the most memory.
+    batches, order = _batches_and_order(Batcher(problem, served), problem.options, epoch)
+    return Plan(*batches.in_order(order), problem.options.slots, problem)
+
+
+def _batches_and_order(batcher: Batcher, options: Options, epoch: int) -> tuple[Batches, Ints]:
     key = key_of(options.seed, epoch) if options.shuffle else 0
     batches = batcher.batches(key)
-    if not (options.shuffle and batcher.count):
-        batcher.finish()
-        return Plan(*batcher.in_order(batches, batches.steps.batches), options.slots, problem)
-
     steps = batches.steps
+    if not (options.shuffle and batcher.count):
+        return batches, steps.batches
     if options.fair is not None:
-        grouping = steps.fairest if options.fair else steps.level
-    elif steps.allows(steps.fairest, least := steps.efficiency(steps.level) - FAIRNESS_MAY_COST):
-        grouping = steps.fairest
-    else:
-        if (other := batcher.batches_around_outliers(key)) and other.steps.allows(other.steps.level, least):
-            batches = other
-        grouping = batches.steps.compromise(least)
-    order = batches.steps.shuffled(grouping, key)
-    batcher.finish()
-    return Plan(*batcher.in_order(batches, order), options.slots, problem)
+        return batches, steps.shuffled(steps.fairest if options.fair else steps.level, key)
+
+    least = steps.level.efficiency - FAIRNESS_MAY_COST
+    other = None if steps.fairest.reaches(least) else batcher.batches_around_outliers(key)
+    if other and other.steps.level.reaches(least):
+        batches, steps = other, other.steps
+    return batches, steps.shuffled(steps.compromise(least), key)

@@ -15,16 +15,28 @@ _CHUNK = 1 << 20
 
 @dataclass(frozen=True)
 class Stats:
-    """How good a plan is. With sizes of shape (n, d), `fill`, `padding` and `unfairness` are tuples."""
+    """How good a plan is. With sizes of shape (n, d), `fill`, `padding` and `unfairness` are tuples.
 
-    samples: int  # in the plan, so without the dropped ones
+    Attributes:
+        samples: Those in the plan, so without the dropped ones.
+        steps: The optimiser updates.
+        fill: The share of the budget that samples use: Σ sizes ÷ (batches × budget). None where there is no budget.
+        padding: The share of the batches that is padding: 1 − Σ sizes ÷ Σ occupied.
+        step_efficiency: The share of the ranks' time that goes to samples, and not to padding or waiting:
+            Σ cost of the samples ÷ (ranks × Σ over turns of the dearest batch's cost).
+        dropped: The samples that were left out for being over the budget.
+        empty_slots: The batches with no sample.
+        unfairness: The standard deviation of a step's mean size, as a multiple of that under a plain shuffle.
+    """
+
+    samples: int
     steps: int
-    fill: float | tuple[float | None, ...] | None  # Σ sizes ÷ (batches × budget)
-    padding: float | tuple[float, ...]  # 1 − Σ sizes ÷ Σ occupied
-    step_efficiency: float  # Σ cost of the samples ÷ (ranks × Σ over turns of the dearest batch's cost)
+    fill: float | tuple[float | None, ...] | None
+    padding: float | tuple[float, ...]
+    step_efficiency: float
     dropped: int
     empty_slots: int
-    unfairness: float | tuple[float, ...] = 0.0  # the deviation of a step's mean size ÷ that under a plain shuffle
+    unfairness: float | tuple[float, ...] = 0.0
 
 
 @dataclass(frozen=True, eq=False)

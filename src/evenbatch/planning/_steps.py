@@ -24,8 +24,42 @@ _RANGES = np.array([0, 8, 4, 12, 2, 10, 6, 14, 1, 9, 5, 13, 3, 11, 7, 15])  # ea
 
 
 @dataclass(frozen=True, eq=False)
+class Grouping:
+    """One way to group the batches of `Steps`, whose arrays it shares. Each of its measures is taken once."""
+
+    places: Ints  # of the batches, with a sorted row for each step
+    paid: Floats
+    counts: Floats
+    drift: Floats
+
+    @cached_property
+    def efficiency(self) -> Floats:
+        """On each number of ranks that could share the slots, so that the steps do not depend on which one does."""
+        slots = self.places.shape[1]
+        ranks = 2 + np.flatnonzero(slots % np.arange(2, slots + 1) == 0)
+        by_slot = self.paid[self.places].sum(axis=0)
+        return np.array([by_slot.sum() / (by_slot[::one].sum() * one) if by_slot[0] else 1.0 for one in ranks.tolist()])
+
+    def reaches(self, efficiency: Floats) -> bool:
+        return bool((self.efficiency >= efficiency).all())
+
+    @cached_property
+    def means(self) -> Floats:
+        """For each column, each step's mean size, in standard deviations from the mean."""
+        return self.drift.take(self.places, axis=1).sum(axis=2) / np.maximum(self.counts[self.places].sum(axis=1), 1)
+
+    @cached_property
+    def unfairness(self) -> Floats:
+        return np.array([unfairness_of(means, float(self.counts.sum()), 1.0) for means in self.means])
+
+    @property
+    def is_fair(self) -> bool:
+        return bool(self.unfairness.max(initial=0) <= _FAIR)
+
+
+@dataclass(frozen=True, eq=False)
 class Steps:
-    """Batches, from the dearest down. A grouping is an array of their places here, with a sorted row for each step."""
+    """Batches, from the dearest down, and the ways to group them."""
 
     batches: Ints
     paid: Floats
@@ -39,83 +73,63 @@ class Steps:
         return cls(order, paid[order], counts[order].astype(np.float64), drift.take(order, axis=1), slots)
 
     @cached_property
-    def level(self) -> Ints:
-        return np.arange(len(self.paid)).reshape(-1, self.slots)
+    def level(self) -> Grouping:
+        return self._grouping(np.arange(len(self.paid)).reshape(-1, self.slots))
 
     @cached_property
-    def fairest(self) -> Ints:
+    def fairest(self) -> Grouping:
         """Nothing is gained by being more even than a shuffle, so level steps that are fair already are kept."""
-        if self.slots == 1 or self._unfairness(self.level).max(initial=0) <= _FAIR:
+        if self.slots == 1 or self.level.is_fair:
             return self.level
-        return self._spread(self.level.ravel())
+        return self._grouping(self._spread(self.level.places.ravel()))
 
-    def efficiency(self, grouping: Ints) -> Floats:
-        """On each number of ranks that could share the slots, so that the steps do not depend on which one does."""
-        ranks = 2 + np.flatnonzero(self.slots % np.arange(2, self.slots + 1) == 0)
-        by_slot = self.paid[grouping].sum(axis=0)
-        return np.array([by_slot.sum() / (by_slot[::one].sum() * one) if by_slot[0] else 1.0 for one in ranks.tolist()])
-
-    def allows(self, grouping: Ints, least: Floats) -> bool:
-        return bool((self.efficiency(grouping) >= least).all())
-
-    def compromise(self, least: Floats) -> Ints:
+    def compromise(self, least: Floats) -> Grouping:
         """The fairest grouping that we find with an efficiency of at least `least`."""
-        if self.allows(self.fairest, least):
+        if self.fairest.reaches(least):
             return self.fairest
         spare = self.paid.sum() / self.slots / (least[-1] + _UNSPENT) - self.paid[:: self.slots].sum()
         for share in (1, 0.5, 0.1):
-            grouping, free = self.level.copy(), np.ones(len(self.level), bool)
+            places, free = self.level.places.copy(), np.ones(len(self.level.places), bool)
             for part in (0.85, 0.15):
                 if len(pool := self._pool(np.flatnonzero(free), max(spare * share * part, 0))):
-                    grouping[pool], free[pool] = self._spread(self.level[pool].ravel()), False
-            if self.allows(grouping, least):
-                return min(grouping, self.level, key=lambda one: float(self._unfairness(one).max()))
+                    places[pool], free[pool] = self._spread(places[pool].ravel()), False
+            if (grouping := self._grouping(places)).reaches(least):
+                return min(grouping, self.level, key=lambda one: float(one.unfairness.max()))
         return self.level
 
-    def shuffled(self, grouping: Ints, key: int) -> Ints:
+    def shuffled(self, grouping: Grouping, key: int) -> Ints:
         """Return the batches in their final order.
 
         A step's slots stay in order of cost, so each turn is level on any number of ranks. Mirroring them at random,
         in blocks of every size where that is possible, keeps that and spares any one rank all the dearest batches.
         """
-        steps, slots = grouping.shape
-        if (unfairness := self._unfairness(grouping)).max(initial=0) > _FAIR:
-            order = _by_turns(self._means(grouping)[unfairness.argmax()], key)
-        else:
+        steps, slots = grouping.places.shape
+        if grouping.is_fair:
             order = permutation(steps, key_of(key, "steps"))
+        else:
+            order = _by_turns(grouping.means[grouping.unfairness.argmax()], key)
         chance, places = uniform(steps, key_of(key, "slots"))[:, None], np.arange(slots)
         if slots & (slots - 1):
             places = np.where(chance < 0.5, places, places[::-1])
         else:
             places = places ^ (chance * slots).astype(np.int64)
-        return self.batches[grouping.ravel()[(order[:, None] * slots + places).ravel()]]
+        return self.batches[grouping.places.ravel()[(order[:, None] * slots + places).ravel()]]
 
-    def _means(self, grouping: Ints) -> Floats:
-        """For each column, each step's mean size, in standard deviations from the mean."""
-        if id(grouping) not in self._known:
-            means = self.drift.take(grouping, axis=1).sum(axis=2) / np.maximum(self.counts[grouping].sum(axis=1), 1)
-            self._known[id(grouping)] = grouping, means
-        return self._known[id(grouping)][1]
+    def _grouping(self, places: Ints) -> Grouping:
+        return Grouping(places, self.paid, self.counts, self.drift)
 
-    @cached_property
-    def _known(self) -> dict[int, tuple[Ints, Floats]]:
-        return {}
-
-    def _unfairness(self, grouping: Ints) -> Floats:
-        return np.array([unfairness_of(means, float(self.counts.sum()), 1.0) for means in self._means(grouping)])
-
-    @cached_property
+    @property
     def _least_fair(self) -> int:
-        return int(self._unfairness(self.level).argmax())
+        return int(self.level.unfairness.argmax())
 
     def _spread(self, places: Ints) -> Ints:
         """Cut batches into `slots` ranges of mean size, and make steps of the dearest of each, the next, and so on."""
         drift = self.drift[self._least_fair]
         ranges = places[ascending(drift[places] / np.maximum(self.counts[places], 1))].reshape(self.slots, -1)
         ranges.sort()
-        grouping = np.ascontiguousarray(ranges.T)
-        grouping.sort()
-        return grouping
+        steps = np.ascontiguousarray(ranges.T)
+        steps.sort()
+        return steps
 
     def _pool(self, steps: Ints, spare: float) -> Ints:
         """Choose some level `steps` to spread, within `spare` time. Each may then take as long as the dearest of them.
@@ -123,7 +137,7 @@ class Steps:
         That is a knapsack problem, solved greedily for a few choices of the dearest step. A step gains the square of
         its mean's distance, and a constant for holding all sizes at once.
         """
-        times, means = self.paid[steps * self.slots], self._means(self.level)[self._least_fair, steps]
+        times, means = self.paid[steps * self.slots], self.level.means[self._least_fair, steps]
         gains, best, most = means * means + 1, steps[:0], 0.0
         for dearest in sorted({int(len(steps) * (part / _POOLS) ** 2) for part in range(_POOLS) if len(steps)}):
             waits = times[dearest] - times[dearest:]

@@ -15,7 +15,7 @@ from evenbatch._support.types import Floats, Ints
 from evenbatch.planning._items import class_of
 from evenbatch.planning.packed._greedy_fill import DIGIT, fill, sort_by_class
 from evenbatch.planning.packed._instance import Instance
-from evenbatch.planning.packed._local_search import BALANCE, REPAIR, Chunk, search
+from evenbatch.planning.packed._local_search import BALANCE, EVICT, REPAIR, Chunk, search
 
 _SHARD = 1 << 19  # samples that one thread partitions at a time
 _CHUNK = 64  # batches that are filled together, at the least
@@ -113,7 +113,7 @@ def _partition(
             pool[here], pool[there] = pool[there], pool[here]
         chunk, placed = Chunk(members, bounds, loads[:width]), len(pool)
         fill(instance, chunk, pool, owners, counters, sums, key + 4 * done)
-        for stage in range(BALANCE + 1):
+        for stage in (REPAIR, EVICT, BALANCE):
             looks = (
                 max(repair * len(pool), _REPAIR * width // len(limits) ** 2) if stage == REPAIR else effort * len(pool)
             )
