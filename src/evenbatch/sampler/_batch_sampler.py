@@ -17,7 +17,7 @@ from evenbatch.sampler._epoch import Epoch, resumed
 from evenbatch.sampler._mixture import MixtureSampler
 from evenbatch.sampler._ranks import find_place
 from evenbatch.sampler._state import Ledger, fingerprint_of, read_state
-from evenbatch.sampler._steps import Batch, Step, grouped, in_order
+from evenbatch.sampler._steps import Batch, Step, in_order
 
 
 class BatchSampler:
@@ -69,14 +69,17 @@ class BatchSampler:
 
     @property
     def epoch(self) -> int:
+        """The epoch that is being served. `set_epoch` and `load_state_dict` change it."""
         return self._epoch.number
 
     @property
     def rank(self) -> int:
+        """This process's data-parallel rank, from 0."""
         return self._place.rank
 
     @property
     def ranks(self) -> int:
+        """The number of data-parallel ranks."""
         return self._place.ranks
 
     @property
@@ -123,14 +126,9 @@ class BatchSampler:
         batches = in_order(loader)
         epoch, ranks = self._epoch, self.ranks
         self._check_ranks_agree()
-        epoch.stepped, epoch.stepping = 0, True
-        try:
-            for step, taken in enumerate(grouped(batches, self.remaining, self._accumulate), epoch.start):
-                bounds = epoch.plan.offsets[step * epoch.plan.slots :][: epoch.plan.slots + 1]
-                epoch.stepped = step + 1 - epoch.start
-                yield Step(taken, (bounds[self.rank + 1 :: ranks] > bounds[self.rank : -1 : ranks]).tolist())
-        finally:
-            epoch.stepping = False
+        for step, taken in enumerate(epoch.tally.steps(batches, self.remaining, self._accumulate), epoch.start):
+            bounds = epoch.plan.offsets[step * epoch.plan.slots :][: epoch.plan.slots + 1]
+            yield Step(taken, (bounds[self.rank + 1 :: ranks] > bounds[self.rank : -1 : ranks]).tolist())
 
     def state_dict(self, consumed: int | None = None) -> dict[str, Any]:
         """Which samples the finished steps have served, on all ranks. It is plain JSON, and the same on every rank.
@@ -139,15 +137,7 @@ class BatchSampler:
             consumed: The batches that this rank has used since the pass began, rounded down to a whole step. By
                 default, what `steps()` has handed out, or else what was drawn. Loader workers draw ahead of training.
         """
-        epoch = self._epoch
-        if consumed is None:
-            return self._state(epoch, epoch.drawn if epoch.stepped is None else epoch.stepped * self._accumulate)
-        if whole("consumed", consumed, least=0) > self.remaining:
-            raise ValueError(
-                f"consumed is {consumed}, but this pass has only {self.remaining} batches. Count this rank's batches "
-                "since the pass began, not since the epoch or the run did."
-            )
-        return self._state(epoch, int(consumed))
+        return self._state(self._epoch, self._epoch.tally.finished(consumed, self.remaining, self._accumulate))
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Go to the state's epoch and serve the rest of it, under these options, whichever ones it was saved under."""
@@ -177,10 +167,10 @@ class BatchSampler:
             )
         self._epoch = epoch
 
-    def _state(self, epoch: Epoch, consumed: int) -> dict[str, Any]:
+    def _state(self, epoch: Epoch, steps: int) -> dict[str, Any]:
         if epoch.ledger is None:
             epoch.ledger = Ledger(epoch.plan, epoch.number, len(self._problem.sizes), self._fingerprint, epoch.before)
-        return epoch.ledger.state(epoch.start + consumed // self._accumulate)
+        return epoch.ledger.state(epoch.start + steps)
 
     @cached_property
     def _fingerprint(self) -> str:
@@ -234,9 +224,7 @@ class _Pass:
 
     def _begin(self) -> None:
         self._epoch, self._drawn, self._ended = self._sampler._epoch, 0, False
-        self._epoch.drawn = 0
-        if not self._epoch.stepping:
-            self._epoch.stepped = None
+        self._epoch.tally.begin_pass()
 
     def __iter__(self) -> Self:
         return self
@@ -248,7 +236,7 @@ class _Pass:
             self._end()
             raise StopIteration
         sampler._requested_epoch = None
-        epoch.drawn = self._drawn = self._drawn + 1
+        epoch.tally.drawn = self._drawn = self._drawn + 1
         indices: list[int] = plan.indices[plan.offsets[batch] : plan.offsets[batch + 1]].tolist()
         return indices or [sampler._filler]
 
@@ -266,7 +254,7 @@ class _Pass:
             )
 
     def state_dict(self) -> dict[str, Any]:
-        return self._sampler._state(self._epoch, self._drawn)
+        return self._sampler._state(self._epoch, self._drawn // self._sampler._accumulate)
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """The loader holds a state back until it is iterated, so a later epoch may have been asked for meanwhile."""

@@ -1,7 +1,7 @@
 """One epoch as a sampler follows it: its plan, where passes over it start, and how far they have come."""
 
 import hashlib
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 
 import numpy as np
@@ -10,6 +10,7 @@ from evenbatch._support.types import Flags
 from evenbatch.planning import Plan
 from evenbatch.planning._internal import Problem, plan_epoch
 from evenbatch.sampler._state import Ledger, Saved
+from evenbatch.sampler._steps import Tally
 
 
 @dataclass(eq=False)
@@ -18,9 +19,7 @@ class Epoch:
     plan: Plan
     before: Flags | None = None  # the samples that the plan leaves out, because an earlier plan served them
     start: int = 0  # the step at which every pass starts
-    drawn: int = 0  # batches that the latest pass has handed out
-    stepped: int | None = None  # steps that `steps()` has handed out, if the latest pass is its own
-    stepping: bool = False
+    tally: Tally = field(default_factory=Tally)
     whole_passes: int = 0
     ledger: Ledger | None = None
 

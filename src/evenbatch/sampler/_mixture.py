@@ -19,17 +19,24 @@ from evenbatch.sampler._mixture_state import Cursor, Progress, read_state, state
 from evenbatch.sampler._mixture_window import Mixer, Window
 from evenbatch.sampler._ranks import find_place
 from evenbatch.sampler._sources import sources_of
-from evenbatch.sampler._steps import Batch, Step, grouped, in_order
+from evenbatch.sampler._steps import Batch, Step, Tally, in_order
 from evenbatch.sampler._weights import Weights, stages_of
 
 
 @dataclass(frozen=True)
 class Served:
-    """What the finished steps have taken from one source, on all ranks."""
+    """What the finished steps have taken from one source, on all ranks.
+
+    Attributes:
+        samples: Their count, with a sample counted each time that it was served.
+        size: Their summed size, in the first dimension.
+        share: Its share of all sources' size, or of their samples with `by="samples"`.
+        passes: How many times the source has been gone through, such as 1.5.
+    """
 
     samples: int
-    size: float  # summed, in the first dimension
-    share: float  # of all sources' size, or of their samples with `by="samples"`
+    size: float
+    share: float
     passes: float
 
 
@@ -92,10 +99,12 @@ class MixtureSampler:
 
     @property
     def rank(self) -> int:
+        """This process's data-parallel rank, from 0."""
         return self._place.rank
 
     @property
     def ranks(self) -> int:
+        """The number of data-parallel ranks."""
         return self._place.ranks
 
     @property
@@ -119,13 +128,8 @@ class MixtureSampler:
         """
         batches, run = in_order(loader), self._run
         self._check_ranks_agree()
-        run.stepped, run.stepping = 0, True
-        try:
-            for number, taken in enumerate(grouped(batches, self.remaining, self._accumulate), 1):
-                run.stepped = number
-                yield Step(taken, [True] * len(taken))
-        finally:
-            run.stepping = False
+        for taken in run.tally.steps(batches, self.remaining, self._accumulate):
+            yield Step(taken, [True] * len(taken))
 
     def served(self, consumed: int | None = None) -> dict[str, Served]:
         """What the finished steps have taken from each source, over all resumes. `consumed` is as in `state_dict`."""
@@ -161,15 +165,7 @@ class MixtureSampler:
         return window.batch(((run.start - window.start.step) * self._accumulate + turn) * self.ranks + self.rank)
 
     def _finished(self, consumed: int | None) -> int:
-        run = self._run
-        if consumed is None:
-            return run.start + (run.drawn // self._accumulate if run.stepped is None else run.stepped)
-        if whole("consumed", consumed, least=0) > self.remaining:
-            raise ValueError(
-                f"consumed is {consumed}, but only {self.remaining} batches remained. Count this rank's batches since "
-                "the iteration began, not since the run did."
-            )
-        return run.start + int(consumed) // self._accumulate
+        return self._run.start + self._run.tally.finished(consumed, self.remaining, self._accumulate)
 
     def _check_ranks_agree(self) -> None:
         mixer, window = self._mixer, self._run.window_at(self._run.start)
@@ -196,9 +192,7 @@ class _Run:
     def __init__(self, mixer: Mixer, now: Progress, window: Window | None = None) -> None:
         self._mixer, self._now, self.start = mixer, now, now.step
         self._starts, self._recent = ([window.start], [window]) if window else ([now], [])
-        self.drawn = 0  # batches that the latest iteration has handed out
-        self.stepped: int | None = None  # steps that `steps()` has handed out, if the latest iteration is its own
-        self.stepping = self.ended = False
+        self.tally, self.ended = Tally(), False
 
     def window_at(self, step: int) -> Window:
         while True:
@@ -231,9 +225,7 @@ class _Iteration:
 
     def _begin(self) -> None:
         self._run, self._drawn, self._length = self._sampler._run, 0, self._sampler.remaining
-        self._run.drawn = 0
-        if not self._run.stepping:
-            self._run.stepped = None
+        self._run.tally.begin_pass()
 
     def __iter__(self) -> Self:
         return self
@@ -243,7 +235,7 @@ class _Iteration:
         if self._drawn == self._length:
             raise StopIteration
         batch = sampler._batch(run, self._drawn)
-        run.drawn = self._drawn = self._drawn + 1
+        run.tally.drawn = self._drawn = self._drawn + 1
         if self._drawn == self._length:
             if run.ended:
                 warnings.warn(

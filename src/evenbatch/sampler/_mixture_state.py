@@ -12,7 +12,8 @@ from typing import Any, Self
 import numpy as np
 
 from evenbatch._support.types import Flags, Ints
-from evenbatch.sampler._sealed import check_seal, flags_of, sealed, text_of, trimmed
+from evenbatch.sampler._encoding import flags_in, text_of, trimmed
+from evenbatch.sampler._sealed import check_seal, sealed
 from evenbatch.sampler._sources import Source
 
 FORMAT = 1
@@ -100,7 +101,7 @@ def read_state(state: Mapping[str, Any], sources: Sequence[Source], seed: int, b
     def cursor(name: str, when: str) -> Cursor:
         if name not in saved:
             return Cursor()
-        found = Cursor(**saved[name][when] | {"served": flags_of(saved[name][when]["served"])})
+        found = Cursor(**saved[name][when] | {"served": flags_in(saved[name][when]["served"])})
         return found if state["by"] == by else replace(found, owed=0.0)
 
     return (

@@ -1,14 +1,9 @@
-"""What the states of mixtures and streams share: a kind, a format number, a checksum, and sets as text."""
+"""What the states of mixtures and streams share: a kind, a format number and a checksum."""
 
-import base64
 import hashlib
 import json
 from collections.abc import Mapping
 from typing import Any
-
-import numpy as np
-
-from evenbatch._support.types import Flags
 
 _UNCHECKED = ("checksum", "source_states")  # A stream's sources choose what their own states hold.
 
@@ -31,19 +26,6 @@ def check_seal(state: Any, kind: str, version: int) -> None:
         intact = False
     if not intact:
         raise ValueError("state is damaged: its checksum does not match. Pass what state_dict() returned, unchanged.")
-
-
-def text_of(flags: Flags) -> str:
-    return base64.b64encode(np.packbits(flags).data).decode()
-
-
-def flags_of(text: str) -> Flags:
-    """The flags up to the last that is set."""
-    return trimmed(np.unpackbits(np.frombuffer(base64.b64decode(text), np.uint8)).view(bool))
-
-
-def trimmed(flags: Flags) -> Flags:
-    return flags[: len(flags) - int(flags[::-1].argmax())] if flags.any() else flags[:0]
 
 
 def _checksum(state: Mapping[str, Any]) -> str:

@@ -5,7 +5,6 @@ Encoding that set takes a pass over the samples, so it is done at only a few mar
 the samples up to the next mark, in order. Between marks, a state is those same two strings and a count.
 """
 
-import base64
 import hashlib
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -16,6 +15,7 @@ from numpy.typing import NDArray
 
 from evenbatch._support.types import Flags
 from evenbatch.planning import Plan
+from evenbatch.sampler._encoding import flags_in, numbers_in, text_of
 
 FORMAT = 1
 _MARKS = 32
@@ -45,7 +45,7 @@ class Ledger:
             "samples": samples,
             "sizes": fingerprint,
             "epoch": epoch,
-            "before": None if before is None else _text(np.packbits(before)),
+            "before": None if before is None else text_of(before),
         }
 
     def state(self, step: int) -> dict[str, Any]:
@@ -61,8 +61,8 @@ class Ledger:
             self._served = np.zeros(self._samples, bool) if self._before is None else self._before.copy()
         indices, start = self._plan.indices, self._start_of(mark)
         self._served[indices[self._start_of(self._mark) : start]] = True
-        self._fields["served"] = _text(np.packbits(self._served))
-        self._fields["next"] = _text(indices[start : self._start_of(mark + self._stride - 1)].astype(_INDEX))
+        self._fields["served"] = text_of(self._served)
+        self._fields["next"] = text_of(indices[start : self._start_of(mark + self._stride - 1)].astype(_INDEX))
         self._mark, self._hash = mark, _hash_of(self._fields)
 
     def _start_of(self, step: int) -> int:
@@ -100,11 +100,11 @@ def _decoded(state: Mapping[str, Any]) -> Saved:
             raise ValueError(f"{name} is {state[name]!r}")
     if state.get("checksum", (expected := _checksum(_hash_of(state), state["step"], state["taken"]))) != expected:
         raise ValueError("its checksum does not match")
-    served, following = _flags(state["served"], state["samples"]), _array(state["next"], _INDEX)
+    served, following = flags_in(state["served"], state["samples"]), numbers_in(state["next"], _INDEX)
     if state["taken"] > len(following):
         raise ValueError("next is too short")
     served[following[: state["taken"]]] = True
-    before = None if state["before"] is None else _flags(state["before"], state["samples"])
+    before = None if state["before"] is None else flags_in(state["before"], state["samples"])
     return Saved(state["epoch"], state["step"], before, served)
 
 
@@ -118,18 +118,3 @@ def _hash_of(fields: Mapping[str, Any]) -> str:
 
 def _checksum(hash_: str, step: int, taken: int) -> str:
     return hashlib.sha256(f"{hash_},{step},{taken}".encode()).hexdigest()[:16]
-
-
-def _text(array: NDArray[Any]) -> str:
-    return base64.b64encode(array.data).decode()
-
-
-def _array(text: str, dtype: np.dtype[Any]) -> NDArray[Any]:
-    return np.frombuffer(base64.b64decode(text, validate=True), dtype)
-
-
-def _flags(text: str, samples: int) -> Flags:
-    packed = _array(text, np.dtype(np.uint8))
-    if len(packed) != (samples + 7) // 8:
-        raise ValueError(f"a set of {samples} samples has {len(packed)} bytes")
-    return np.unpackbits(packed, count=samples).view(bool)

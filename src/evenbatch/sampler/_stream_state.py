@@ -14,8 +14,9 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from evenbatch._support.types import Flags, Ints
+from evenbatch.sampler._encoding import flags_in, text_of
 from evenbatch.sampler._reader import Reader
-from evenbatch.sampler._sealed import flags_of, sealed, text_of
+from evenbatch.sampler._sealed import sealed
 from evenbatch.sampler._stream_window import Cut
 
 FORMAT = 1
@@ -79,7 +80,7 @@ def restore(reader: Reader, saved: Mapping[str, Any], source_state: Any) -> Flag
 
 
 def _positions(saved: Mapping[str, Any], name: str) -> Ints:
-    return saved["first"] + np.flatnonzero(flags_of(saved[name]))
+    return saved["first"] + np.flatnonzero(flags_in(saved[name]))
 
 
 def _text(places: Ints) -> str:
