@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional
@@ -26,7 +27,9 @@ def attend_span(
 ) -> Tensor:
     """Take and return (1, heads, tokens, width). `mask` stands in for the rule's own."""
     queries, keys = query.shape[2], key.shape[2]
-    by_hand, prefix = bool(rule.softcap) or sinks is not None, keys - queries
+    # With dropout a CPU has no fused kernel, and SDPA's fallback takes longer than the same steps by hand.
+    by_hand = bool(rule.softcap) or sinks is not None or _is_slow_to_drop(value, rule.dropout)
+    prefix = keys - queries
     if mask is None and (rule.is_local(keys) or (rule.causal and (by_hand or _mask_pays(queries, keys, query.device)))):
         mask = _mask(rule, queries, keys, query.device)
     if by_hand:
@@ -48,7 +51,7 @@ def attend_by_hand(
 ) -> tuple[Tensor, Tensor]:
     """The output and the weights, with what SDPA lacks: a soft cap on the scores, and a sink for each head."""
     key, value = repeated(query, key, value)
-    scores = query @ key.mT * rule.scale
+    scores = query * rule.scale @ key.mT
     if rule.softcap:
         scores = (scores / rule.softcap).tanh() * rule.softcap
     if mask is not None:
@@ -56,8 +59,21 @@ def attend_by_hand(
     if sinks is not None:
         scores = torch.cat([scores, sinks.view(1, -1, 1, 1).expand(*scores.shape[:3], 1)], dim=-1)
     weights = scores.softmax(-1, dtype=torch.promote_types(scores.dtype, torch.float32))[..., : key.shape[2]]
-    weights = functional.dropout(weights.to(value.dtype), rule.dropout, training=rule.dropout > 0)
+    weights = _dropped(weights.to(value.dtype), rule.dropout)
     return weights @ value, weights
+
+
+def _is_slow_to_drop(tensor: Tensor, share: float) -> bool:
+    return 0 < share < 1 and tensor.is_cpu and tensor.dtype == torch.float32 and not torch.compiler.is_compiling()
+
+
+def _dropped(weights: Tensor, share: float) -> Tensor:
+    """Dropout. On a CPU NumPy draws faster than PyTorch, which gives the seed so that the draws can be repeated."""
+    if not _is_slow_to_drop(weights, share):
+        return functional.dropout(weights, share, training=share > 0)
+    generator, count = np.random.SFC64(int(torch.randint(1 << 62, (), device="cpu"))), weights.numel()
+    kept = generator.random_raw(-(-count // 2)).view(np.uint32)[:count] >= int(share * 2**32)
+    return weights * torch.from_numpy(kept * np.float32(1 / (1 - share))).view(weights.shape)
 
 
 def _mask_pays(queries: int, keys: int, device: torch.device) -> bool:

@@ -129,7 +129,10 @@ class Learner(ExitStack):
 
     def state_dict(self, step: int) -> dict[str, Any]:
         def check() -> None:
-            if not all(local(parameter).isfinite().all() for parameter in self._parameters):
+            # A NaN reaches both extremes, which take one pass and no copy.
+            held = [local(parameter).detach() for parameter in self._parameters]
+            real = [torch.view_as_real(one) if one.is_complex() else one for one in held if one.numel()]
+            if not all(extreme.isfinite() for one in real for extreme in one.aminmax()):
                 raise _diverged("model", step)
 
         together(check)
