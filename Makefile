@@ -32,7 +32,7 @@ bench: $(VENV)/.with-bench
 
 .venv-oldest/.with-dev: pyproject.toml constraints-oldest.txt
 	test -x $(@D)/bin/pip || $(CONDA) create --yes --quiet --prefix ./$(@D) -c conda-forge python=3.11 pip pytorch-cpu=2.8
-	$(@D)/bin/pip install --quiet --disable-pip-version-check -c constraints-oldest.txt -e '.[dev]'
+	$(@D)/bin/pip install --quiet --disable-pip-version-check -c constraints-oldest.txt -e '.[dev]' librosa
 	touch $@
 
 .venv-newest/.with-dev: pyproject.toml

@@ -22,6 +22,7 @@ CAUSAL = {
             query_pre_attn_scalar=8,
             attn_logit_softcapping=1.5,
             final_logit_softcapping=2.0,
+            attn_implementation="eager",
         )
     ),
     "gpt-oss": lambda: hf.GptOssForCausalLM(

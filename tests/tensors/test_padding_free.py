@@ -43,6 +43,13 @@ def test_a_flat_row_gives_the_outputs_and_gradients_of_each_sample_alone(name):
     torch.testing.assert_close(flat(**pad(samples))[0], plain(**pad(samples))[0])
 
 
+def test_a_model_on_sdpa_which_leaves_the_soft_cap_out_stays_as_it_was():
+    plain, samples = made("gemma2"), samples_of(7, 30)
+    plain.config._attn_implementation_internal = "sdpa"  # the default of an older transformers
+    flat = padding_free(copy.deepcopy(plain))(**concat(samples)).logits
+    assert_same(flat, torch.cat([plain(sample["input_ids"][None]).logits for sample in samples], dim=1))
+
+
 def test_robertas_own_positions_are_not_shifted_again():
     model, samples = padding_free(made(SERVED["roberta"])), [{"input_ids": [0, 9, 8, 2]}] * 2
     own = [sample | {"position_ids": [2, 3, 4, 5]} for sample in samples]

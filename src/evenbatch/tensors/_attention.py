@@ -20,6 +20,7 @@ from evenbatch.tensors._row import Row, call
 from evenbatch.tensors._spans import Rule, attend_by_hand, attend_span
 
 ATTENTION = "evenbatch"
+UNCAPPED = "_evenbatch_uncapped"  # marks a layer that was on SDPA, which leaves its soft cap out. So must we
 
 
 def register_attention() -> None:
@@ -57,7 +58,8 @@ def _attend(
     """Take (1, heads, tokens, width), and return (1, tokens, heads, width). The row comes in either keyword."""
     causal = getattr(module, "is_causal", True) if options.get("is_causal") is None else options["is_causal"]
     scale = query.shape[-1] ** -0.5 if options.get("scaling") is None else options["scaling"]
-    rule = Rule(causal, scale, options.get("dropout") or 0.0, softcap=options.get("softcap") or 0.0)
+    softcap = 0.0 if hasattr(module, UNCAPPED) else options.get("softcap") or 0.0
+    rule = Rule(causal, scale, options.get("dropout") or 0.0, softcap=softcap)
     row, sinks = flat_row if sample_lengths is None else Row.of(sample_lengths), options.get("s_aux")
     if row is None:
         if call.row is not None:
@@ -75,7 +77,7 @@ def _attend(
         raise ValueError("the boundaries do not describe the row that its attention was given")
     recipe = attention_mask and attention_mask.recipe
     if attention_mask is not None:
-        rule = rule._replace(window=attention_mask.window, chunk=attention_mask.chunk)
+        rule = Rule(causal, scale, rule.dropout, attention_mask.window, attention_mask.chunk, softcap)
     if row.keys is not None:
         if recipe or not causal:
             raise ValueError("its attention is not plainly causal, so samples cannot share a prefix")

@@ -13,7 +13,7 @@ import torch
 from transformers import PreTrainedModel
 
 from evenbatch.tensors import _fused_head, _padded
-from evenbatch.tensors._attention import ATTENTION, register_attention
+from evenbatch.tensors._attention import ATTENTION, UNCAPPED, register_attention
 from evenbatch.tensors._models import backbone_of, on_flash
 from evenbatch.tensors._positions import hook_rotaries, own_positions, plain_length
 from evenbatch.tensors._row import Row, call
@@ -42,6 +42,10 @@ def install(model: Any, undo: ExitStack) -> Setup:
         model.loss_type = "ForCausalLM"
     for hook in hook_rotaries(model):
         undo.callback(hook.remove)
+    for part in model.modules() if model.config._attn_implementation == "sdpa" else ():
+        if getattr(part, "attn_logit_softcapping", None):
+            undo.callback(delattr, part, UNCAPPED)
+            setattr(part, UNCAPPED, True)
     if not on_flash(model):
         configs = [part.config for part in parts]
         for config in configs:
@@ -92,7 +96,7 @@ def _forward(
         return _fused_head.at_cells(_forward(model, forward, names, is_backbone, *args, **kwargs), cells)
     if call.stays_padded:
         return forward(*args, **kwargs)
-    given = dict(zip(names, args, strict=False)) | kwargs
+    given = dict(zip(names[: len(args)], args[: len(names)], strict=True)) | kwargs
     if given.get("cu_seq_lens_q") is not None or "flat_row" in given:
         return _flat(model, forward, given, is_backbone)
     if not model._evenbatch.unpads or call.row is not None:

@@ -2,7 +2,8 @@
 
 import os
 import re
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from datetime import timedelta
 
 import torch
@@ -41,7 +42,8 @@ def joined_on(name: str, timeout: timedelta | None = None) -> torch.device:
     if device.type == "cuda":
         torch.cuda.set_device(device)
     if _is_launched() and not dist.is_initialized():
-        dist.init_process_group("nccl" if device.type == "cuda" else "gloo", timeout=timeout)
+        with _output_as_errors():
+            dist.init_process_group("nccl" if device.type == "cuda" else "gloo", timeout=timeout)
     return device
 
 
@@ -55,6 +57,18 @@ def is_bf16(device: torch.device, precision: str) -> bool:
 def autocast(device: torch.device, precision: str = "auto") -> AbstractContextManager[object]:
     """With "auto", that is bf16 on a GPU that has it, and otherwise float32."""
     return torch.autocast(device.type, torch.bfloat16) if is_bf16(device, precision) else nullcontext()
+
+
+@contextmanager
+def _output_as_errors() -> Iterator[None]:
+    """Gloo greets on standard output in some releases, which would spoil a command's JSON."""
+    output = os.dup(1)
+    os.dup2(2, 1)
+    try:
+        yield
+    finally:
+        os.dup2(output, 1)
+        os.close(output)
 
 
 def _adopt_mpi() -> None:

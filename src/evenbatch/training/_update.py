@@ -24,6 +24,7 @@ from evenbatch.training._devices import autocast, is_bf16
 from evenbatch.training._replicas import Replica
 from evenbatch.training._settings import Settings
 from evenbatch.training._sharding import (
+    average_every_gradient,
     call_sharded,
     copies_of,
     is_sharded,
