@@ -1,12 +1,14 @@
-"""PointPillars beside spconv and mmdet3d. Each function yields a table's heading, then its rows.
+"""PointPillars and CenterPoint beside spconv and mmdet3d. Each function yields a table's heading, then its rows.
 
-mmdet3d needs an environment of its own. `EVENBATCH_MMDET3D` names that environment's Python.
+mmdet3d needs an environment of its own. `EVENBATCH_MMDET3D` names that environment's Python, and
+`EVENBATCH_MMDET3D_SOURCE` a clone of mmdetection3d at v1.4.0, for its configs and its nuScenes scan.
 """
 
 import json
 import os
 import subprocess
 import tempfile
+import time
 from functools import partial
 from pathlib import Path
 
@@ -17,11 +19,15 @@ from clock import best_times
 
 from evenbatch.tasks import lidar
 from evenbatch.tasks.lidar.data._internal import intersections
-from evenbatch.tasks.lidar.kitti._camera import camera_of
-from evenbatch.tasks.lidar.kitti._internal import labels_of
+from evenbatch.tasks.lidar.folders._internal import camera_of, objects_in
 from evenbatch.training import Settings, fit
 
 FRAMES = ("000001", "000008")
+CONFIGS = {
+    "PointPillars, KITTI": "pointpillars/pointpillars_hv_secfpn_8xb6-160e_kitti-3d-3class.py",
+    "PointPillars, nuScenes": "pointpillars/pointpillars_hv_secfpn_sbn-all_8xb4-2x_nus-3d.py",
+    "CenterPoint": "centerpoint/centerpoint_pillar02_second_secfpn_head-circlenms_8xb4-cyclic-20e_nus-3d.py",
+}
 
 
 def _file(name):
@@ -55,38 +61,68 @@ def voxels():
 
 
 def detection():
-    yield "frame", "evenbatch", "its ONNX file", "mmdet3d", "mmdet3d ÷ evenbatch", "boxes", "largest difference"
-    if not (python := os.environ.get("EVENBATCH_MMDET3D")):
-        yield "set EVENBATCH_MMDET3D", *[""] * 6
+    """Times are CPU seconds on one thread: the median of five rounds in which all four take turns, and the range."""
+    yield (
+        *("model", "scan", "pillars", "PyTorch", "ONNX", "ONNX, dense", "mmdet3d"),
+        *("mmdet3d ÷ PyTorch", "mmdet3d ÷ ONNX", "same boxes", "largest difference"),
+    )
+    python, source = os.environ.get("EVENBATCH_MMDET3D"), os.environ.get("EVENBATCH_MMDET3D_SOURCE")
+    if not python or not source:
+        yield "set EVENBATCH_MMDET3D and EVENBATCH_MMDET3D_SOURCE", *[""] * 10
         return
-    model = _stand_in()
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
     with tempfile.TemporaryDirectory() as folder:
-        torch.save(model.state_dict(), weights := Path(folder, "weights.pth"))
-        lidar.export(model, Path(folder, "model.onnx"))
-        exported, script = lidar.load(Path(folder, "model.onnx")), Path(__file__).with_name("mmdet3d_peer.py")
-        command = [python, "-W", "ignore", script, _file("kitti.json"), weights, str(torch.get_num_threads())]
-        with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as peer:
-
-            def theirs(path):
-                print(path, file=peer.stdin, flush=True)
-                return json.loads(peer.stdout.readline())
-
-            for frame in FRAMES:
-                jobs = [partial(lidar.detect, _file(frame), one, device="cpu") for one in (model, exported)]
-                found, wanted = jobs[0](), theirs(_file(frame))
-                ours, onnx, other = best_times(*jobs, partial(theirs, _file(frame)), rounds=5)
-                difference = np.abs(found.boxes[:, None] - wanted["boxes"]).max(axis=2).min(axis=0).max()
-                times = (f"{seconds:.2f} s" for seconds in (ours, onnx, other))
-                yield frame, *times, f"{other / ours:.2f} ×", len(found.labels), f"{difference:.0e}"
+        points = np.fromfile(_file(FRAMES[0]), np.float32).reshape(-1, 4) * np.float32([1, 1, 1, 255])
+        np.pad(points, [(0, 0), (0, 1)]).tofile(widened := Path(folder, "widened.bin"))
+        five = {"nuScenes": next(Path(source).glob("demo/data/nuscenes/*.bin")), FRAMES[0]: widened}
+        for name, config in CONFIGS.items():
+            scans = {frame: _file(frame) for frame in FRAMES} if "KITTI" in name else five
+            for row in _beside_mmdet3d(python, Path(source, "configs", config), scans, Path(folder)):
+                yield name, *row
+    torch.set_num_threads(threads)
 
 
-@torch.no_grad()
-def _stand_in():
-    """Random weights of the full size, with batch norm fitted to a scan and scores that give boxes."""
-    model = lidar.load(None, _file("kitti.json")).train()
-    model(*map(torch.from_numpy, lidar.voxelize(lidar.read_scan(_file(FRAMES[0]), model.config).points, model.config)))
-    model.bbox_head.conv_cls.bias += 2
-    return model.eval()
+def _beside_mmdet3d(python, config, scans, folder):
+    script, weights = Path(__file__).with_name("mmdet3d_peer.py"), folder / "weights.pth"
+    command = [python, "-W", "ignore", script, config, weights, next(iter(scans.values()))]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as peer:
+
+        def theirs(path):
+            print(path, file=peer.stdin, flush=True)
+            return json.loads(peer.stdout.readline())
+
+        wanted, models = {name: theirs(path) for name, path in scans.items()}, [lidar.load(weights, config)]
+        for dense in (False, True):
+            lidar.export(models[0], folder / "model.onnx", dense=dense)
+            models.append(lidar.load(folder / "model.onnx"))
+        for name, path in scans.items():
+            found = [lidar.detect(path, model, device="cpu") for model in models]
+            gaps = np.array([_gaps(one, wanted[name]) for one in found])
+            times = np.array([[*(_seconds(path, one) for one in models), theirs(path)["seconds"]] for _ in range(5)])
+            yield (
+                *(name, f"{found[0].pillars:,}", *map(_spread, times.T)),
+                *(f"{_spread(times[:, -1] / times[:, ours])} ×" for ours in (0, 1)),
+                f"{(gaps < 0.01).sum(axis=1).min()} of {gaps.shape[1]}",
+                f"{gaps[gaps < 0.01].max():.0e}",
+            )
+
+
+def _seconds(path, model):
+    start = time.process_time()
+    lidar.detect(path, model, device="cpu")
+    return time.process_time() - start
+
+
+def _spread(values):
+    return f"{np.median(values):.2f} ({values.min():.2f} to {values.max():.2f})"
+
+
+def _gaps(found, wanted):
+    """For each of mmdet3d's boxes, the largest difference in its score and values from the nearest of its class."""
+    ours, theirs = np.column_stack([found.boxes, found.scores]), np.column_stack([wanted["boxes"], wanted["scores"]])
+    other_class = np.not_equal.outer(np.array(found.labels, object), np.array(wanted["labels"], object))
+    return (np.abs(ours[:, None] - theirs).max(axis=2) + other_class).min(axis=0)
 
 
 def learning():
@@ -104,7 +140,7 @@ def learning():
 def found_cars(frames, model):
     """Each labelled car's best IoU, from above, with a car that scores over 0.3. Also the count that match none."""
     best, others = [], 0
-    for frame, labels in zip(frames, labels_of(frames), strict=True):
+    for frame, labels in zip(frames, map(objects_in, frames), strict=True):
         camera = camera_of(frame)
         found = lidar.detect(camera.view_of(lidar.read_scan(frame.velodyne, model.config).points), model)
         truth = camera.boxes_of(labels.values[np.isin(labels.names, "Car")])

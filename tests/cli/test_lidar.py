@@ -44,6 +44,44 @@ def test_train_export_detect_and_evaluate(cli, made, tmp_path):
     assert "Car bev" in cli("lidar", "evaluate", "kitti", "--results", "results").out
 
 
+def test_your_own_sensor_from_a_checkpoint_of_other_classes_to_a_folder_of_clouds(cli, made, tmp_path):
+    own, clouds = synthetic_lidar.custom_folder(tmp_path / "own", name="Pallet", lift=0.5), tmp_path / "clouds"
+    document = synthetic_lidar.document(bbox_head__num_classes=1, test_cfg__score_thr=0)
+    (tmp_path / "own.json").write_text(json.dumps(document | {"class_names": ["Pallet"], "load_from": "m.pth"}))
+    centre = "--label-z", "centre"
+    trained = cli("lidar", "train", own, "--config", "own.json", *centre, "--validation", own, "--out", "run", "--json")
+    assert "the head is made anew" in trained.err
+    assert cli("lidar", "detect", own, "--model", "run", *centre, "--out", "results").status == 0
+    for how in (("--results", "results"), ("--model", "run")):
+        assert cli("lidar", "evaluate", own, *how, *centre, "--json").result == trained.result["validation"]
+    assert cli("lidar", "evaluate", own, "--results", "results").out.split("\n")[1].split()[:2] == ["Pallet", "12"]
+
+    clouds.mkdir()
+    fields = dict(zip("xyzi", (synthetic_lidar.scan(0)[0].astype(float) * [1, 1, 1, 255]).T, strict=True))
+    (clouds / "a.pcd").write_bytes(synthetic_lidar.pcd(fields, "binary"))
+    (clouds / "b.PLY").write_bytes(synthetic_lidar.ply(fields))
+    assert "--intensity-scale 1/255" in cli("lidar", "detect", clouds, "--model", "run").err
+    found = cli("lidar", "detect", clouds, "--model", "run", "--intensity-scale", "1/255", "--json").result["scans"]
+    alone = cli("lidar", "detect", own / "points/000000.bin", "--model", "run", "--json").result
+    assert list(found) == ["a", "b"]
+    for scan in found.values():
+        assert scan.keys() == alone.keys()
+        assert scan["scores"] == pytest.approx(alone["scores"], abs=1e-5)
+
+
+def test_a_run_that_began_with_random_weights_goes_on_without_load_from(cli, made, tmp_path):
+    train = "lidar", "train", "kitti", "--config", "c.json", "--json", "--out"
+    cli(*train, "run", "--steps", 1)
+    (config := tmp_path / "c.json").write_text(json.dumps(json.loads(config.read_text()) | {"load_from": "none.pth"}))
+    resumed = cli(*train, "run", "--steps", 2)
+    assert (resumed.result["steps"], "load_from is not followed" in resumed.err) == (2, True)
+    assert "load_from is none.pth" in cli(*train, "other").status
+
+
+def test_a_kitti_folder_can_be_scored_without_pictures(cli, made):
+    assert cli("lidar", "evaluate", "kitti", *made, "--no-pictures", "--json").result["labels"]["Car"] == 12
+
+
 def test_an_empty_scan_has_no_boxes(cli, made, tmp_path):
     (tmp_path / "a.bin").touch()
     assert cli("lidar", "detect", "a.bin", *made, "--html", "a.html").out == "No boxes.\n"
@@ -52,7 +90,9 @@ def test_an_empty_scan_has_no_boxes(cli, made, tmp_path):
 @pytest.mark.parametrize(
     ("arguments", "words"),
     [
-        (["detect", "kitti"], "--out"),
+        (["detect", "kitti", "--html", "a.html"], "--html"),
+        (["detect", "kitti", "--length-scale", 0], "over 0"),
+        (["evaluate", "kitti", "--label-z", "centre"], "Leave --label-z out"),
         (["detect", "kitti", "--out", "kitti/training/label_2"], "would replace"),
         (["detect", "none.bin"], "none.bin"),
         (["export", "--out", "m.pth"], ".onnx"),

@@ -59,7 +59,9 @@ def test_the_runner_opens_data_late_and_gives_our_scores(processor, tmp_path):
     infos = {"data_list": [{"lidar_points": {"lidar_path": name}, "other": shutil.rmtree} for name in names]}
     (tmp_path / "infos.pkl").write_bytes(pickle.dumps(infos))
     wanted = evaluate(lidar.DetectionTask(lidar.read_frames(root, names), lidar.load(RUN)), 3000)["ap40"]["Car"]
-    assert runner.test()["Kitti metric/pred_instances_3d/KITTI/Car_BEV_AP40_hard_strict"] == wanted["bev"]["hard"] > 0
+    found = {key.removeprefix("Kitti metric/pred_instances_3d/KITTI/"): ap for key, ap in runner.test().items()}
+    assert found["Car_BEV_AP40_hard_strict"] == wanted["bev"]["hard"] > 0
+    assert min(found[key] for key in ("Car_3D_AP11_hard_loose", "Overall_BEV_AP11_hard", "Car_AOS_AP11_hard_loose")) > 0
     assert len(list(tmp_path.glob("work/results/*.txt"))) == 2
 
 

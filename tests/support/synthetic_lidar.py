@@ -1,4 +1,4 @@
-"""A small PointPillars config, and made-up KITTI folders of cars on a flat road."""
+"""A small PointPillars config, and made-up scans of cars on a flat road, in each layout and format."""
 
 import math
 
@@ -86,6 +86,49 @@ def folder(root, frames=4):
             lines.append(f"Car 0 0 0 {pictured} {height} {width} {length} {-y} {-z} {x} {-yaw - math.pi / 2}\n")
         (root / f"label_2/{frame:06}.txt").write_text("".join(lines))
     return root
+
+
+def custom_folder(root, frames=4, name="Car", lift=0):
+    """The same frames in mmdet3d's custom layout. `lift` is the share of a box's height that is added to its z."""
+    for part in ("points", "labels"):
+        (root / part).mkdir(parents=True)
+    for frame in range(frames):
+        points, boxes = scan(frame)
+        points.tofile(root / f"points/{frame:06}.bin")
+        boxes[:, 2] += lift * boxes[:, 5]
+        (root / f"labels/{frame:06}.txt").write_text("".join(f"{' '.join(map(str, box))} {name}\n" for box in boxes))
+    return root
+
+
+def pcd(columns, encoding="ascii"):
+    """A PCD file's bytes, as PCL's description of the format has them. `columns` maps names to arrays."""
+    rows = np.rec.fromarrays(list(columns.values()))
+    kinds = [values.dtype for values in columns.values()]
+    header = (
+        f"# .PCD v0.7\nVERSION 0.7\nFIELDS {' '.join(columns)}\nSIZE {' '.join(str(kind.itemsize) for kind in kinds)}\n"
+        f"TYPE {' '.join(kind.kind.upper() for kind in kinds)}\nCOUNT{' 1' * len(kinds)}\nWIDTH {len(rows)}\nHEIGHT 1\n"
+        f"VIEWPOINT 0 0 0 1 0 0 0\nPOINTS {len(rows)}\nDATA {encoding}\n"
+    ).encode()
+    if encoding != "binary_compressed":
+        return header + (_lines(rows) if encoding == "ascii" else rows.tobytes())
+    plain = b"".join(values.tobytes() for values in columns.values())
+    runs = (plain[start : start + 32] for start in range(0, len(plain), 32))
+    packed = b"".join(bytes([len(run) - 1]) + run for run in runs)  # LZF, with only literal runs
+    return header + np.array([len(packed), len(plain)], "<u4").tobytes() + packed
+
+
+def ply(columns, encoding="ascii"):
+    names = {"f4": "float", "f8": "double", "u1": "uchar", "u2": "ushort"}
+    rows = np.rec.fromarrays(list(columns.values()))
+    fields = "".join(f"property {names[values.dtype.str[1:]]} {name}\n" for name, values in columns.items())
+    header = f"ply\nformat {encoding} 1.0\ncomment made up\nelement vertex {len(rows)}\n{fields}end_header\n".encode()
+    return header + (
+        _lines(rows) if encoding == "ascii" else (rows.byteswap() if "big" in encoding else rows).tobytes()
+    )
+
+
+def _lines(rows):
+    return "".join(" ".join(map(str, row)) + "\n" for row in rows.tolist()).encode()
 
 
 def train(root, out, steps):

@@ -1,6 +1,9 @@
 """`evenbatch lidar`. Each command imports the task itself, as that takes seconds and may not be installed."""
 
+import logging
 from dataclasses import asdict
+from enum import StrEnum
+from functools import partial
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -12,10 +15,27 @@ from evenbatch.cli._common import is_first_rank, printable, report, settings_of
 from evenbatch.cli._show import progress
 from evenbatch.tasks._internal import defaults
 
-app = typer.Typer(help="3D boxes in LiDAR scans, with PointPillars.", no_args_is_help=True)
+app = typer.Typer(help="3D boxes in LiDAR scans, with PointPillars and CenterPoint.", no_args_is_help=True)
+
+
+class _LabelZ(StrEnum):
+    bottom = "bottom"
+    centre = "centre"
+
+
+def _factor(text: str) -> float:
+    """A number, or one number over another."""
+    over, _, under = str(text).partition("/")
+    try:
+        return float(over) / float(under or 1)
+    except (ValueError, ZeroDivisionError):
+        raise typer.BadParameter(f"{text} is not a number, or a ratio such as 1/255.") from None
+
 
 _MODEL = typer.Option(metavar="M", help="An mmdet3d checkpoint, an exported .onnx file or a finished run.")
-_Folder = Annotated[Path, typer.Argument(metavar="FOLDER", help="A KITTI folder: label_2, velodyne and calib.")]
+_Folder = Annotated[
+    Path, typer.Argument(metavar="FOLDER", help="It holds points and labels, or KITTI's velodyne, label_2 and calib.")
+]
 _Config = Annotated[
     Path | None,
     typer.Option(metavar="C", help="An mmdet3d config: .py, JSON or YAML. A run and an exported file bring their own."),
@@ -25,49 +45,59 @@ _Budget = Annotated[float, typer.Option(metavar="B", help="Pillars in a batch.")
 _VIEW = "--camera-view/--whole-scans"
 _View = Annotated[
     bool | None,
-    typer.Option(_VIEW, help="Cut a folder's scans to the camera's view. By default, if the config's are cut."),
+    typer.Option(_VIEW, help="Cut a KITTI folder's scans to the camera's view. By default, if the config's are cut."),
 ]
+_Intensity = Annotated[
+    float, typer.Option(metavar="X", parser=_factor, help="Multiply the scans' intensities, such as by 1/255.")
+]
+_Length = Annotated[
+    float, typer.Option(metavar="X", parser=_factor, help="Multiply the scans' x, y and z, to give metres.")
+]
+_Z = Annotated[_LabelZ, typer.Option(case_sensitive=False, help="Where a box's z is, in labels and its result files.")]
+_Pictures = Annotated[bool, typer.Option(help="Score a KITTI folder by its rules, which need the labels' 2D boxes.")]
 
 
 @app.command()
 def detect(
-    scan: Annotated[Path, typer.Argument(metavar="SCAN", help="A .bin or .npy file, or a KITTI folder.")],
+    scan: Annotated[Path, typer.Argument(metavar="SCAN", help="A .bin, .npy, .pcd or .ply file, or a folder.")],
     model: Annotated[Path, _MODEL],
     config: _Config = None,
     html: Annotated[Path | None, typer.Option(metavar="OUT", help="Also draw the scan and its boxes.")] = None,
-    out: Annotated[Path | None, typer.Option(metavar="FOLDER", help="For a KITTI folder's result files.")] = None,
+    out: Annotated[Path | None, typer.Option(metavar="FOLDER", help="For a folder's result files.")] = None,
     split: _Split = None,
     camera_view: _View = None,
+    intensity_scale: _Intensity = 1.0,
+    length_scale: _Length = 1.0,
+    label_z: _Z = _LabelZ.bottom,
     budget: _Budget = defaults.PILLARS,
     device: options.DeviceOption = "auto",
     as_json: options.JsonOption = False,
 ) -> None:
-    """Print the boxes in a scan, or write KITTI result files for a folder."""
+    """Print the boxes in a scan, or in each scan of a folder."""
     from evenbatch.tasks import lidar
-    from evenbatch.tasks.lidar._internal import page
+    from evenbatch.tasks.lidar._internal import detect_frames, page
 
+    if scan.is_dir() and html is not None:
+        raise ValueError(f"--html draws one scan, and {scan} is a folder. Name a scan in it, or leave --html out.")
+    if not scan.is_dir() and (out or split or camera_view):
+        raise ValueError(f"--out, --split and --camera-view are for a folder, not {scan}. Leave them out.")
+    if out is None and label_z != _LabelZ.bottom:
+        raise ValueError("--label-z is for the files in --out. A printed box's z is its bottom. Leave it out.")
+    loaded = lidar.load(model, config, intensity_scale=intensity_scale, length_scale=length_scale)
     if scan.is_dir():
-        if out is None or html is not None:
-            raise ValueError(f"{scan} is a folder. Name a folder for its results with --out, and leave --html out.")
-        frames, loaded = lidar.read_frames(scan, split), lidar.load(model, config)
-        boxes = lidar.write_results(frames, loaded, out, camera_view=camera_view, budget=budget, device=device)
-        return report({"frames": len(frames), "detections": boxes, "out": str(out)}, as_json)
-    if out or split or camera_view:
-        raise ValueError(f"--out, --split and --camera-view are for a KITTI folder, not {scan}. Leave them out.")
-    loaded = lidar.load(model, config)
+        frames = lidar.read_frames(scan, split, label_z=label_z)
+        results, dropped, count = detect_frames(frames, loaded, out, camera_view, budget, device)
+        summary = {"frames": len(frames), "detections": count, "out": out and str(out)}
+        if as_json:
+            scans = dict(zip((frame.name for frame in frames), map(_plain, results, dropped), strict=True))
+            return report(summary | {"scans": scans}, as_json)
+        tables = (f"{printable(frame.name)}\n{_boxes(found)}" for frame, found in zip(frames, results, strict=True))
+        return report(summary, as_json, None if out else "\n\n".join(tables))
     points = lidar.read_scan(scan, loaded.config)
     found = lidar.detect(points, loaded, device=device)
     if html is not None and is_first_rank():
         write_whole(html, page(printable(scan.name), points, found, loaded.config).encode())
-    result = {
-        **asdict(found),
-        "scores": found.scores.tolist(),
-        "boxes": found.boxes.tolist(),
-        "dropped": points.dropped,
-    }
-    rows = [[label, score, *box] for label, score, box in zip(found.labels, found.scores, found.boxes, strict=True)]
-    heading = ["label", "score", "x", "y", "z", "length", "width", "height", "yaw"]
-    report(result, as_json, _table(heading, rows) if rows else "No boxes.")
+    report(_plain(found, points.dropped), as_json, _boxes(found))
 
 
 @app.command()
@@ -76,13 +106,14 @@ def export(
     out: Annotated[Path, typer.Option(metavar="FILE.onnx", help="The file to write.")],
     config: _Config = None,
     opset: Annotated[int, typer.Option(metavar="N", help="ONNX's opset, from 11 to 22.")] = 17,
+    dense: Annotated[bool, typer.Option("--dense", help="Write plain convolutions, for TensorRT or a GPU.")] = False,
     as_json: options.JsonOption = False,
 ) -> None:
     """Write an ONNX file, after checking it against PyTorch."""
     from evenbatch.tasks import lidar
 
     with progress("Exporting and checking."):
-        difference = lidar.export(lidar.load(model, config), out, opset=opset)
+        difference = lidar.export(lidar.load(model, config), out, opset=opset, dense=dense)
     text = f"Wrote {out} at opset {opset}. It is within {difference:.1g} of PyTorch."
     report({"out": str(out), "opset": opset, "difference": difference}, as_json, text)
 
@@ -104,7 +135,7 @@ def train(
     lr: options.LrOption = 3e-3,
     save_every: options.SaveEveryOption = 500,
     validation: Annotated[
-        Path | None, typer.Option(metavar="PATH", help="Held-out data: a KITTI folder, or a list of FOLDER's frames.")
+        Path | None, typer.Option(metavar="PATH", help="Held-out data: another folder, or a list of FOLDER's frames.")
     ] = None,
     evaluate_every: options.EvaluateEveryOption = None,
     keep_best: options.KeepBestOption = False,
@@ -112,59 +143,103 @@ def train(
     shard: options.ShardOption = False,
     precision: options.PrecisionOption = options.Precision.auto,
     compile: options.CompileOption = False,
-    camera_view: Annotated[bool, typer.Option(_VIEW, help="Cut the scans to the view that KITTI labels.")] = True,
-    augment: Annotated[bool, typer.Option(help="Flip, turn and scale the scans.")] = True,
+    camera_view: Annotated[bool, typer.Option(_VIEW, help="Cut a KITTI folder's scans to the camera's view.")] = True,
+    augment: Annotated[bool, typer.Option(help="Paste objects, and flip, turn and scale the scans.")] = True,
     without: Annotated[
         list[str] | None, typer.Option(metavar="STEP", help="Leave a step of the config's training pipeline out.")
     ] = None,
+    intensity_scale: _Intensity = 1.0,
+    length_scale: _Length = 1.0,
+    label_z: _Z = _LabelZ.bottom,
+    pictures: _Pictures = True,
     seed: options.SeedOption = 0,
     device: options.DeviceOption = "auto",
     as_json: options.JsonOption = False,
 ) -> None:
-    """Train from scratch, or from --model. With neither that nor --config, it is the built-in model for KITTI."""
+    """Train from --model, from the config's load_from, or from scratch. The built-in config is KITTI's."""
     from evenbatch.tasks import lidar  # isort: skip - first, so that a missing package names this extra
     from evenbatch import training
+    from evenbatch.tasks.lidar._internal import starting_config, trainable
 
-    settings, loaded = settings_of(command.params), lidar.load(model, config, seed=seed)
-    frames, held = lidar.read_frames(folder, split), None
+    settings, start = settings_of(command.params), config if model or not config else starting_config(config, out)
+    loaded = trainable(
+        lidar.load(model, start, seed=seed, to_train=True, intensity_scale=intensity_scale, length_scale=length_scale)
+    )
+    read, others, held = partial(lidar.read_frames, label_z=label_z), [], None
+    frames = read(folder, split)
+    if validation is not None:
+        others = read(validation) if validation.is_dir() else read(folder, validation)
+        if split is None and not validation.is_dir():
+            frames = sorted(set(frames) - set(others), key=lambda frame: frame.name)
     with progress("Counting the pillars."):
-        if validation is not None:
-            others = lidar.read_frames(validation) if validation.is_dir() else lidar.read_frames(folder, validation)
-            held = lidar.DetectionTask(others, loaded, camera_view=camera_view)
-            if split is None and not validation.is_dir():
-                frames = sorted(set(frames) - set(others), key=lambda frame: frame.name)
         task = lidar.PillarTask(frames, loaded, camera_view=camera_view, augment=augment, without=without or ())
+        if others:
+            held = lidar.DetectionTask(others, loaded, camera_view=camera_view and others[0]._kitti, pictures=pictures)
     report(asdict(training.fit(task, settings, validation=held)), as_json)
 
 
 @app.command()
 def evaluate(
     folder: _Folder,
-    results: Annotated[Path | None, typer.Option(metavar="FOLDER", help="KITTI result files to score.")] = None,
+    results: Annotated[Path | None, typer.Option(metavar="FOLDER", help="Result files to score.")] = None,
     model: Annotated[Path | None, _MODEL] = None,
     config: _Config = None,
     split: _Split = None,
     camera_view: _View = None,
+    intensity_scale: _Intensity = 1.0,
+    length_scale: _Length = 1.0,
+    label_z: _Z = _LabelZ.bottom,
+    pictures: _Pictures = True,
     budget: _Budget = defaults.PILLARS,
     device: options.DeviceOption = "auto",
     as_json: options.JsonOption = False,
 ) -> None:
-    """Give KITTI's AP40, from 0 to 100, for result files or for a model."""
+    """Give AP40, from 0 to 100, for result files or for a model."""
     from evenbatch.tasks import lidar  # isort: skip
     from evenbatch import training
+    from evenbatch.tasks.lidar._internal import check_device
 
-    if results is not None and model is None and config is None and camera_view is None:
-        result = lidar.score_results(folder, results, split)
+    if results and not (model or config) and camera_view is None and intensity_scale == length_scale == 1:
+        result = lidar.score_results(folder, results, split, pictures=pictures, label_z=label_z)
     elif results is None and model is not None:
-        task = lidar.DetectionTask(lidar.read_frames(folder, split), lidar.load(model, config), camera_view=camera_view)
+        frames = lidar.read_frames(folder, split, label_z=label_z)
+        loaded = lidar.load(model, config, intensity_scale=intensity_scale, length_scale=length_scale)
+        check_device(loaded, device)
+        if unfollowed := [name for name in loaded.config._unfollowed if name.startswith("test_")]:
+            logging.getLogger("evenbatch").info("These settings are not followed: %s.", ", ".join(unfollowed))
+        task = lidar.DetectionTask(frames, loaded, camera_view=camera_view, pictures=pictures)
         result = training.evaluate(task, budget, max_samples=defaults.SCANS, device=device)
     else:
         raise ValueError("Pass either --results, or --model with its options.")
-    rows = [[f"{name} {view}", *ap.values()] for name, views in result["ap40"].items() for view, ap in views.items()]
-    report(result, as_json, _table([f"AP40, {result['frames']:,} frames", "easy", "moderate", "hard"], rows))
+    report(result, as_json, _scores(result))
+
+
+def _plain(found: Any, dropped: int) -> dict[str, Any]:
+    return {**asdict(found), "scores": found.scores.tolist(), "boxes": found.boxes.tolist(), "dropped": dropped}
+
+
+def _boxes(found: Any) -> str:
+    rows = [[label, score, *box] for label, score, box in zip(found.labels, found.scores, found.boxes, strict=True)]
+    heading = ["label", "score", "x", "y", "z", "length", "width", "height", "yaw", "vx", "vy"]
+    return _table(heading[: len(rows[0])], rows) if rows else "No boxes."
+
+
+def _scores(result: dict[str, Any]) -> str:
+    title, table = f"AP40, {result['frames']:,} frames", result["ap40"]
+    if "labels" not in result:
+        rows = [[f"{name} {view}", *ap.values()] for name, views in table.items() for view, ap in views.items()]
+        return _table([title, "easy", "moderate", "hard"], rows)
+    rows = [
+        [name, result["labels"][name], *ap.values(), *result["ap40_loose"][name].values()] for name, ap in table.items()
+    ]
+    return _table([title, "labels", "bev", "3d", "loose bev", "loose 3d"], rows)
 
 
 def _table(heading: list[str], rows: list[list[Any]]) -> str:
-    lines = [heading, *([printable(name), *(f"{value:.2f}" for value in values)] for name, *values in rows)]
-    width = max(len(line[0]) for line in lines)
-    return "\n".join(name.ljust(width) + "".join(cell.rjust(9) for cell in cells) for name, *cells in lines)
+    lines = [heading, *([printable(name), *map(_cell, values)] for name, *values in rows)]
+    width, column = max(len(line[0]) for line in lines), max(9, *(len(title) + 1 for title in heading[1:]))
+    return "\n".join(name.ljust(width) + "".join(cell.rjust(column) for cell in cells) for name, *cells in lines)
+
+
+def _cell(value: float | None) -> str:
+    return "-" if value is None else f"{value:,}" if isinstance(value, int) else f"{value:.2f}"

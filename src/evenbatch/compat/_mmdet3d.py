@@ -19,23 +19,24 @@ from evenbatch.tasks.lidar._internal import (
     INPUTS,
     boxes_in,
     evaluate_detector,
-    finite_points,
     frames_to_test,
+    log_doubts,
     padded,
     pillars_of,
+    scan_of,
     unpadded,
 )
 
 
 @dataclass(frozen=True)
 class LiDARInstance3DBoxes(Partial):
-    tensor: Tensor  # rows of x, y and z at the middle of the bottom, length, width, height and yaw
+    tensor: Tensor  # rows of x, y and z at the middle of the bottom, length, width, height, yaw and any velocity
 
     def __len__(self) -> int:
         return len(self.tensor)
 
     def __getitem__(self, chosen: Any) -> "LiDARInstance3DBoxes":
-        return LiDARInstance3DBoxes(self.tensor[chosen].view(-1, 7))
+        return LiDARInstance3DBoxes(self.tensor[chosen].view(-1, self.tensor.shape[1]))
 
     @classmethod
     def cat(cls, boxes: Sequence["LiDARInstance3DBoxes"]) -> "LiDARInstance3DBoxes":
@@ -68,6 +69,7 @@ class Detector(Partial):
     """mmengine's two steps, for either kind of model."""
 
     config: lidar.Config
+    _intensity: float
 
     def data_preprocessor(self, data: Mapping[str, Any], training: bool = False) -> dict[str, Any]:
         scans = data["inputs"]["points"]
@@ -80,6 +82,9 @@ class Detector(Partial):
         """Return each scan's data sample, with its `pred_instances_3d`."""
         model: Any = self
         inputs, samples = data["inputs"], data["data_samples"]
+        for points, sample in zip(inputs.get("points", ()), samples, strict=False):
+            if not sample.get("surveyed"):
+                log_doubts(lidar.Scan(points.cpu().numpy(), 0, sample.get("doubt")), self.config, self._intensity)
         if "voxels" in inputs:
             voxels, counts, coors = (inputs["voxels"][name] for name in INPUTS)
             pillars = unpadded(voxels, counts, coors, len(samples))
@@ -95,10 +100,16 @@ class Detector(Partial):
         return results
 
 
-def packed(scans: Sequence[Any], config: lidar.Config, device: str) -> dict[str, Any]:
-    points = [torch.tensor(finite_points(scan, config), device=device) for scan in scans]
-    facts = ({"lidar_path": str(scan)} if isinstance(scan, str | os.PathLike) else {} for scan in scans)
-    return {"inputs": {"points": points}, "data_samples": [BaseDataElement(metainfo=known) for known in facts]}
+def packed(scans: Sequence[Any], config: lidar.Config, device: str, surveyed: bool = False) -> dict[str, Any]:
+    """`surveyed` says that the doubts about these scans have been logged already."""
+    points, samples = [], []
+    for given in scans:
+        scan = scan_of(given, config)
+        path = str(given) if isinstance(given, str | os.PathLike) else None
+        facts = {"lidar_path": path, "doubt": scan._doubt, "surveyed": surveyed}
+        points.append(torch.tensor(scan.points, device=device))
+        samples.append(BaseDataElement(metainfo={name: fact for name, fact in facts.items() if fact}))
+    return {"inputs": {"points": points}, "data_samples": samples}
 
 
 @dataclass(frozen=True)
@@ -110,15 +121,11 @@ class DeployTestRunner(Partial):
     _device: str
 
     def test(self) -> dict[str, float]:
-        """Return AP40 under mmdet3d's keys. `work_dir` gets `metrics.json`, and KITTI's files in `results`."""
+        """Return `KittiMetric`'s scores. `work_dir` gets `metrics.json`, and KITTI's files in `results`."""
         config, frames = lidar.read_config(self._document), frames_to_test(self._document)
-        scores = evaluate_detector(partial(self._detect, config), frames, config, self.work_dir / "results")
-        metrics = {
-            f"Kitti metric/pred_instances_3d/KITTI/{name}_{view.upper()}_AP40_{level}_strict": value
-            for name, views in scores["ap40"].items()
-            for view, levels in views.items()
-            for level, value in levels.items()
-        }
+        find, intensity = partial(self._detect, config), getattr(self.model, "_intensity", config._intensity)
+        scores = evaluate_detector(find, frames, config, self.work_dir / "results", intensity)
+        metrics = {f"Kitti metric/pred_instances_3d/KITTI/{name}": value for name, value in scores.items()}
         write_whole(self.work_dir / "metrics.json", json.dumps(metrics, indent=2).encode())
         if self._log_file is not None:
             with Path(self._log_file).open("a", encoding="utf-8") as log:
@@ -126,6 +133,6 @@ class DeployTestRunner(Partial):
         return metrics
 
     def _detect(self, config: lidar.Config, scan: lidar.Scan) -> lidar.Detections:
-        found = self.model.test_step(packed([scan], config, self._device))[0].pred_instances_3d
+        found = self.model.test_step(packed([scan], config, self._device, surveyed=True))[0].pred_instances_3d
         scores, boxes = (part.double().cpu().numpy() for part in (found.scores_3d, found.bboxes_3d.tensor))
         return lidar.Detections([config.classes[label] for label in found.labels_3d.tolist()], scores, boxes, 0, 0)

@@ -9,7 +9,6 @@ from typing import Any, ClassVar
 from evenbatch.tasks import lidar  # isort: skip - first, so that a missing package names this extra
 
 import mmengine
-import torch
 from torch import Tensor
 
 from evenbatch._support.checks import one_of
@@ -25,6 +24,7 @@ from evenbatch.tasks.lidar._internal import (
     Section,
     Session,
     check_same_model,
+    gpu_of,
     load_weights,
     read_document,
 )
@@ -83,8 +83,7 @@ class ORTWrapper(Partial):
     _config: lidar.Config | None = None  # the file's own
 
     def __init__(self, onnx_file: _File, device: str = "cpu", output_names: Sequence[str] | None = None) -> None:
-        place = torch.device(device)
-        self._session = Session(Path(onnx_file), output_names, None if place.type == "cpu" else place.index or 0)
+        self._session = Session(Path(onnx_file), output_names, gpu_of(device))
         self._config = self._session.config
 
     def __call__(self, inputs: Mapping[str, Tensor]) -> dict[str, Tensor]:
@@ -110,7 +109,7 @@ class VoxelDetectionModel(Detector, Exported):
         model, deploy = map(_plain, load_config(model_cfg, deploy_cfg))
         inputs, outputs = _names_in(deploy)
         self._wrapper = ORTWrapper(backend_files[0], device, outputs)
-        super().__init__(self._wrapper, lidar.read_config(model), inputs, outputs)
+        super().__init__(self._wrapper, lidar.read_config(model), inputs, outputs, self._wrapper._config)
 
     @property
     def wrapper(self) -> Any:

@@ -61,6 +61,46 @@ def test_stored_models_of_format_1_still_find_their_cars(name):
 
 
 def test_a_later_format_asks_for_an_upgrade(tmp_path):
-    (tmp_path / "config.json").write_text('{"evenbatch_format": 2}')
+    (tmp_path / "config.json").write_text('{"evenbatch_format": 3}')
     with pytest.raises(ValueError, match="Upgrade"):
         lidar.load(tmp_path)
+
+
+def test_load_from_is_followed_if_it_is_a_file_and_otherwise_refused(tmp_path):
+    def loaded(name, source=None):
+        return lidar.load(source, lidar.read_config(synthetic_lidar.document() | {"load_from": name}))
+
+    torch.save({"state_dict": (wanted := synthetic_lidar.model().state_dict())}, path := tmp_path / "a.pth")
+    torch.testing.assert_close(loaded(str(path)).state_dict(), wanted)
+    for name in ("https://example.org/a.pth", "open-mmlab://a", str(tmp_path / "none.pth")):
+        with pytest.raises(ValueError, match=r"load_from is .*--model"):
+            loaded(name)
+        torch.testing.assert_close(loaded(name, path).state_dict(), wanted)
+
+
+@pytest.mark.parametrize("classes", [["Cone"], ["Cone", "Pallet"], ["Cyclist", "Car"]])
+@pytest.mark.parametrize("source", ["a.pth", FIXTURES / "pillars-1"])
+def test_other_classes_get_a_new_head_and_keep_the_other_weights(tmp_path, caplog, classes, source):
+    old = lidar.load(FIXTURES / "pillars-1")
+    torch.save({"state_dict": old.state_dict(), "meta": {"CLASSES": old.config.classes}}, tmp_path / "a.pth")
+    config = lidar.read_config(synthetic_lidar.document(bbox_head__num_classes=len(classes)) | {"class_names": classes})
+    wanted = old.state_dict() | lidar.load(None, config).bbox_head.state_dict(prefix="bbox_head.")
+    torch.testing.assert_close(lidar.load(tmp_path / source, config, to_train=True).state_dict(), wanted)
+    assert "the head is made anew" in caplog.text
+    caplog.clear()
+    torch.testing.assert_close(lidar.load(tmp_path / source, old.config, to_train=True).state_dict(), old.state_dict())
+    assert caplog.messages == []
+
+
+def test_a_checkpoint_from_before_mmdet3d_1_is_told_so(tmp_path):
+    model, name = synthetic_lidar.model(), "voxel_encoder.pfn_layers.0.linear.weight"
+    weights = model.state_dict()
+    for stored in (
+        {"state_dict": weights | {name: weights[name][:, :9]}},
+        {"state_dict": weights, "meta": {"config": "sizes=[[1.6, 3.9, 1.5],\n [0.7, 1.8,\n 1.7]]"}},
+    ):
+        torch.save(stored, tmp_path / "a.pth")
+        with pytest.raises(ValueError, match=r"from before mmdet3d 1\.0"):
+            lidar.load(tmp_path / "a.pth", model.config)
+    torch.save({"state_dict": weights, "meta": {"config": "[[3.9, 1.6, 1.5], [1.8, 0.7, 1.7]]"}}, tmp_path / "a.pth")
+    torch.testing.assert_close(lidar.load(tmp_path / "a.pth", model.config).state_dict(), weights)

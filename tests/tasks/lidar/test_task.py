@@ -67,11 +67,15 @@ def test_the_loss_is_focal_box_and_direction(frames):
 
 
 def test_a_training_step_that_is_not_supported_must_be_left_out_by_name(frames):
-    steps = [{"type": "ObjectSample", "db_sampler": {}}, {"type": "RandomFlip3D", "flip_ratio_bev_horizontal": 1}]
+    steps = [
+        {"type": "ObjectSample", "db_sampler": {"sample_groups": {"Car": 9}}},
+        {"type": "ObjectNoise"},
+        {"type": "RandomFlip3D", "flip_ratio_bev_horizontal": 1},
+    ]
     model = lidar.load(None, lidar.read_config(synthetic_lidar.document() | {"train_pipeline": steps}))
-    with pytest.raises(ValueError, match="--without ObjectSample"):
+    with pytest.raises(ValueError, match="--without ObjectNoise"):
         lidar.PillarTask(frames, model)
-    task = lidar.PillarTask(frames, model, without=["ObjectSample"])
+    task = lidar.PillarTask(frames, model, without=["ObjectSample", "ObjectNoise"])
     plain, flipped = (task.batch([0], rng)[0].points for rng in (None, np.random.default_rng(0)))
     assert torch.equal(flipped, plain * torch.tensor([1, -1, 1, 1]))
 
@@ -90,6 +94,16 @@ def test_a_bad_frame_is_named_before_training(frames, part, text, words):
     getattr(frames[1], part).write_text(text) if text else getattr(frames[1], part).unlink()
     with pytest.raises(ValueError, match=f"000001.*{words}"):
         lidar.PillarTask(lidar.read_frames(frames[0].folder), synthetic_lidar.model())
+
+
+def test_settings_that_the_flags_replace_are_named_once(frames, caplog):
+    loader = {"batch_size": 6, "dataset": {"type": "RepeatDataset", "times": 2, "dataset": {"ann_file": "a.pkl"}}}
+    others = {"optim_wrapper": {"optimizer": {"lr": 1}}, "resume": False, "lr": 1, "train_dataloader": loader}
+    caplog.set_level("INFO", "evenbatch")
+    lidar.PillarTask(frames, lidar.load(None, lidar.read_config(synthetic_lidar.document() | others)))
+    assert [text.split(": ")[1] for text in caplog.messages] == [
+        "optim_wrapper, train_dataloader (batch_size, times, RepeatDataset, ann_file)."
+    ]
 
 
 def test_the_narrow_model_learns_the_cars_of_a_real_frame_from_scratch(data):

@@ -1,4 +1,4 @@
-"""LiDAR: PointPillars from mmdet3d's configs and checkpoints, trained, scored by KITTI's rules, and run as ONNX."""
+"""LiDAR: pillar models from mmdet3d's configs and checkpoints, trained, scored, and run as ONNX."""
 
 from evenbatch._support.extras import require
 
@@ -10,7 +10,7 @@ from evenbatch.tasks.lidar._load import load
 from evenbatch.tasks.lidar._task import PillarTask
 from evenbatch.tasks.lidar.config._internal import Config, read_config
 from evenbatch.tasks.lidar.data._internal import Detections, Scan, read_scan, voxelize
-from evenbatch.tasks.lidar.kitti._internal import Frame, read_frames, score_results
+from evenbatch.tasks.lidar.folders._internal import Frame, read_frames, score_results
 from evenbatch.tasks.lidar.onnx._internal import export
 
 __all__ = [

@@ -1,22 +1,19 @@
 """Load a model from a checkpoint, a run or an exported file, and store one in a run."""
 
 import logging
+import math
 import os
-from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
-import torch
-from safetensors import SafetensorError
-from safetensors.torch import load_file, save_file
-from torch import Tensor
+from safetensors.torch import save_file
 
 from evenbatch._support.reading.text import opened, text_of
 from evenbatch.tasks._weights import check_finished, seeded
-from evenbatch.tasks.lidar.config._internal import Config, check_same_model, read_config, stored_config
-from evenbatch.tasks.lidar.data._internal import read_checkpoint
-from evenbatch.tasks.lidar.model._internal import PointPillars
+from evenbatch.tasks.lidar.config._internal import Config, check_same_model, read_config, stored_config, stored_text
+from evenbatch.tasks.lidar.model._internal import RANDOM, PointPillars, load_weights
 from evenbatch.tasks.lidar.onnx._internal import Exported, Model, Session
+from evenbatch.training._internal import stored_identity
 
 _log = logging.getLogger("evenbatch")
 _CONFIG, _WEIGHTS = "config.json", "model.safetensors"
@@ -24,58 +21,92 @@ _CONFIG, _WEIGHTS = "config.json", "model.safetensors"
 Source = str | os.PathLike[str]
 
 
-def load(source: Source | None = None, config: Config | Source | None = None, *, seed: int = 0) -> Model:
+def load(
+    source: Source | None = None,
+    config: Config | Source | None = None,
+    *,
+    seed: int = 0,
+    to_train: bool = False,
+    intensity_scale: float = 1,
+    length_scale: float = 1,
+) -> Model:
     """Return a `torch.nn.Module`, ready to detect. Its `config` is the one that it follows.
 
     Args:
-        source: An mmdet3d checkpoint, a `.safetensors` or `.onnx` file, or a run. None gives random weights.
+        source: An mmdet3d checkpoint, a `.safetensors` or `.onnx` file, or a run. None gives the weights that the
+            config's `load_from` names, or else random ones.
         config: Or its file. A run and an exported file bring their own, and random weights get the built-in one.
         seed: Picks the random weights.
+        to_train: The weights are only a start, so the config may have another range, other anchors or other classes.
+            A head that no longer fits is made anew.
+        intensity_scale: Multiplies the intensities of every scan that is read for this model, such as by 1 / 255.
+        length_scale: Multiplies their x, y and z, to give metres. Labels and boxes are always in metres.
     """
     given = config if config is None or isinstance(config, Config) else read_config(config)
+    if source is None and given is not None and given._load_from is not None:
+        source, to_train = _load_from(given), True
     if source is None:
         with seeded(seed):
-            return PointPillars(given or read_config()).eval()
-    path = Path(source)
-    if not path.exists():
+            return PointPillars(_scaled(given or read_config(), intensity_scale, length_scale)).eval()
+    if not (path := Path(source)).exists():
         raise ValueError(f"{path} does not exist. Pass a .pth checkpoint, an .onnx file or a run.")
     if path.suffix.lower() == ".onnx":
         session = Session(path)
-        return Exported(session, _agreed(given, session.config, path)).eval()
+        config = _scaled(_agreed(given, session.config, path, to_train=False), intensity_scale, length_scale)
+        return Exported(session, config, own=session.config).eval()
     weights = path / _WEIGHTS if path.is_dir() else path
     own = _config_in(weights.parent) if path.is_dir() or (path.name == _WEIGHTS and given is None) else None
     with seeded(seed):
-        model = PointPillars(_agreed(given, own, path))
-    load_weights(model, weights)
+        model = PointPillars(_scaled(_agreed(given, own, path, to_train), intensity_scale, length_scale))
+    load_weights(model, weights, own, to_train)
     model._source = path.resolve().name
     return model.eval()
 
 
+def starting_config(source: Path, run: Path) -> Config:
+    """Read the config to train `run` with. A run that has begun with random weights needs no others to go on."""
+    config = read_config(source)
+    if config._load_from is None or (stored_identity(run) or {}).get("model") != RANDOM:
+        return config
+    _log.warning("%s began with random weights, so load_from is not followed. To follow it, name a new --out.", run)
+    return replace(config, _load_from=None)
+
+
 def store(model: PointPillars, folder: Path) -> None:
     save_file(model.state_dict(), folder / _WEIGHTS)
-    (folder / _CONFIG).write_text(model.config._stored, encoding="utf-8")
+    (folder / _CONFIG).write_text(stored_text(model.config, model._intensity), encoding="utf-8")
 
 
-def load_weights(model: PointPillars, path: Path) -> None:
-    found, wanted = _weights_in(path, model.config), model.state_dict()
-    for name in [*wanted, *found]:
-        if name in wanted and name not in found and name.endswith("num_batches_tracked"):
-            continue
-        shapes = [list(tensors[name].shape) if name in tensors else "absent" for tensors in (found, wanted)]
-        if shapes[0] != shapes[1]:
-            raise ValueError(
-                f"{path} does not fit its config: {name} is {shapes[0]} in the file, and {shapes[1]} by the config. "
-                "Pass the config that it was trained with."
-            )
-        if not found[name].isfinite().all():
-            raise ValueError(f"{path}: {name} is not finite. Pass a checkpoint from before its training diverged.")
-    model.load_state_dict(found, strict=False)
+def _load_from(config: Config) -> Path:
+    if "://" in (name := str(config._load_from)):
+        raise ValueError(
+            f"{config._name}: load_from is {name}, and nothing is downloaded. Download it, and pass the file with "
+            "--model. To train from random weights, set load_from to None."
+        )
+    if not (path := Path(name).expanduser()).exists():
+        raise ValueError(
+            f"{config._name}: load_from is {name}, which does not exist, as seen from {Path.cwd()}. Correct it, or "
+            "pass the file with --model. To train from random weights, set load_from to None."
+        )
+    _log.info("The weights come from %s, the config's load_from.", path)
+    return path
 
 
-def _agreed(given: Config | None, own: Config | None, path: Path) -> Config:
+def _scaled(config: Config, intensity: float, length: float) -> Config:
+    if not (0 <= intensity < math.inf and 0 < length < math.inf):
+        raise ValueError(f"intensity_scale is {intensity} and length_scale is {length}. Pass numbers over 0.")
+    if intensity != 1 and not config._reading.has_intensity:
+        raise ValueError(f"{config._name} uses no intensities. Leave --intensity-scale out.")
+    if intensity == length == 1:
+        return config
+    return replace(config, _reading=replace(config._reading, intensity_scale=intensity, length_scale=length))
+
+
+def _agreed(given: Config | None, own: Config | None, path: Path, to_train: bool) -> Config:
     if (config := given or own) is None:
         raise ValueError(f"{path} does not bring a config that is safe to read. Pass its config with --config.")
-    check_same_model(config, own)
+    if not to_train:
+        check_same_model(config, own)
     return config
 
 
@@ -85,23 +116,3 @@ def _config_in(folder: Path) -> Config:
         raise ValueError(f"{folder} is not a run. Pass a checkpoint's file, with --config.")
     with opened(folder / _CONFIG) as stream:
         return stored_config(text_of(stream).read(), str(folder / _CONFIG))
-
-
-def _weights_in(path: Path, config: Config) -> dict[str, Tensor]:
-    try:
-        stored: Any = load_file(path) if path.suffix.lower() == ".safetensors" else read_checkpoint(path)
-    except SafetensorError as error:
-        raise ValueError(f"{path} is damaged ({error}). Copy it again.") from None
-    weights = _under(stored, "state_dict") or stored
-    if not isinstance(weights, Mapping) or not all(isinstance(value, torch.Tensor) for value in weights.values()):
-        raise ValueError(f"{path} holds no state_dict of tensors. Pass an mmdet3d checkpoint.")
-    classes = _under(stored, "meta", "dataset_meta", "classes") or _under(stored, "meta", "CLASSES")
-    if isinstance(classes, list | tuple) and tuple(classes) != config.classes:
-        _log.warning("%s was trained on %s. Its boxes get the config's names, %s.", path, classes, config.classes)
-    return {str(name).removeprefix("module."): tensor for name, tensor in weights.items()}
-
-
-def _under(value: Any, *keys: str) -> Any:
-    for key in keys:
-        value = value.get(key) if isinstance(value, Mapping) else None
-    return value

@@ -17,7 +17,7 @@ def page(title: str, scan: Scan, found: Detections, config: Config) -> str:
     dots = [np.unique((-10 * places[bands == band, 1::-1]).round().astype(int), axis=0) for band in range(_BANDS)]
     boxes = []
     for at in np.argsort(-found.scores, kind="stable"):
-        x, y, _, length, width, _, yaw = box = found.boxes[at]
+        x, y, _, length, width, _, yaw = box = found.boxes[at, :7]
         corners = -10 * (complex(x, y) + (_OUTLINE @ [length, 1j * width]) * np.exp(1j * yaw))
         boxes.append(
             {

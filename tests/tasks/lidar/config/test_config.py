@@ -33,6 +33,8 @@ def test_python_json_and_yaml_read_alike_through_their_bases(tmp_path, encoding)
         ("a.py", "x = 1\nmodel = (", "line 2: this is not valid Python"),
         ("a.py", "model = undefined", "NameError"),
         ("a.py", "_base_ = ['mmdet3d::x.py']", "another package"),
+        ("a.py", "with read_base():\n  from .a import *", "loop"),
+        ("a.py", "with read_base():\n  from not_there.a import *", "line 2: .*from .not_there.a import"),
         ("a.json", '{\n"model": }', "line 2: this is not valid JSON"),
         ("a.json", "[]", "not a mapping"),
         ("a.json", "{}", "no model"),
@@ -52,9 +54,11 @@ def test_a_bad_file_is_named_with_its_cause(tmp_path, monkeypatch, name, text, w
 @pytest.mark.parametrize(
     ("path", "value"),
     [
-        ("type", "CenterPoint"),
+        ("type", "PartA2"),
         ("roi_head", {}),
-        ("voxel_encoder__type", "HardVFE"),
+        ("voxel_encoder__type", "HardSimpleVFE"),
+        ("neck__type", "mmdet.FPN"),
+        ("bbox_head__type", "CenterHead"),
         ("backbone__dilations", [1, 2]),
         ("backbone__layer_nums", [10**9, 1]),
         ("backbone__norm_cfg", {"type": "GN"}),
@@ -77,7 +81,8 @@ def test_what_would_be_ignored_is_refused_by_name(path, value):
 @pytest.mark.parametrize(
     ("extra", "words"),
     [
-        ({"test_pipeline": [LOAD, {"type": "LoadPointsFromMultiSweeps"}]}, "LoadPointsFromMultiSweeps"),
+        ({"test_pipeline": [LOAD, {"type": "PointSample"}]}, "PointSample"),
+        ({"test_pipeline": [LOAD, *[{"type": "LoadPointsFromMultiSweeps"}] * 2]}, "must come once"),
         ({"test_pipeline": [{**LOAD, "use_dim": 3}]}, "use_dim"),
         ({"test_pipeline": [{"type": "MultiScaleFlipAug3D", "flip": True, "transforms": []}]}, "flip"),
         ({"class_names": ["Car"]}, "same 2 names"),
@@ -87,6 +92,22 @@ def test_what_would_be_ignored_is_refused_by_name(path, value):
 def test_so_are_pipelines_and_classes_that_do_not_fit(extra, words):
     with pytest.raises(ValueError, match=words):
         lidar.read_config(synthetic_lidar.document() | extra)
+
+
+def test_a_config_with_read_base_is_read_as_its_older_form_and_imports_nothing(tmp_path):
+    (tmp_path / "bases").mkdir()
+    (tmp_path / "mine").mkdir()
+    base = "".join(f"{name} = {value!r}\n" for name, value in synthetic_lidar.document().items())
+    imports = "from mmdet3d.models.detectors.voxelnet import VoxelNet\n"
+    (tmp_path / "bases/small.py").write_text(imports + base.replace("'VoxelNet'", "VoxelNet"))
+    (tmp_path / "mine/a.py").write_text(
+        "from mmengine.config import read_base\nwith read_base():\n    from ..bases.small import *\n"
+        "model.test_cfg.update(max_num=7)\n",
+        encoding="utf-8-sig",
+    )
+    for name, wanted in (("mine/a.py", 7), ("bases/small.py", 20)):
+        older = lidar.read_config(synthetic_lidar.document(test_cfg__max_num=wanted))
+        assert lidar.read_config(tmp_path / name).to_dict() == older.to_dict()
 
 
 def test_the_built_in_config_is_mmdet3ds_and_has_its_names_and_shapes(data):

@@ -6,7 +6,7 @@ import pytest
 import shapely
 
 from evenbatch.tasks import lidar
-from evenbatch.tasks.lidar.config._pipeline import Augmentation
+from evenbatch.tasks.lidar.config._augmentation import Augmentation
 from evenbatch.tasks.lidar.data._augment import augmented
 from evenbatch.tasks.lidar.data._boxes import intersections, suppress
 

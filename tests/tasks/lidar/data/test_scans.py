@@ -40,7 +40,7 @@ def test_the_config_chooses_among_five_values_a_point(tmp_path):
         ("a.npy", lambda path: (np.save(path, POINTS), path.write_bytes(path.read_bytes()[:-16])), "truncated"),
         ("a.npy", lambda path: np.save(path, POINTS.T), "shape"),
         ("a.npy", lambda path: np.save(path, np.array([{}])), "not an array of numbers"),
-        ("a.pcd", lambda path: path.write_text("VERSION 0.7"), "neither"),
+        ("a.las", lambda path: path.write_text("LASF"), "neither"),
     ],
 )
 def test_a_file_that_would_be_misread_is_refused(tmp_path, name, write, words):
@@ -58,3 +58,13 @@ def test_real_scans_pass_in_any_order_and_not_with_a_fifth_value(data, tmp_path)
             np.pad(order, [(0, 0), (0, 1)]).tofile(path)
             with pytest.raises(ValueError, match="5 floats"):
                 lidar.read_scan(path, CONFIG)
+
+
+@pytest.mark.parametrize("width", [3, 5])
+def test_the_advice_for_another_width_works(tmp_path, width):
+    points = np.column_stack([POINTS, np.arange(600) % 32]).astype("f")[:, :width]
+    points.tofile(path := tmp_path / "a.bin")
+    with pytest.raises(ValueError, match="values a point: ") as refusal:
+        lidar.read_scan(path, CONFIG)
+    exec(str(refusal.value).split("values a point: ")[1].rstrip("."), {"np": np, "points": points, "path": path})
+    assert np.array_equal(lidar.read_scan(path, CONFIG).points[:, :3], POINTS[:, :3])

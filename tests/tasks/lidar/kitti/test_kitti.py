@@ -1,15 +1,20 @@
 import gzip
 import json
+import re
+from pathlib import Path
 
 import numpy as np
 import pytest
 from PIL import Image
 
 from evenbatch.tasks import lidar
-from evenbatch.tasks.lidar.kitti._camera import camera_of
+from evenbatch.tasks.lidar.folders._labels import camera_of
 from evenbatch.tasks.lidar.kitti._files import read_objects
+from evenbatch.tasks.lidar.kitti._score import scored_in_full
 
 from support import synthetic_lidar
+
+LEVELS = ("easy", "moderate", "hard")
 
 
 @pytest.fixture
@@ -118,14 +123,38 @@ def test_a_jpeg_gives_the_pictures_size(tmp_path, name):
 
 
 def test_labels_with_no_2d_boxes_get_a_warning_whose_remedy_works(tmp_path, caplog):
-    def score(box):
-        lines = [f"Car 0 0 0 {box} 1.5 1.6 4 {10 * number} 1.5 20 0" for number in range(50)]
-        for folder, ending in (("label_2", ""), ("results", " 0.9")):
-            (tmp_path / folder).mkdir(exist_ok=True)
-            (tmp_path / folder / "000000.txt").write_text("".join(f"{line}{ending}\n" for line in lines))
-        caplog.clear()
-        return lidar.score_results(tmp_path, tmp_path / "results")["ap40"]["Car"]["3d"]["hard"]
+    lines = [f"Car 0 0 0 0 0 0 0 1.5 1.6 4 {10 * number} 1.5 20 0.5" for number in range(8)]
+    for folder, text in (("label_2", "\n".join(lines)), ("results", "".join(f"{line} 0.9\n" for line in lines[:6]))):
+        (tmp_path / folder).mkdir()
+        (tmp_path / folder / "000000.txt").write_text(text)
+    assert car_ap(tmp_path) == 0
+    assert "--no-pictures" in caplog.text
+    caplog.clear()
+    found = lidar.score_results(tmp_path, tmp_path / "results", pictures=False)["ap40"]
+    assert (found, caplog.text) == ({"Car": {"bev": 75, "3d": 75}}, "")
 
-    assert score("0 0 0 0") == 0
-    assert "such as 0 0 100 100" in caplog.text
-    assert (score("0 0 100 100"), caplog.text) == (100, "")
+
+def test_ap11_loose_overlaps_and_orientation_are_kitti_metrics(tmp_path):
+    case = json.loads(
+        gzip.decompress((Path(__file__).parents[3] / "fixtures/mmdet3d/kitti_metric.json.gz").read_bytes())
+    )
+
+    def objects(frame, kind):
+        (tmp_path / "a.txt").write_text(frame[kind])
+        return read_objects(tmp_path / "a.txt", kind == "result")
+
+    sides = ([objects(frame, kind) for frame in case["frames"].values()] for kind in ("label", "result"))
+    found = {f"KITTI/{key}": ap for key, ap in scored_in_full(*sides, ["Car", "Pedestrian", "Cyclist"]).items()}
+    assert {key: ap for key, ap in found.items() if "AOS" not in key} == pytest.approx(case["returned"], abs=1e-4)
+    printed = re.findall(r"^(\w+) (AP\d\d)@(?:.*\n){4}aos +AP\d\d:(.*)", case["printed"], re.MULTILINE)
+    assert len(printed) == 14
+    for name, recalls, values in printed:
+        keys = (f"KITTI/{name}_AOS_{recalls}_{level}{'_strict' * (name != 'Overall')}" for level in LEVELS)
+        assert ", ".join(f"{found[key]:.2f}" for key in keys) == values
+
+
+def test_a_camera_that_sees_no_point_is_told_of(tmp_path, caplog):
+    frames = lidar.read_frames(synthetic_lidar.folder(tmp_path, 2))
+    frames[1].calib.write_text(synthetic_lidar.CALIB.replace("620", "99620"))
+    lidar.DetectionTask(frames, synthetic_lidar.model(), camera_view=True)
+    assert "000001.bin: The camera sees none" in caplog.text

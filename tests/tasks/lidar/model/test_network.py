@@ -17,6 +17,11 @@ VARIANTS = [
     {"voxel_encoder__mode": "avg", "voxel_encoder__with_distance": True, "voxel_encoder__with_cluster_center": False},
     {"neck__upsample_strides": [0.5, 1], "neck__use_conv_for_no_stride": True},
     {"backbone__layer_strides": [1, 3], "neck__upsample_strides": [1, 3]},
+    {  # wide enough for Winograd's tiles, on a grid that they do not divide
+        **{"backbone__out_channels": [32, 32], "neck__in_channels": [32, 32], "backbone__layer_strides": [1, 1]},
+        **{"neck__upsample_strides": [1, 1], "middle_encoder__output_shape": [47, 45]},
+        "data_preprocessor__voxel_layer__point_cloud_range": [0, -12, -3, 22.5, 11.5, 1],
+    },
 ]
 
 
@@ -36,7 +41,7 @@ def padded_encoder(encoder, voxels, counts, coors):
         *[place.norm(dim=2, keepdim=True)] * rule.distance,
     ]
     rows = torch.cat(parts, 2) * (torch.arange(6) < counts[:, None])[..., None]
-    for layer in encoder.pfn_layers:
+    for layer in encoder.layers:
         rows = layer.norm(layer.linear(rows).mT).mT.relu()
         pooled = rows.sum(1) / counts[:, None] if rule.average else rows.amax(1)
         rows = torch.cat([rows, pooled[:, None].expand_as(rows)], 2)
@@ -56,13 +61,14 @@ def test_the_encoder_acts_as_if_empty_places_were_there(changes, training):
     torch.testing.assert_close(*([p.grad for p in one.parameters()] for one in (ours, theirs)), **close)
 
 
-@pytest.mark.parametrize(("changes", "opset"), [*zip(VARIANTS, (11, 11, 13, 18, 22), strict=True)])
+@pytest.mark.parametrize(("changes", "opset"), [*zip(VARIANTS, (11, 11, 13, 18, 22, 17), strict=True)])
 def test_sparse_dense_and_exported_models_agree_on_a_batch_of_scans(tmp_path, changes, opset):
     model, scans = (
         synthetic_lidar.model(**changes),
         [synthetic_lidar.scan(0)[0], np.zeros((0, 4), "f"), synthetic_lidar.scan(1)[0][-1:]],
     )
     assert lidar.export(model, tmp_path / "a.onnx", opset=opset) < 1e-4
+    assert lidar.export(model, tmp_path / "dense.onnx", opset=opset, dense=True) < 1e-4
     assert onnx.load(tmp_path / "a.onnx").opset_import[0].version == opset
     batch, anchors = pillars_of(scans, model.config), torch.arange(0, 500, 7)
     with torch.no_grad():

@@ -1,6 +1,8 @@
 import json
+from pathlib import Path
 
 import numpy as np
+import onnx
 import onnxruntime
 import pytest
 import torch
@@ -30,6 +32,48 @@ def test_a_file_that_disagrees_with_pytorch_is_not_written(tmp_path, monkeypatch
     with pytest.raises(ValueError, match="differs from PyTorch"):
         lidar.export(synthetic_lidar.model(), tmp_path / "a.onnx")
     assert not any(tmp_path.iterdir())
+
+
+def test_the_check_opens_no_draft_and_leaves_the_model_as_it_is(tmp_path, monkeypatch):
+    """Windows cannot open a file that is being written. Autocast stands for a GPU's coarser arithmetic."""
+    real, seen = onnxruntime.InferenceSession, []
+    monkeypatch.setattr(onnxruntime, "InferenceSession", lambda *given: seen.extend(tmp_path.iterdir()) or real(*given))
+    model = synthetic_lidar.model().double().train()
+    with torch.autocast("cpu", torch.bfloat16):
+        assert lidar.export(model, tmp_path / "a.onnx") < 1e-5
+    assert (seen, model.training, next(model.parameters()).dtype) == ([], True, torch.float64)
+
+
+def test_a_dense_file_has_no_shape_that_depends_on_its_values(tmp_path):
+    lidar.export(synthetic_lidar.model(), tmp_path / "a.onnx", dense=True)
+    kinds = {node.op_type for node in onnx.load(tmp_path / "a.onnx").graph.node}
+    assert kinds & {"Conv", "NonZero", "Range"} == {"Conv"}
+
+
+@pytest.mark.parametrize("cuda", ["works", "fails", "absent"])
+def test_an_exported_file_runs_on_the_device_that_is_named_or_says_why_not(monkeypatch, caplog, cuda):
+    real, asked, provider = onnxruntime.InferenceSession, [], "CUDAExecutionProvider"
+
+    def session(path, options, providers):
+        asked.extend(providers)
+        made = real(path, options, ["CPUExecutionProvider"])
+        made.get_providers = lambda: [provider] * (cuda == "works")
+        return made
+
+    model, points = lidar.load(Path(__file__).parents[3] / "fixtures/pillars-1.onnx"), synthetic_lidar.scan(0)[0]
+    monkeypatch.setattr(onnxruntime, "InferenceSession", session)
+    monkeypatch.setattr(onnxruntime, "get_available_providers", lambda: [provider] * (cuda != "absent"))
+    for name, value in (("is_available", True), ("device_count", 2), ("current_device", 0)):
+        monkeypatch.setattr(torch.cuda, name, lambda value=value: value)
+    if cuda == "works":
+        for device in ("cuda:1", "cuda:1", "cpu"):
+            lidar.detect(points, model, device=device)
+        assert asked == [(provider, {"device_id": 1, "use_tf32": 0}), "CPUExecutionProvider"]
+        return
+    assert lidar.detect(points, model).labels == lidar.detect(points, model).labels != []
+    assert caplog.text.count("stays on the CPU") == 1
+    with pytest.raises(ValueError, match="or use the CPU"):
+        lidar.detect(points, model, device="cuda")
 
 
 def test_another_config_may_change_a_files_thresholds_and_not_its_anchors(tmp_path):

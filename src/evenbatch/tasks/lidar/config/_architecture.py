@@ -4,9 +4,10 @@ import math
 from dataclasses import dataclass, field
 
 from evenbatch._support.reading.text import Fault
-from evenbatch.tasks.lidar.config._section import Section
+from evenbatch.tasks.lidar.config._heads import Anchors, Centres, anchors_of, centres_of
+from evenbatch.tasks.lidar.config._norm import Norm, norm_of
+from evenbatch.tasks.lidar.config._section import NEEDED, Row, Section
 
-Row = tuple[float, ...]
 _WIDEST, _MOST_CELLS, _SOME = 2048, 1 << 23, range(1, 9)
 
 
@@ -24,16 +25,10 @@ class Grid:
 
 
 @dataclass(frozen=True)
-class Norm:
-    eps: float
-    momentum: float = field(compare=False)
-    kind: str = field(compare=False)
-
-
-@dataclass(frozen=True)
 class Encoder:
+    layers: str  # their name in a checkpoint
     values: int  # of a point
-    widths: tuple[int, ...]
+    widths: tuple[int, ...]  # of each layer's output. The next layer gets it beside its pillar's maximum
     from_mean: bool
     from_centre: bool
     distance: bool
@@ -57,51 +52,49 @@ class Block:
 
 
 @dataclass(frozen=True)
-class Anchors:
-    ranges: tuple[Row, ...]  # one for each size
-    sizes: tuple[Row, ...]
-    rotations: Row
-    aligned: bool
-    on_corners: bool
-    direction_offset: float
-    direction_limit: float
-
-    def __len__(self) -> int:
-        return len(self.sizes) * len(self.rotations)
-
-
-@dataclass(frozen=True)
 class Architecture:
     """All that gives weights their meaning."""
 
+    prefix: str  # of the names of its parts: "pts_" in the detectors that could have a camera branch
     grid: Grid
     encoder: Encoder
     blocks: tuple[Block, ...]
     norms: tuple[Norm, Norm]  # of the backbone and the neck
-    anchors: Anchors
-    classes: int
+    head: Anchors | Centres
+
+    @property
+    def anchors(self) -> Anchors:
+        assert isinstance(self.head, Anchors)
+        return self.head
+
+    @property
+    def trainable(self) -> bool:
+        return not self.prefix and self.head.values == 7
+
+    @property
+    def ground(self) -> float | None:
+        """The z on which the lowest anchors stand, if there are any."""
+        return min(bounds[2] for bounds in self.head.ranges) if isinstance(self.head, Anchors) else None
 
     @property
     def head_shape(self) -> tuple[int, int]:
         return _head_shapes(self.grid, self.blocks)[0]
 
 
-def architecture_of(model: Section, head: Section) -> Architecture:
-    encoder, grid = _encoder(model), _grid(model)
-    with model.part("middle_encoder", "PointPillarsScatter") as scatter:
+def architecture_of(model: Section, head: Section, coder: Section, prefix: str) -> Architecture:
+    encoder, grid = _encoder(model.part(f"{prefix}voxel_encoder")), _grid(model)
+    with model.part(f"{prefix}middle_encoder", "PointPillarsScatter") as scatter:
         scatter.choice("in_channels", encoder.widths[-1])
         scatter.choice("output_shape", list(grid.shape[1:]))
-    with model.part("backbone", "SECOND") as backbone, model.part("neck", "SECONDFPN") as neck:
+    with model.part(f"{prefix}backbone", "SECOND") as backbone, model.part(f"{prefix}neck", "SECONDFPN") as neck:
         backbone.choice("in_channels", encoder.widths[-1], default=128)
-        blocks, norms = _blocks(backbone, neck), (_norm(backbone, "2d"), _norm(neck, "2d"))
+        blocks, norms = _blocks(backbone, neck), (norm_of(backbone, "2d"), norm_of(neck, "2d"))
     if len(set(shapes := _head_shapes(grid, blocks))) > 1 or not min(shapes[0]):
-        raise Fault(f"model.neck.upsample_strides gives maps of {shapes}. Choose strides that make them the same.")
-    head.unused("in_channels")
-    head.choice("feat_channels", sum(block.neck_width for block in blocks), default=256)
-    head.fixed(use_direction_classifier=True)
-    with head.part("bbox_coder", "DeltaXYZWLHRBBoxCoder", {}) as coder:
-        coder.fixed(code_size=7)
-    return Architecture(grid, encoder, blocks, norms, _anchors(head), head.whole("num_classes", most=256))
+        raise Fault(f"{neck.name}.upsample_strides gives maps of {shapes}. Choose strides that make them the same.")
+    kind = head.choice("type", "Anchor3DHead", *["CenterHead"] * bool(prefix), default="Anchor3DHead")
+    read = anchors_of if kind == "Anchor3DHead" else centres_of
+    width = sum(block.neck_width for block in blocks)
+    return Architecture(prefix, grid, encoder, blocks, norms, read(head, coder, width))
 
 
 def _grid(model: Section) -> Grid:
@@ -123,21 +116,26 @@ def _grid(model: Section) -> Grid:
     return grid
 
 
-def _encoder(model: Section) -> Encoder:
-    with model.part("voxel_encoder", "PillarFeatureNet") as net:
+def _encoder(net: Section) -> Encoder:
+    """The two kinds differ only in their defaults, their weights' names, and how they count a layer's width."""
+    with net:
+        hard = net.choice("type", "PillarFeatureNet", "HardVFE", default="PillarFeatureNet") == "HardVFE"
+        net.fixed(**{"return_point_feats": False} if hard else {})
         cell = net.numbers("voxel_size", 3, (0.2, 0.2, 4), least=1e-4)
         bounds = net.numbers("point_cloud_range", 6, (0, -40, -3, 70.4, 40, 1))
+        *inner, last = net.wholes("feat_channels", _SOME, 2, _WIDEST, NEEDED if hard else [64])
         return Encoder(
+            layers="vfe_layers" if hard else "pfn_layers",
             values=net.whole("in_channels", 4, least=3, most=64),
-            widths=net.wholes("feat_channels", _SOME, 2, _WIDEST, [64]),
-            from_mean=net.flag("with_cluster_center", True),
-            from_centre=net.flag("with_voxel_center", True),
+            widths=(*(width if hard else width // 2 for width in inner), last),
+            from_mean=net.flag("with_cluster_center", not hard),
+            from_centre=net.flag("with_voxel_center", not hard),
             distance=net.flag("with_distance", False),
-            legacy=net.flag("legacy", True),
-            average=net.choice("mode", "max", "avg", default="max") == "avg",
+            legacy=not hard and net.flag("legacy", True),
+            average=net.choice("mode", "max", "avg", default="max") == "avg" and not hard,  # HardVFE never reads it
             cell=cell,
             first_centre=tuple(size / 2 + least for size, least in zip(cell, bounds, strict=False)),
-            norm=_norm(net, "1d"),
+            norm=norm_of(net, "1d"),
         )
 
 
@@ -174,29 +172,3 @@ def _head_shapes(grid: Grid, blocks: tuple[Block, ...]) -> list[tuple[int, int]]
         rows, columns = -(-rows // block.stride), -(-columns // block.stride)
         shapes.append((rows * (block.up or 1) // block.down, columns * (block.up or 1) // block.down))
     return shapes
-
-
-def _norm(owner: Section, axes: str) -> Norm:
-    with owner.part("norm_cfg", default={"type": f"BN{axes}", "eps": 1e-3, "momentum": 0.01}) as norm:
-        kind = norm.choice("type", f"BN{axes}", "BN", "SyncBN", f"naiveSyncBN{axes}")
-        norm.fixed(requires_grad=True)
-        return Norm(norm.number("eps", 1e-5, 1e-20, 1), norm.number("momentum", 0.1, 0, 1), kind)
-
-
-def _anchors(head: Section) -> Anchors:
-    with head.part("anchor_generator") as made:
-        aligned = made.choice("type", "AlignedAnchor3DRangeGenerator", "Anchor3DRangeGenerator").startswith("Aligned")
-        made.fixed(scales=[1], custom_values=[])
-        made.unused("reshape_out", "size_per_range")
-        sizes = made.listed("sizes", made.take("sizes", [[3.9, 1.6, 1.56]]), range(1, 257))
-        ranges = made.listed("ranges", made.take("ranges"), range(1, 257))
-        ranges = made.listed("ranges", ranges * len(sizes) if len(ranges) == 1 else ranges, len(sizes))
-        return Anchors(
-            ranges=tuple(made.row("ranges", row, 6) for row in ranges),
-            sizes=tuple(made.row("sizes", row, 3, least=1e-4) for row in sizes),
-            rotations=made.numbers("rotations", range(1, 33), [0, 1.5707963]),
-            aligned=aligned,
-            on_corners=aligned and made.flag("align_corner", False),
-            direction_offset=head.number("dir_offset", -math.pi / 2),
-            direction_limit=head.number("dir_limit_offset", 0),
-        )

@@ -1,4 +1,4 @@
-"""An mmdet3d PointPillars config, checked. docs/lidar.md lists what is read."""
+"""An mmdet3d config of a pillar model, checked. docs/lidar-configs.md lists what is read."""
 
 import json
 import os
@@ -11,43 +11,16 @@ from evenbatch._support.reading.records import document_of
 from evenbatch._support.reading.text import Fault, named, shown
 from evenbatch.tasks.lidar.config._architecture import Architecture, architecture_of
 from evenbatch.tasks.lidar.config._documents import read_document
-from evenbatch.tasks.lidar.config._pipeline import Reading, dataset_of, pipeline_of, reading_of
-from evenbatch.tasks.lidar.config._section import Section
+from evenbatch.tasks.lidar.config._heads import Anchors, Selection, selection_of
+from evenbatch.tasks.lidar.config._objective import Objective, no_objective, objective_of
+from evenbatch.tasks.lidar.config._pipeline import dataset_of, pipeline_of
+from evenbatch.tasks.lidar.config._reading import Reading, reading_of
+from evenbatch.tasks.lidar.config._runner import unfollowed_in
+from evenbatch.tasks.lidar.config._section import Section, kind_of
 
-FORMAT = 1  # of the config that a run or an exported file holds
-_FORMAT_KEY = "evenbatch_format"
-
-
-@dataclass(frozen=True)
-class Selection:
-    """Which boxes are kept."""
-
-    candidates: int | None
-    least_score: float
-    most_overlap: float
-    rotated: bool
-    most_boxes: int
-
-
-@dataclass(frozen=True)
-class Matcher:
-    """How overlap with a labelled box makes an anchor positive or negative."""
-
-    positive: float
-    negative: float
-    least_best: float
-
-
-@dataclass(frozen=True)
-class Objective:
-    matchers: tuple[Matcher, ...]  # one for all anchors, or one for each size. With none, the config cannot train
-    by_class: bool  # size i is matched with class i alone
-    gamma: float
-    alpha: float
-    beta: float
-    weights: tuple[float, float, float]  # of the class, box and direction losses
-    code_weights: tuple[float, ...]
-    by_sine: bool
+_FORMATS = (1, 2)  # of the config that a run or an exported file holds. It gets the oldest that can hold it
+_FORMAT_KEY, _INTENSITY_KEY = "evenbatch_format", "evenbatch_intensity"
+_INTENSITIES = {"NuScenesDataset": 255, "LyftDataset": 255}  # those of the other data sets go up to 1
 
 
 @dataclass(frozen=True)
@@ -61,6 +34,9 @@ class Config:
     _objective: Objective
     _stored: str  # as JSON, to keep with the weights
     _name: str
+    _intensity: float = 1  # how high the intensities of its data set go
+    _load_from: str | None = None
+    _unfollowed: tuple[str, ...] = ()
 
     def to_dict(self) -> dict[str, Any]:
         """As an mmdet3d config with no bases, to edit and give to `read_config`."""
@@ -82,9 +58,16 @@ def stored_config(text: str, name: str) -> Config:
         document = document_of(iter([text]), "one object")
         if (number := Section("the config", document).take(_FORMAT_KEY, None)) is None:
             raise Fault("this is not the config of a LiDAR run. Pass the weights' file, with --config.")
-        if number != FORMAT:
-            raise Fault(f"it has format {shown(number)}, and this release reads {FORMAT}. Upgrade evenbatch.")
+        if number not in _FORMATS:
+            raise Fault(
+                f"it has format {shown(number)}, and this release reads up to {_FORMATS[-1]}. Upgrade evenbatch."
+            )
     return _checked(document, name)
+
+
+def stored_text(config: Config, intensity: float) -> str:
+    """What `stored_config` reads. `intensity` is how high the intensities went that the weights were trained on."""
+    return json.dumps(config.to_dict() | {_INTENSITY_KEY: intensity})
 
 
 def _checked(document: Mapping[str, Any], name: str) -> Config:
@@ -92,19 +75,34 @@ def _checked(document: Mapping[str, Any], name: str) -> Config:
         if "model" not in document:
             raise Fault("there is no model in it. Name an mmdet3d PointPillars config.")
         if document.get("custom_imports"):
-            raise Fault("custom_imports is not supported. Leave it out.")
-        with Section("model", document["model"]) as model:
-            model.choice("type", "VoxelNet")
-            with model.part("bbox_head", "Anchor3DHead") as head:
-                architecture = architecture_of(model, head)
-                objective = _objective(model, head, architecture)
-            selection = _selection(model)
-        classes, reading = _classes(document, architecture.classes), reading_of(document, architecture.encoder.values)
-        kept = {_FORMAT_KEY: FORMAT, "class_names": classes, "model": document["model"]}
+            raise Fault("custom_imports is not supported. Set it to None, if the model has only mmdet3d's own parts.")
+        architecture, selection, objective = _model(document["model"])
+        classes = _classes(document, architecture.head.classes)
+        reading = reading_of(document, architecture.encoder.values)
+        first = architecture.trainable and architecture.encoder.layers == "pfn_layers" and not reading.sweeps
+        kept = {_FORMAT_KEY: 1 if first else 2, "class_names": classes, "model": document["model"]}
         for use in ("train", "test"):
             prefix = {"data_prefix": {"pts": "velodyne_reduced"}} if reading.camera_view else {}
             kept[f"{use}_dataloader"] = {"dataset": {"pipeline": pipeline_of(document, use), **prefix}}
-    return Config(classes, architecture, reading, selection, objective, json.dumps(kept, default=str), name)
+        usual = _INTENSITIES.get(kind_of(dataset_of(document, "test").get("type")), 1)
+        return Config(
+            *(classes, architecture, reading, selection, objective, json.dumps(kept, default=str), name),
+            _intensity=Section("the config", document).number(_INTENSITY_KEY, usual, least=0),
+            _load_from=str(document["load_from"]) if document.get("load_from") else None,
+            _unfollowed=unfollowed_in(document),
+        )
+
+
+def _model(values: object) -> tuple[Architecture, Selection, Objective]:
+    with Section("model", values) as model:
+        prefix = "" if model.choice("type", "VoxelNet", "MVXFasterRCNN", "CenterPoint") == "VoxelNet" else "pts_"
+        with model.part(f"{prefix}bbox_head") as head, head.part("bbox_coder", default={}) as coder:
+            plan = architecture_of(model, head, coder, prefix)
+            with model.part("test_cfg") as whole, whole.part("pts") if prefix else whole as test:
+                selection = selection_of(test, coder, plan.head)
+            if plan.trainable:
+                return plan, selection, objective_of(model, head, plan.anchors)
+            return plan, selection, no_objective(model, head, plan.head)
 
 
 def _classes(document: Mapping[str, Any], count: int) -> tuple[str, ...]:
@@ -119,73 +117,14 @@ def _classes(document: Mapping[str, Any], count: int) -> tuple[str, ...]:
     return fitting.pop()
 
 
-def _selection(model: Section) -> Selection:
-    with model.part("test_cfg") as test:
-        test.fixed(min_bbox_size=0)
-        test.unused("nms_across_levels")  # there is one level
-        return Selection(
-            candidates=max(test.whole("nms_pre", -1, least=-1), 0) or None,
-            least_score=test.number("score_thr", 0, 0, 1),
-            most_overlap=test.number("nms_thr", least=0, most=1),
-            rotated=test.flag("use_rotate_nms", True),
-            most_boxes=test.whole("max_num", most=5000),
-        )
-
-
-def _objective(model: Section, head: Section, architecture: Architecture) -> Objective:
-    head.fixed(assigner_per_size=False)
-    with (
-        model.part("train_cfg", default={}) as train,
-        head.part("loss_cls", "FocalLoss") as focal,
-        head.part("loss_bbox", "SmoothL1Loss", {"beta": 1 / 9, "loss_weight": 2}) as box,
-        head.part("loss_dir", "CrossEntropyLoss", {"loss_weight": 0.2}) as direction,
-    ):
-        focal.choice("use_sigmoid", True)
-        direction.fixed(use_sigmoid=False)
-        for loss in (focal, box, direction):
-            loss.fixed(reduction="mean")
-        train.fixed(pos_weight=-1)
-        train.unused("allowed_border", "debug")
-        assigners = train.take("assigner", [])
-        several = isinstance(assigners, list | tuple) and len(assigners) > 0
-        if several:
-            train.listed("assigner", assigners, len(architecture.anchors.sizes))
-        return Objective(
-            matchers=tuple(map(_matcher, assigners if several or not assigners else [assigners])),
-            by_class=head.flag("assign_per_class", False) and several,
-            gamma=focal.number("gamma", 2, 0, 100),
-            alpha=focal.number("alpha", 0.25, 0, 1),
-            beta=box.number("beta", 1, 0),
-            weights=(_weight(focal), _weight(box), _weight(direction)),
-            code_weights=train.numbers("code_weight", 7, [1] * 7, least=0),
-            by_sine=head.flag("diff_rad_by_sin", True),
-        )
-
-
-def _weight(loss: Section) -> float:
-    return loss.number("loss_weight", 1, 0)
-
-
-def _matcher(values: object) -> Matcher:
-    with Section("model.train_cfg.assigner", values) as assigner:
-        assigner.choice("type", "Max3DIoUAssigner", "MaxIoUAssigner")
-        with assigner.part("iou_calculator", "BboxOverlapsNearest3D") as overlap:
-            overlap.fixed(coordinate="lidar")
-        assigner.fixed(ignore_iof_thr=-1, gt_max_assign_all=True, match_low_quality=True)
-        return Matcher(
-            assigner.number("pos_iou_thr", least=1e-6, most=1),
-            assigner.number("neg_iou_thr", least=1e-6, most=1),
-            assigner.number("min_pos_iou", 0, 0, 1),
-        )
-
-
 def check_same_model(config: Config, own: Config | None) -> None:
     """Weights give wrong boxes, and no error, under another grid or other anchors than their own."""
     if own is not None:
         for name, value in vars(own._architecture).items():
             if getattr(config._architecture, name) != value:
+                part = "anchors" if isinstance(value, Anchors) else "type" if name == "prefix" else name
                 raise ValueError(
-                    f"{config._name} and {own._name} differ in the model's {name}. Use the model's config."
+                    f"{config._name} and {own._name} differ in the model's {part}. Use the model's config."
                 )
         if own.classes != config.classes and set(own.classes) & set(config.classes):
             raise ValueError(f"{config._name} has the classes {config.classes}, not {own.classes}. Use the model's.")

@@ -1,4 +1,4 @@
-"""Read a config file and its `_base_` files with mmengine. A `.py` config is a program, and is run.
+"""Read a config file and its bases with mmengine. A `.py` config is a program, and is run.
 
 mmengine reads only plain UTF-8, follows a loop of bases for ever, and lets YAML call any function. So it is given
 checked copies, laid out as the originals are.
@@ -6,10 +6,12 @@ checked copies, laid out as the originals are.
 
 import ast
 import os
+import re
 import tempfile
 from collections.abc import Mapping
+from importlib.util import find_spec
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeGuard
 
 import mmengine
 import yaml
@@ -18,13 +20,16 @@ from evenbatch._support.reading.records import document_of
 from evenbatch._support.reading.text import Fault, checked_text, opened, text_of
 
 _MOST_FILES, _MOST_CHARACTERS, _MOST_VALUES = 100, 1 << 22, 1 << 20
+_IMPORTED = re.compile(r"(?:mmdet3d|mmdet|mmengine|mmcv|torch)\..+\.(\w+)")
 
 
 def read_document(path: Path) -> dict[str, Any]:
     with tempfile.TemporaryDirectory() as folder:
         copy = _copied(Path(os.path.abspath(path)), Path(folder), [])  # noqa: PTH100 - mmengine follows no links
+        lazy = copy.suffix == ".py" and _is_lazy(ast.parse(copy.read_text(encoding="utf-8")))
         try:
-            return mmengine.Config.fromfile(copy, import_custom_modules=False, lazy_import=False).to_dict()
+            document = mmengine.Config.fromfile(copy, import_custom_modules=False, lazy_import=lazy).to_dict()
+            return _with_plain_types(document) if lazy else document
         except Exception as error:  # a program may raise anything
             reason = f"{type(error).__name__}: {str(error).replace(folder, '')}"
             raise ValueError(f"{path} cannot be read as a config ({reason}). Correct it.") from None
@@ -36,7 +41,7 @@ def _copied(path: Path, root: Path, seen: list[Path]) -> Path:
         if suffix not in (".py", ".json", ".yaml", ".yml"):
             raise Fault("a config ends in .py, .json, .yaml or .yml. Name one of those.")
         if len(seen) >= _MOST_FILES:
-            raise Fault(f"_base_ leads in a loop, or to over {_MOST_FILES} files. Remove a base.")
+            raise Fault(f"its bases lead in a loop, or to over {_MOST_FILES} files. Remove a base.")
         if len(text := text_of(stream).read(_MOST_CHARACTERS)) == _MOST_CHARACTERS:
             raise Fault(f"a config may have {_MOST_CHARACTERS:,} characters. Check that this is one.")
         bases = _bases(checked_text(text, 1, "lines"), suffix)
@@ -46,7 +51,9 @@ def _copied(path: Path, root: Path, seen: list[Path]) -> Path:
     seen.append(path)
     for base in bases:
         if "::" in base:
-            raise ValueError(f"{path}: the base {base} is inside another package. Give its path instead.")
+            raise ValueError(
+                f"{path}: the base {base} is inside another package. Give its path in a copy of that package's source."
+            )
         _copied(Path(os.path.normpath(path.parent / base)), root, seen)
     return copy
 
@@ -70,11 +77,45 @@ def _python_bases(text: str) -> Any:
         for line in ast.parse(text).body:
             if isinstance(line, ast.Assign) and getattr(line.targets[0], "id", "") == "_base_":
                 return ast.literal_eval(line.value)
+            if _reads_bases(line):
+                return [base for one in line.body if isinstance(one, ast.ImportFrom) for base in _imported(one)]
     except SyntaxError as error:
         raise Fault(f"this is not valid Python ({error.msg}). Correct it.", f"line {error.lineno or 1}") from None
     except (ValueError, RecursionError):
         return None
     return []
+
+
+def _reads_bases(line: ast.stmt) -> TypeGuard[ast.With]:
+    return isinstance(line, ast.With) and ast.unparse(line.items[0].context_expr) == "read_base()"
+
+
+def _imported(line: ast.ImportFrom) -> list[str]:
+    """The path of a base under `with read_base()`. mmengine itself finds one that is in an installed package."""
+    module = (line.module or "").split(".")
+    if line.level:
+        return ["../" * (line.level - 1) + "/".join(module) + ".py"]
+    if find_spec(module[0]) is None:
+        raise Fault(
+            f"the base {line.module} is in a package that is not installed. Copy the folder {module[0]} from its "
+            f"source to beside this file, and write: from .{line.module} import",
+            f"line {line.lineno}",
+        )
+    return []
+
+
+def _is_lazy(program: ast.Module) -> bool:
+    """Whether it is in mmengine's newer style, where a `type` is a class. The imports of those are never run."""
+    modules = {str(line.module).split(".")[0] for line in program.body if isinstance(line, ast.ImportFrom)}
+    return any(map(_reads_bases, program.body)) or "mmdet3d" in modules
+
+
+def _with_plain_types(value: Any) -> Any:
+    """mmengine gives an imported class as its whole path, and the older style has only its name."""
+    if isinstance(value, dict):
+        known = _IMPORTED.fullmatch(str(value.get("type")))
+        return {key: known[1] if known and key == "type" else _with_plain_types(one) for key, one in value.items()}
+    return type(value)(map(_with_plain_types, value)) if isinstance(value, list | tuple) else value
 
 
 def _yaml(text: str) -> Any:

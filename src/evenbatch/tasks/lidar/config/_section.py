@@ -7,7 +7,13 @@ from typing import Any, Self
 
 from evenbatch._support.reading.text import Fault, shown
 
+Row = tuple[float, ...]
 NEEDED: Any = object()
+# Weights are trained for their model's parts, so for these it is no use to be told of a value that is supported.
+_INSTEAD = {
+    "FPN": "Use the config of the same data set that has secfpn in its name, with its own checkpoint",
+    "DCNSeparateHead": "Use the config that has no dcn in its name, with its own checkpoint",
+}
 
 
 def kind_of(name: object) -> str:
@@ -36,6 +42,10 @@ class Section:
             raise Fault(f"{self.name}.{key} is missing. Add it.")
         return default if value is None else value
 
+    def left(self) -> list[Any]:
+        """The keys that have not been taken."""
+        return list(self._left)
+
     def unused(self, *keys: str) -> None:
         """These settings change no result in mmdet3d either."""
         for key in keys:
@@ -48,6 +58,9 @@ class Section:
         value = self.take(key, default)
         value = kind_of(value) if key == "type" else value
         value = list(value) if isinstance(value, tuple) else value
+        if key == "type" and value not in choices:
+            instead = _INSTEAD.get(str(value), f"Use a config that has {' or '.join(map(repr, choices))} there")
+            raise Fault(f"{self.name}.type is {shown(value)}, which is not supported. {instead}.")
         if value not in choices:
             raise self.wrong(key, value, " or ".join(map(repr, choices)))
         return value

@@ -7,6 +7,7 @@ import math
 from dataclasses import dataclass
 
 import numpy as np
+from numpy.typing import NDArray
 
 from evenbatch._support.kernels import helper, kernel
 from evenbatch._support.types import Floats, Ints
@@ -14,12 +15,15 @@ from evenbatch._support.types import Floats, Ints
 
 @dataclass(frozen=True)
 class Detections:
-    """One scan's boxes, by class and then by score. When more than `max_num` were found, they are by score alone.
+    """One scan's boxes, in mmdet3d's order: by class, or by CenterPoint's task, and then by score.
+
+    When more than `max_num` were found, they are by score alone.
 
     Attributes:
         labels: Each box's class name.
         scores: From 0 to 1.
         boxes: Rows of x, y and z at the middle of the bottom, length, width, height and yaw, in the LiDAR's frame.
+            A model that gives velocities adds two columns for them, along x and y.
         pillars: How many pillars the scan has.
         points_kept: How many points are in them.
     """
@@ -29,6 +33,31 @@ class Detections:
     boxes: Floats
     pillars: int
     points_kept: int
+
+
+@dataclass(frozen=True)
+class Boxes:
+    """The labels or the results of one scan. `rows` are as in `Detections`, with no velocity."""
+
+    names: list[str]
+    rows: Floats
+    scores: Floats
+
+
+def footprints(boxes: Floats) -> Floats:
+    """Each box's rectangle, as seen from above."""
+    return np.ascontiguousarray(boxes[:, [0, 1, 3, 4, 6]])
+
+
+def points_in(points: NDArray[np.float32], boxes: Floats) -> list[Ints]:
+    """For each box, the numbers of the points inside it."""
+    xs, found = np.ascontiguousarray(points[:, 0]), []
+    for x, y, z, length, width, height, yaw in boxes:
+        near = np.flatnonzero(np.abs(xs - np.float32(x)) < (length + width) / 2)
+        (dx, dy, up), cos, sin = (points[near, :3] - (x, y, z)).T, math.cos(yaw), math.sin(yaw)
+        above = (np.abs(dx * cos + dy * sin) < length / 2) & (np.abs(dy * cos - dx * sin) < width / 2)
+        found.append(near[above & (up > 0) & (up < height)])
+    return found
 
 
 def wrapped(angles: Floats, share_below: float, period: float) -> Floats:

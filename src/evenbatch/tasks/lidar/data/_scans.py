@@ -1,9 +1,9 @@
-"""Read a scan from `.bin` or `.npy`."""
+"""Read a scan from its file, and give its points the values and units that the model takes."""
 
 import io
 import logging
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -11,14 +11,19 @@ import numpy as np
 from numpy.typing import NDArray
 
 from evenbatch._support.reading.text import Fault, named, opened
-from evenbatch.tasks.lidar.config._internal import Config, Reading
+from evenbatch.tasks.lidar.config._internal import AGE, Config, Reading
+from evenbatch.tasks.lidar.data._clouds import MOST_BYTES, columns_of, pcd_fields, ply_fields
 
 Points = NDArray[np.float32]
 
 NOT_FINITE, CROWDED_OUT = "that are not finite", "in pillars past the config's max_voxels"
-_MOST_BYTES = 1 << 29
+SCAN_ENDINGS = tuple(ending + packed for packed in ("", ".gz") for ending in (".bin", ".npy", ".pcd", ".ply"))
 _USUAL_WIDTHS = (3, 4, 5, 6, 7)
 _LOOKED_AT = 4200  # values, which every usual width divides
+_AGES_LOST = (
+    "The fifth values look like the ages of merged sweeps, and the config sets them to 0, as mmdet3d does. To keep "
+    "them, take LoadPointsFromMultiSweeps out of its test pipeline, and give its use_dim to LoadPointsFromFile."
+)
 
 
 @dataclass(frozen=True)
@@ -27,29 +32,34 @@ class Scan:
 
     points: Points
     dropped: int = 0
+    _doubt: str | None = field(default=None, compare=False, repr=False)  # about the file, to be logged when it is used
 
 
 def read_scan(path: str | os.PathLike[str], config: Config) -> Scan:
-    """Read little-endian float32 values, `load_dim` a point, or a NumPy array with a row a point."""
+    """Read a `.pcd` or `.ply` file, a `.npy` with a row a point, or a `.bin` of `load_dim` float32 values a point."""
+    reading, ending = config._reading, Path(Path(path).name.lower().removesuffix(".gz")).suffix
     with opened(Path(path)) as stream:
-        if len(data := stream.read(_MOST_BYTES + 1)) > _MOST_BYTES:
-            raise Fault(f"a scan may have {_MOST_BYTES:,} bytes. Split it.")
+        if len(data := stream.read(MOST_BYTES + 1)) > MOST_BYTES:
+            raise Fault(f"a scan may have {MOST_BYTES:,} bytes. Split it.")
         if data.startswith(b"\x93NUMPY"):
-            return _finite(_from_npy(data, config._reading.stored), config._reading)
-        if Path(path).name.lower().removesuffix(".gz").endswith(".bin"):
-            return _finite(_from_bin(data, config._reading.stored), config._reading)
-        raise Fault("this is neither a .bin file nor a whole .npy file. Save the points as one of those.")
+            return _from_table(_from_npy(data, reading.stored), reading)
+        if ending == ".bin":
+            return _from_table(_from_bin(data, reading.stored), reading)
+        if ending in (".pcd", ".ply"):
+            fields = pcd_fields(data) if ending == ".pcd" else ply_fields(data)
+            return _prepared(*columns_of(fields, len(reading.measured)), reading)
+        raise Fault("this is neither a .bin, .pcd or .ply file nor a whole .npy file. Save the points as one of those.")
 
 
-def finite_points(scan: Scan | NDArray[Any] | str | os.PathLike[str], config: Config) -> Points:
+def scan_of(scan: Scan | NDArray[Any] | str | os.PathLike[str], config: Config) -> Scan:
     """An array is taken as `read_scan` takes one from a file."""
     if isinstance(scan, str | os.PathLike):
         scan = read_scan(scan, config)
     elif not isinstance(scan, Scan):
         with named("scan"):
-            scan = _finite(np.asarray(scan), config._reading)
+            scan = _from_table(np.asarray(scan), config._reading)
     log_left_out(scan.dropped, NOT_FINITE)
-    return scan.points
+    return scan
 
 
 def log_left_out(points: int, why: str) -> None:
@@ -57,21 +67,35 @@ def log_left_out(points: int, why: str) -> None:
         logging.getLogger("evenbatch").warning("Dropped %s points %s.", f"{points:,}", why)
 
 
-def _finite(points: NDArray[Any], reading: Reading) -> Scan:
-    widths = {reading.stored, len(reading.used)}
-    if points.ndim != 2 or points.shape[1] not in widths or points.dtype.kind not in "fiu":
+def _from_table(table: NDArray[Any], reading: Reading) -> Scan:
+    """It has the file's columns, or only those that are used. A fifth column that is set to 0 may be lacking."""
+    measured, width = reading.measured, table.shape[1] if table.ndim == 2 and table.dtype.kind in "fiu" else 0
+    whole = width == reading.stored or (reading.sweeps is not None and width == 4 > max(measured))
+    if not whole and width != len(measured):
         raise Fault(
-            f"the array has shape {points.shape} and type {points.dtype}, but the config's load_dim is "
+            f"the array has shape {table.shape} and type {table.dtype}, but the config's load_dim is "
             f"{reading.stored}. Give a row of that many numbers for each point."
         )
-    if points.shape[1] == reading.stored and reading.used != tuple(range(reading.stored)):
-        points = points[:, reading.used]
-    with np.errstate(over="ignore"):
-        points = np.ascontiguousarray(points, np.float32)
-    if (finite := np.isfinite(points)).all():
-        return Scan(points)
-    kept = points[finite.all(axis=1)]
-    return Scan(kept, len(points) - len(kept))
+    merged = AGE in reading.used and width > 4 and table[:, 4].min(initial=0) >= 0 < table[:, 4].max(initial=0) < 1
+    chosen = table[:, measured] if whole and measured != list(range(width)) else table
+    return _prepared(chosen, _AGES_LOST if merged else None, reading)
+
+
+def _prepared(measured: NDArray[Any], doubt: str | None, reading: Reading) -> Scan:
+    with np.errstate(over="ignore", invalid="ignore"):
+        if (reading.length_scale, reading.intensity_scale) != (1, 1):
+            scales = [*[reading.length_scale] * 3, reading.intensity_scale, *[1] * measured.shape[1]]
+            measured = measured * np.array(scales[: measured.shape[1]], float)
+        points = np.ascontiguousarray(measured, np.float32)
+    if not (finite := np.isfinite(points)).all():
+        points = points[finite.all(axis=1)]
+    dropped = len(measured) - len(points)
+    for column in np.flatnonzero(np.equal(reading.used, AGE)):
+        points = np.insert(points, column, 0, axis=1)
+    if reading.sweeps and reading.sweeps.copies:
+        copy = points[(np.abs(points[:, :2]) >= 1).any(axis=1)] if reading.sweeps.remove_close else points
+        points = np.concatenate([points, *[copy] * reading.sweeps.copies])
+    return Scan(points, dropped, doubt)
 
 
 def _from_npy(data: bytes, width: int) -> NDArray[Any]:
@@ -93,9 +117,12 @@ def _from_bin(data: bytes, width: int) -> Points:
         shares = {other: _explained(sizes, other) for other in _USUAL_WIDTHS if len(data) % (4 * other) == 0}
         likely = [other for other, share in shares.items() if share > _explained(sizes, width) + 0.15]
         if likely:
+            mend = (
+                f"points[:, :{width}]" if likely[0] > width else f"np.pad(points, [(0, 0), (0, {width - likely[0]})])"
+            )
             raise Fault(
-                f"it seems to hold {likely[0]} floats a point, but the config's load_dim is {width}. Set load_dim to "
-                f"{likely[0]}, or save the points as .npy."
+                f"it seems to hold {likely[0]} floats a point, but the config's load_dim is {width}. Use a config "
+                f"for such scans, or save {width} values a point: {mend}.tofile(path)."
             )
     if len(data) % (4 * width):
         raise Fault(

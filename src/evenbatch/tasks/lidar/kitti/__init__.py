@@ -1,1 +1,1 @@
-"""KITTI's folders, cameras, result files and average precision."""
+"""KITTI's cameras, label and result files, and average precision."""

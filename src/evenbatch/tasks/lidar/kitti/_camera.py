@@ -13,7 +13,7 @@ from PIL import Image
 from evenbatch._support.reading.text import Fault, opened, text_of
 from evenbatch._support.types import Flags, Floats
 from evenbatch.tasks.lidar.data._internal import Detections, Points, wrapped
-from evenbatch.tasks.lidar.kitti._files import PLACE, SIZE, TURN, Frame, Objects, fields_of, numbers_of
+from evenbatch.tasks.lidar.kitti._files import PLACE, SIZE, TURN, Objects, fields_of, numbers_of
 
 _USUAL_PICTURE = (1242, 375)
 _MATRICES = {"P2": 4, "R0_rect": 3, "Tr_velo_to_cam": 4}  # and their columns
@@ -37,6 +37,17 @@ class Camera:
         place = _moved(objects[:, PLACE], np.linalg.inv(self.from_lidar))
         return np.column_stack([place, objects[:, SIZE][:, ::-1], _other_turn(objects[:, TURN])])
 
+    def ground_in(self, path: Path) -> Floats:
+        """The road's plane, from the last line of a file in `planes`, as a unit normal that points up and an offset."""
+        with opened(path) as stream:
+            where, fields = [(None, []), *fields_of(text_of(stream))][-1]
+            if where is None or len(fields) != 4:
+                raise Fault("a plane's last line has 4 numbers. Correct it.", where)
+            plane = np.array(numbers_of(fields, where)) @ self.from_lidar
+            if abs(plane[2]) <= np.hypot(*plane[:2]):
+                raise Fault("this plane is too steep for a road. Give it in the camera's frame.", where)
+        return plane / np.copysign(np.linalg.norm(plane[:3]), plane[2])
+
     def objects_of(self, found: Detections) -> Objects:
         """Boxes that are wholly outside the picture are left out, as KITTI labels nothing there."""
         place, turn = _moved(found.boxes[:, :3], self.from_lidar), _other_turn(found.boxes[:, 6])
@@ -57,9 +68,13 @@ class Camera:
         return np.column_stack([first, last]), (last > first).all(axis=1) & (corners[..., 2] > _NEAREST).any(axis=0)
 
 
-def camera_of(frame: Frame) -> Camera:
+# A camera at the LiDAR. Overlaps do not depend on the calibration, so this one serves to score result files.
+AHEAD = Camera(np.array([[0.0, -1, 0, 0], [0, 0, -1, 0], [1, 0, 0, 0], [0, 0, 0, 1]]), np.eye(4), _USUAL_PICTURE)
+
+
+def read_camera(calib: Path, image: Path | None) -> Camera:
     matrices = {}
-    with opened(frame._file("calib")) as stream:
+    with opened(calib) as stream:
         lines = {
             _OTHER_NAMES.get(name.lower(), name.lower()): (where, fields)
             for where, (name, *fields) in fields_of(text_of(stream))
@@ -72,7 +87,7 @@ def camera_of(frame: Frame) -> Camera:
             matrices[name][:3, :columns] = np.reshape(numbers_of(fields, where), (3, columns))
             if abs(np.linalg.det(matrices[name])) < 1e-9:
                 raise Fault(f"{name} has no inverse. Correct it.", where)
-    picture = _USUAL_PICTURE if frame.image_2 is None else _size_of(frame.image_2)
+    picture = _USUAL_PICTURE if image is None else _size_of(image)
     return Camera(matrices["R0_rect"] @ matrices["Tr_velo_to_cam"], matrices["P2"], picture)
 
 

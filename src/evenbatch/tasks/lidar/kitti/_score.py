@@ -1,11 +1,13 @@
-"""KITTI's average precision at 40 levels of recall.
+"""KITTI's average precision, at 40 levels of recall or at 11.
 
 Few pairs of a label and a result overlap enough to match. They are found once, for all frames, and matching at a
 threshold of score is then one pass over them.
 """
 
 import logging
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from itertools import product
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,12 +15,13 @@ import numpy as np
 from evenbatch._support.kernels import kernel
 from evenbatch._support.types import Flags, Floats, Ints
 from evenbatch.tasks.lidar.data._internal import intersections
-from evenbatch.tasks.lidar.kitti._files import OCCLUDED, PICTURED, SCORE, TRUNCATED, Objects, one_word
+from evenbatch.tasks.lidar.kitti._files import ALPHA, OCCLUDED, PICTURED, SCORE, TRUNCATED, Objects, one_word
 
 _LOOK_ALIKES = {"car": "van", "pedestrian": "person_sitting"}  # finding one is neither right nor wrong
 # The height in pixels that a label must exceed, and the most occlusion and truncation that it may have.
 _LEVELS = {"easy": (40, 0, 0.15), "moderate": (25, 1, 0.3), "hard": (25, 2, 0.5)}
-_VIEWS, _RECALLS, _LEAST_OVERLAP, _CAR_OVERLAP = ("2d", "bev", "3d"), 40, 0.5, 0.7
+_VIEWS, _RECALLS, _LEAST_OVERLAP = ("2d", "bev", "3d"), 40, 0.25
+_NO_ALPHA = -10  # in a file that gives no orientations
 
 
 class _Pairs(NamedTuple):
@@ -30,35 +33,71 @@ class _Pairs(NamedTuple):
 
 
 def scored(labels: Sequence[Objects], results: Sequence[Objects], classes: Sequence[str]) -> dict[str, Any]:
+    table: dict[str, Any] = {name: {view: {} for view in _VIEWS} for name in classes}
+    for name, view, level, _, (precisions, _) in _curves(labels, results, classes, ("strict",)):
+        table[name][view][level] = _mean(precisions, "AP40")
+    return {"ap40": table, "frames": len(labels)}
+
+
+def scored_in_full(labels: Sequence[Objects], results: Sequence[Objects], classes: Sequence[str]) -> dict[str, float]:
+    """All that mmdet3d's `KittiMetric` returns, under its keys, and the orientation scores that it only prints."""
+    found: defaultdict[str, list[float]] = defaultdict(list)
+    oriented = all(any((frame.values[:, ALPHA] != _NO_ALPHA).any() for frame in side) for side in (labels, results))
+    for name, view, level, rule, (precisions, likenesses) in _curves(labels, results, classes, ("strict", "loose")):
+        curves = {view.upper(): precisions} | ({"AOS": likenesses} if oriented and view == "2d" else {})
+        for (kind, curve), recalls in product(curves.items(), ("AP11", "AP40")):
+            found[f"{name}_{kind}_{recalls}_{level}_{rule}"].append(_mean(curve, recalls))
+            if rule == "strict" and len(classes) > 1:
+                found[f"Overall_{kind}_{recalls}_{level}"].append(_mean(curve, recalls))
+    return {key: float(np.mean(values)) for key, values in found.items()}
+
+
+def least_overlap(name: str, loose: bool) -> float:
+    """The IoU that a match must exceed."""
+    return ((0.5, 0.25), (0.7, 0.5))[name.lower() == "car"][loose]
+
+
+def difficulties(values: Floats) -> Ints:
+    """For each label, the first level that takes it, from 0 for easy to 2 for hard, or else -1."""
+    return np.select([_within(values, level) for level in _LEVELS], range(len(_LEVELS)), -1)
+
+
+def _within(values: Floats, level: str) -> Flags:
+    height, occluded, truncated = _LEVELS[level]
+    return (_heights(values) > height) & (values[:, OCCLUDED] <= occluded) & (values[:, TRUNCATED] <= truncated)
+
+
+def _heights(values: Floats) -> Floats:
+    return np.diff(values[:, PICTURED][:, 1::2])[:, 0]
+
+
+def _mean(curve: Floats, recalls: str) -> float:
+    return float(100 * (curve[:0:-1] if recalls == "AP40" else curve[::4]).mean())
+
+
+def _curves(
+    labels: Sequence[Objects], results: Sequence[Objects], classes: Sequence[str], rules: Sequence[str]
+) -> Iterator[tuple[str, str, str, str, Floats]]:
+    """Each class, view, level and rule of overlap, with its precision and its likeness of orientation by recall."""
     pairs, unlabelled = _overlapping(labels, results)
     (label_names, truth), (result_names, found) = _joined(labels), _joined(results)
-    label_heights, result_heights = (np.diff(values[:, PICTURED][:, 1::2])[:, 0] for values in (truth, found))
-    scores = found[:, SCORE].copy()
     named, shortest = np.isin(label_names, [one_word(name).lower() for name in classes]), _LEVELS["hard"][0]
-    if named.any() and not (label_heights[named] > shortest).any():
+    if named.any() and not (_heights(truth[named]) > shortest).any():
         logging.getLogger("evenbatch").warning(
             "No label's 2D box is over %d pixels tall, so KITTI's rules leave all of them out, and every score is 0. "
-            "Give labels and results their 2D boxes. With no pictures, any tall box, such as 0 0 100 100, makes the "
-            "bev and 3d scores right.",
+            "To score the 3D boxes alone, pass --no-pictures to evenbatch lidar evaluate or train.",
             shortest,
         )
-    table: dict[str, Any] = {name: {view: {} for view in _VIEWS} for name in classes}
-    for name in classes:
+    for name, (level, (height, _, _)) in product(classes, _LEVELS.items()):
         key = one_word(name).lower()
-        own, least = label_names == key, _CAR_OVERLAP if key == "car" else _LEAST_OVERLAP
-        related = own | (label_names == _LOOK_ALIKES.get(key, key))
-        for level, (height, occluded, truncated) in _LEVELS.items():
-            wanted = (
-                own & (label_heights > height) & (truth[:, OCCLUDED] <= occluded) & (truth[:, TRUNCATED] <= truncated)
-            )
-            small = np.abs(result_heights) < height  # of any class, as in KITTI's own code
-            counted = (result_names == key) & ~small
-            for view, near in pairs.items():
-                usable = (near.overlaps > least) & related[near.labels] & (counted | small)[near.results]
-                excused = (unlabelled > least) & (view == "2d")
-                near = _Pairs(*(part[usable] for part in near))
-                table[name][view][level] = _average_precision(near, wanted, counted, excused, scores)
-    return {"ap40": table, "frames": len(labels)}
+        own, small = label_names == key, np.abs(_heights(found)) < height  # of any class, as in KITTI's own code
+        related, wanted = own | (label_names == _LOOK_ALIKES.get(key, key)), own & _within(truth, level)
+        counted = (result_names == key) & ~small
+        for (view, near), rule in product(pairs.items(), rules):
+            least = least_overlap(key, rule == "loose" and view != "2d")
+            usable = (near.overlaps > least) & related[near.labels] & (counted | small)[near.results]
+            near, excused = _Pairs(*(part[usable] for part in near)), (unlabelled > least) & (view == "2d")
+            yield name, view, level, rule, _by_recall(near, wanted, counted, excused, truth[:, ALPHA], found)
 
 
 def _joined(frames: Sequence[Objects]) -> tuple[Any, Floats]:
@@ -100,18 +139,19 @@ def _measures(ones: Floats, others: Floats) -> list[tuple[Floats, Floats, Floats
     return list(zip((across * down, floor, floor * upright), sizes, other_sizes, strict=True))
 
 
-def _average_precision(pairs: _Pairs, wanted: Flags, counted: Flags, excused: Flags, scores: Floats) -> float:
-    def hits(preference: Floats, least: float) -> tuple[Ints, Flags]:
+def _by_recall(pairs: _Pairs, wanted: Flags, counted: Flags, excused: Flags, alphas: Floats, found: Floats) -> Floats:
+    def hits(preference: Floats, least: float) -> tuple[Ints, Ints]:
         takers = _matched(pairs.labels, pairs.results, preference, scores >= least)
-        return np.flatnonzero((takers >= 0) & counted & np.append(wanted, False)[takers]), takers >= 0
+        return np.flatnonzero((takers >= 0) & counted & np.append(wanted, False)[takers]), takers
 
-    precisions = np.zeros(_RECALLS + 1)
+    curves, scores = np.zeros((2, _RECALLS + 1)), found[:, SCORE].copy()
     closest = np.where(counted[pairs.results], pairs.overlaps, 0)
     for level, least in enumerate(_thresholds(scores[hits(scores[pairs.results], -np.inf)[0]], int(wanted.sum()))):
-        right, taken = hits(closest, least)
-        wrong = int((counted & (scores >= least) & ~taken & ~excused).sum())
-        precisions[level] = len(right) / max(len(right) + wrong, 1)
-    return float(100 * np.maximum.accumulate(precisions[::-1])[:-1].mean())
+        right, takers = hits(closest, least)
+        wrong = int((counted & (scores >= least) & (takers < 0) & ~excused).sum())
+        likeness = (1 + np.cos(alphas[takers[right]] - found[right, ALPHA])).sum() / 2
+        curves[:, level] = np.array([len(right), likeness]) / max(len(right) + wrong, 1)
+    return np.maximum.accumulate(curves[:, ::-1], axis=1)[:, ::-1]
 
 
 def _thresholds(scores: Floats, labels: int) -> list[float]:

@@ -1,1 +1,1 @@
-"""The PointPillars network, its anchors and its loss."""
+"""The networks of PointPillars and CenterPoint, their boxes, and the loss."""

@@ -5,44 +5,13 @@ size and rotation. Only those that are needed are ever made.
 """
 
 import math
-from collections.abc import Callable
-from typing import NamedTuple
 
 import numpy as np
-import torch
-from torch import Tensor
 
 from evenbatch._support.types import Floats, Ints
-from evenbatch.tasks.lidar.config._internal import Anchors, Config
-from evenbatch.tasks.lidar.data._internal import Detections, suppress, wrapped
-
-
-class Head(NamedTuple):
-    """A model's outputs for one scan."""
-
-    shape: tuple[int, int]
-    logits: Tensor  # (anchors, classes)
-    at: Callable[[Tensor], tuple[Tensor, Tensor]]  # for some anchors, their 7 box values and 2 direction logits
-
-
-def head_of(classes: Tensor, boxes: Tensor, directions: Tensor, config: Config) -> Head:
-    """Take one scan's three maps, each of shape (channels, rows, columns)."""
-    count, maps = len(config._architecture.anchors), (classes, boxes, directions)
-    wanted = [count * values for values in (len(config.classes), 7, 2)]
-    if (channels := [len(one) for one in maps]) != wanted:
-        raise ValueError(f"The model gives {channels} channels, but the config needs {wanted}. Pass its own config.")
-
-    def at(anchors: Tensor) -> tuple[Tensor, Tensor]:
-        cells = anchors // count
-        codes, turns = (own_values(one.flatten(1)[:, cells].T, anchors, count) for one in (boxes, directions))
-        return codes, turns
-
-    return Head((classes.shape[1], classes.shape[2]), classes.permute(1, 2, 0).reshape(-1, len(config.classes)), at)
-
-
-def own_values(rows: Tensor, anchors: Tensor, count: int) -> Tensor:
-    """Each anchor's row has the values of all `count` anchors of its cell. Keep its own."""
-    return rows.unflatten(1, (count, -1))[torch.arange(len(anchors), device=anchors.device), anchors % count]
+from evenbatch.tasks.lidar.config._internal import Anchors, Selection
+from evenbatch.tasks.lidar.data._internal import footprints, suppress, wrapped
+from evenbatch.tasks.lidar.model._outputs import Chosen, Head
 
 
 def centres(anchors: Anchors, axis: int, cells: int) -> Floats:
@@ -71,20 +40,19 @@ def decode(anchors: Floats, codes: Floats) -> Floats:
     sizes = anchors[:, 3:6] * np.exp(np.minimum(codes[:, 3:6], 80))
     place = anchors[:, :3] + codes[:, :3] * _units(anchors)
     place[:, 2] += (anchors[:, 5] - sizes[:, 2]) / 2
-    return np.column_stack([place, sizes, anchors[:, 6] + codes[:, 6]])
+    return np.column_stack([place, sizes, anchors[:, 6] + codes[:, 6], codes[:, 7:]])  # anchors stand still
 
 
-def selected(head: Head, config: Config, pillars: int, points: int) -> Detections:
-    """Decode the best anchors, and suppress overlaps within each class. A scan with no pillars has no boxes."""
-    rule, anchors = config._selection, config._architecture.anchors
+def best_anchors(head: Head, anchors: Anchors, rule: Selection) -> Chosen:
+    """Decode the best anchors, and suppress overlaps within each class."""
     best = head.logits.amax(1).float()
-    numbers = (best.sigmoid() > (rule.least_score if pillars else 1)).nonzero()[:, 0]
+    numbers = (best.sigmoid() > rule.least_score).nonzero()[:, 0]
     if rule.candidates is not None and len(numbers) > rule.candidates:
         numbers = numbers[best[numbers].topk(rule.candidates).indices]
     outputs = head.logits[numbers].float().sigmoid(), *head.at(numbers)
     scores, codes, directions = (part.double().cpu().numpy() for part in outputs)
     boxes = decode(anchors_at(anchors, head.shape, numbers.cpu().numpy()), codes)
-    flat = np.ascontiguousarray(boxes[:, [0, 1, 3, 4, 6]] * [1, 1, 1, 1, rule.rotated])
+    flat = footprints(boxes) * [1, 1, 1, 1, rule.rotated]
 
     found = []
     for own in scores.T:
@@ -97,7 +65,7 @@ def selected(head: Head, config: Config, pillars: int, points: int) -> Detection
 
     half_turn = wrapped(boxes[:, 6] - anchors.direction_offset, anchors.direction_limit, math.pi)
     boxes[:, 6] = half_turn + anchors.direction_offset + math.pi * directions.argmax(axis=1)
-    return Detections([config.classes[label] for label in labels], scores[kept, labels], boxes[kept], pillars, points)
+    return Chosen(labels, scores[kept, labels], boxes[kept])
 
 
 def _units(anchors: Floats) -> Floats:

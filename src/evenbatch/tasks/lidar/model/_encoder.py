@@ -1,8 +1,10 @@
-"""mmdet3d's `PillarFeatureNet`, on the points alone.
+"""mmdet3d's `PillarFeatureNet` and `HardVFE`, on the points alone.
 
 There, a pillar's empty places are rows of zeros, which count in batch norm's statistics and in the maximum.
 Checkpoints depend on that. All of a pillar's empty places are alike, so here one row with a weight stands for them.
 """
+
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -16,9 +18,12 @@ class PillarEncoder(nn.Module):
         super().__init__()
         self.settings, self.places = settings, places
         first = settings.values + 3 * settings.from_mean + 3 * settings.from_centre + settings.distance
-        *inner, last = settings.widths
-        widths = zip([first, *inner], [*(width // 2 for width in inner), last], strict=True)
-        self.pfn_layers = nn.ModuleList(PointLayer(*pair, settings.norm) for pair in widths)
+        widths = zip([first, *(2 * width for width in settings.widths)], settings.widths, strict=False)
+        self.add_module(settings.layers, nn.ModuleList(PointLayer(*pair, settings.norm) for pair in widths))
+
+    @property
+    def layers(self) -> Any:
+        return self.get_submodule(self.settings.layers)
 
     def forward(self, pillars: Pillars) -> Tensor:
         """Return a row for each pillar."""
@@ -26,14 +31,14 @@ class PillarEncoder(nn.Module):
         rows = torch.cat([points, points.new_zeros(len(roomy), points.shape[1])])
         owners = torch.cat([pillars.owners, roomy])
         weights = torch.cat([points.new_ones(len(points)), self.places - pillars.counts[roomy]])
-        for layer in self.pfn_layers:
+        for layer in self.layers:
             rows = layer(rows, weights)
             pooled = rows.new_zeros(len(pillars.counts), rows.shape[1])  # no row is below zero
             if self.settings.average:
                 pooled = pooled.index_add(0, owners, rows * weights[:, None]) / pillars.counts[:, None]
             else:
                 pooled = pooled.scatter_reduce(0, owners[:, None].expand_as(rows), rows, "amax")
-            if layer is not self.pfn_layers[-1]:
+            if layer is not self.layers[-1]:
                 rows = torch.cat([rows, pooled[owners]], dim=1)
         return pooled
 

@@ -1,6 +1,11 @@
 """What the rest of the task needs of this package."""
 
-from evenbatch.tasks.lidar.model._anchors import Head, head_of, selected
-from evenbatch.tasks.lidar.model._encoder import affine
-from evenbatch.tasks.lidar.model._network import PointPillars, scan_cost
+from evenbatch.tasks.lidar.model._anchor_head import AnchorHead
+from evenbatch.tasks.lidar.model._centre_head import CentreHead, layers_of
+from evenbatch.tasks.lidar.model._encoder import PillarEncoder, affine
+from evenbatch.tasks.lidar.model._network import RANDOM, PointPillars, scan_cost, selected
+from evenbatch.tasks.lidar.model._outputs import Head, head_of
+from evenbatch.tasks.lidar.model._sparse import Layer, Map, convolved, folded, folded_all, matrix_of, suits_tiles
 from evenbatch.tasks.lidar.model._targets import Targets, loss_of, targets_of
+from evenbatch.tasks.lidar.model._weights import load_weights
+from evenbatch.tasks.lidar.model._winograd import OF_INPUTS, OF_KERNEL, TILE, TO_OUTPUTS

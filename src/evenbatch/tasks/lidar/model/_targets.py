@@ -11,7 +11,8 @@ from torch.nn.functional import cross_entropy, smooth_l1_loss, softplus
 from evenbatch._support.types import Floats, Ints
 from evenbatch.tasks.lidar.config._internal import Architecture, Config, Matcher, Objective
 from evenbatch.tasks.lidar.data._internal import wrapped
-from evenbatch.tasks.lidar.model._anchors import Head, anchors_at, centres, encode
+from evenbatch.tasks.lidar.model._anchors import anchors_at, centres, encode
+from evenbatch.tasks.lidar.model._outputs import Head
 
 _TIE = 1e-7
 

@@ -1,5 +1,6 @@
-"""Export a model, and check the file against PyTorch before it takes its name."""
+"""Export a model, and check the file against PyTorch before it is written."""
 
+import copy
 import os
 from pathlib import Path
 
@@ -8,8 +9,7 @@ import onnx
 import torch
 
 from evenbatch._support.checks import whole
-from evenbatch._support.files import whole_file
-from evenbatch._support.modes import evaluating
+from evenbatch._support.files import write_whole
 from evenbatch.tasks.lidar.config._internal import Config
 from evenbatch.tasks.lidar.data._internal import Points, voxelize
 from evenbatch.tasks.lidar.model._internal import PointPillars
@@ -19,10 +19,18 @@ from evenbatch.tasks.lidar.onnx._runtime import Exported, Model, Session
 _OPSETS, _TOLERANCE = range(11, 23), 1e-3
 
 
-def export(model: Model, out: str | os.PathLike[str], *, opset: int = 17) -> float:
+def export(model: Model, out: str | os.PathLike[str], *, opset: int = 17, dense: bool = False) -> float:
     """Write an ONNX file for one scan with any number of pillars. It holds the config too.
 
-    Returns the largest difference from PyTorch on made-up scans, as a share of the largest output, or of 1 if more.
+    Args:
+        model: As from `load`.
+        out: The file to write, which ends in `.onnx`.
+        opset: From 11 to 22.
+        dense: Write plain convolutions over the whole grid, as suits a GPU's runtime, half precision and quantisation.
+            By default the file passes over what is empty, which is faster on a CPU.
+
+    Returns:
+        The largest difference from PyTorch on made-up scans, as a share of the largest output, or of 1 if more.
     """
     if not isinstance(model, PointPillars):
         raise ValueError("The model is an exported file already. Pass the checkpoint or the run that it came from.")
@@ -30,29 +38,27 @@ def export(model: Model, out: str | os.PathLike[str], *, opset: int = 17) -> flo
         raise ValueError(f"opset is {opset}. Pass one from {_OPSETS[0]} to {_OPSETS[-1]}.")
     if Path(out).suffix.lower() != ".onnx":
         raise ValueError(f"{out} does not end in .onnx, so it would not be known as a model. Name it so.")
-    graph = graph_of(model, opset)
-    onnx.checker.check_model(graph, full_check=True)
-    with whole_file(Path(out)) as draft, evaluating(model), torch.no_grad():
-        draft.write(graph.SerializeToString())
-        draft.flush()
-        exported, device = Exported(Session(Path(draft.name)), model.config), next(model.parameters()).device
-        differences = []
+    ours = copy.deepcopy(model).to("cpu", torch.float32).eval()  # a GPU's convolutions may round to TF32
+    with torch.no_grad(), torch.autocast("cpu", enabled=False):
+        onnx.checker.check_model(stored := graph_of(ours, opset, dense).SerializeToString(), full_check=True)
+        theirs, differences = Exported(Session(Path(out), stored=stored), model.config), []
         for clusters in (0, 2000):
-            inputs = [torch.from_numpy(part) for part in voxelize(_made_up(model.config, clusters), model.config)]
-            for ours, theirs in zip(model(*(part.to(device) for part in inputs)), exported(*inputs), strict=True):
-                differences.append(float((ours.cpu() - theirs).abs().max() / ours.abs().max().clamp(min=1).cpu()))
-        if not (worst := float(np.max(differences))) <= _TOLERANCE:
-            raise ValueError(
-                f"ONNX Runtime differs from PyTorch by {worst:.2g}, so {out} was not written. Export from a CPU, or "
-                "at another opset."
-            )
+            points = _made_up(model.config, clusters, model._intensity)
+            inputs = [torch.from_numpy(part) for part in voxelize(points, model.config)]
+            for wanted, found in zip(ours(*inputs), theirs(*inputs), strict=True):
+                differences.append(float((wanted - found).abs().max() / wanted.abs().max().clamp(min=1)))
+    if not (worst := float(np.max(differences))) <= _TOLERANCE:
+        raise ValueError(f"ONNX Runtime differs from PyTorch by {worst:.2g}, so {out} was not written. Try --dense.")
+    write_whole(Path(out), stored)
     return worst
 
 
-def _made_up(config: Config, clusters: int) -> Points:
+def _made_up(config: Config, clusters: int, intensity: float) -> Points:
     """Clusters of points all over the grid. Some fill their pillars, and most do not."""
     rng, plan = np.random.default_rng(0), config._architecture
     centres = rng.uniform(plan.grid.bounds[:3], plan.grid.bounds[3:], (clusters, 3))
     places = centres.repeat(np.where(np.arange(clusters) % 100, 3, 8 * plan.grid.places), axis=0)
     places += rng.uniform(-0.5, 0.5, places.shape) * plan.grid.cell
-    return np.column_stack([places, rng.random((len(places), plan.encoder.values - 3))]).astype(np.float32)
+    others = rng.random((len(places), plan.encoder.values - 3))
+    others[:, :1] *= intensity if config._reading.has_intensity else 1
+    return np.column_stack([places, others]).astype(np.float32)

@@ -1,0 +1,160 @@
+"""List the frames of a folder, in whichever layout it has."""
+
+import logging
+import os
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from evenbatch._support.checks import one_of
+from evenbatch._support.reading.text import opened, shown, text_of
+from evenbatch.tasks.lidar.config._internal import dataset_of, kind_of
+from evenbatch.tasks.lidar.data._internal import SCAN_ENDINGS, plain_values
+from evenbatch.tasks.lidar.kitti._internal import fields_of
+
+# Each part's endings. Where a frame has files in both groups, as after a conversion, the first group's is taken.
+_PARTS = {
+    "label_2": ((".txt",), ()),
+    "velodyne": (SCAN_ENDINGS[:2], SCAN_ENDINGS[2:]),
+    "calib": ((".txt",), ()),
+    "image_2": ((".png",), (".jpg", ".jpeg")),
+}
+_CUSTOM = {"label_2": "labels", "velodyne": "points"}
+_NO_NUSCENES = "nuScenes' labels and metric are not supported."
+
+
+@dataclass(frozen=True)
+class Frame:
+    """The files of one frame. Those that it lacks are None.
+
+    The fields have KITTI's names. In the other layouts too, `velodyne` is the scan and `label_2` has its labels.
+    """
+
+    name: str
+    folder: Path
+    label_2: Path | None
+    velodyne: Path | None
+    calib: Path | None
+    image_2: Path | None
+    _kitti: bool = True
+    _centred: bool = False  # the labels' z is that of a box's centre
+
+    def _file(self, part: str) -> Path:
+        if (path := getattr(self, part)) is None:
+            missing = self.folder / (part if self._kitti else _CUSTOM[part]) / (self.name + _PARTS[part][0][0])
+            raise ValueError(f"{missing} is missing. Add it, or list the frames to use with --split.")
+        return path
+
+
+def read_frames(
+    folder: str | os.PathLike[str],
+    split: str | os.PathLike[str] | Sequence[str] | None = None,
+    *,
+    label_z: str = "bottom",
+) -> list[Frame]:
+    """List the frames of a folder, or of the `training` folder in it.
+
+    Args:
+        folder: It holds KITTI's `velodyne`, `label_2` and `calib`, or `points` and `labels`, or only scans.
+        split: The frames' names, or a file that lists them, such as `ImageSets/val.txt`. By default all are taken.
+        label_z: Whether a box's z in `labels`, and in result files for them, is at its "bottom" or its "centre".
+    """
+    folder, centred = Path(folder), one_of("label_z", label_z, ("bottom", "centre")) == "centre"
+    inner = {entry.name.lower(): entry for entry in folder.iterdir() if entry.is_dir()}
+    if "velodyne_reduced" in inner:
+        inner.setdefault("velodyne", inner["velodyne_reduced"])
+    if not (kitti := bool(inner.keys() & {"velodyne", "label_2"})):
+        if "training" in inner and "points" not in inner:
+            return read_frames(inner["training"], split, label_z=label_z)
+        if inner.keys() >= {"samples", "sweeps"}:
+            raise ValueError(f"{_NO_NUSCENES} To find boxes, run detect on {inner['samples'] / 'LIDAR_TOP'}.")
+        inner = {part: inner[name] for part, name in _CUSTOM.items() if name in inner}
+    elif centred:
+        raise ValueError(f"{folder} is in KITTI's layout, where a box's place is its bottom. Leave --label-z out.")
+    files = {
+        part: files_in(inner[part], *others) | files_in(inner[part], *first) if part in inner else {}
+        for part, (first, others) in _PARTS.items()
+    }
+    if not kitti and "velodyne" not in inner:
+        files["velodyne"] = _loose_scans(folder, {*inner.values()})
+    if not (known := sorted(files["label_2"].keys() | files["velodyne"].keys())):
+        raise ValueError(
+            f"{folder} has no label_2/*.txt, no labels/*.txt and no scans. Name a folder that holds velodyne, points, "
+            "or .bin, .npy, .pcd or .ply files."
+        )
+    names = known if split is None else _chosen(split, known)
+    return [
+        Frame(name, folder, **{part: files[part].get(name) for part in _PARTS}, _kitti=kitti, _centred=centred)
+        for name in names
+    ]
+
+
+def frames_to_test(document: Mapping[str, Any]) -> list[Frame]:
+    """The frames that an mmdet3d config's `test_dataloader` names."""
+    dataset = dataset_of(document, "test")
+    if kind_of(dataset.get("type")) == "NuScenesDataset":
+        raise ValueError(f"{_NO_NUSCENES} Take each scan's boxes from test_step, and score them with nuscenes-devkit.")
+    if not dataset.get("data_root") or kind_of(dataset.get("type", "KittiDataset")) != "KittiDataset":
+        raise ValueError("test_dataloader.dataset is not a KittiDataset with a data_root. Set that to a KITTI folder.")
+    root = Path(dataset["data_root"])
+    folder = root / Path((dataset.get("data_prefix") or {}).get("pts") or "velodyne").parent
+    if not dataset.get("ann_file"):
+        return read_frames(folder)
+    if (listing := root / dataset["ann_file"]).suffix.lower() != ".pkl":
+        return read_frames(folder, listing)
+    with listing.open("rb") as stream:
+        try:
+            names = [entry["lidar_points"]["lidar_path"] for entry in plain_values(stream)["data_list"]]
+        except Exception:  # a damaged pickle may raise anything
+            raise ValueError(f"{listing} is not mmdet3d's infos. Set ann_file to a list such as val.txt.") from None
+    return read_frames(folder, names)
+
+
+def files_in(folder: Path, *endings: str) -> dict[str, Path]:
+    found: dict[str, Path] = {}
+    for path in _visible(folder):
+        if path.name.lower().endswith(endings) and found.setdefault(name := _stem(path), path) != path:
+            raise ValueError(f"{found[name]} and {path.name} are both frame {name}. Remove one.")
+    return found
+
+
+def _loose_scans(folder: Path, known: set[Path]) -> dict[str, Path]:
+    """Scans that differ only in their endings keep those in their names."""
+    entries = [path for path in _visible(folder) if path not in known]
+    scans = [path for path in entries if path.name.lower().endswith(SCAN_ENDINGS) and not path.is_dir()]
+    if scans and (others := sorted({*entries} - {*scans})):
+        logging.getLogger("evenbatch").warning(
+            "Passed over %s of the entries in %s, such as %s, as they are not .bin, .npy, .pcd or .ply files.",
+            *(f"{len(others):,}", folder, shown(others[0].name)),
+        )
+    stems = Counter(map(_stem, scans))
+    taken = {path.name for path in scans}
+    return {path.name if stems[_stem(path)] > 1 or _stem(path) in taken else _stem(path): path for path in scans}
+
+
+def _visible(folder: Path) -> list[Path]:
+    return sorted(path for path in folder.iterdir() if not path.name.startswith("."))
+
+
+def _stem(path: Path) -> str:
+    return Path(path.stem).stem if path.suffix.lower() == ".gz" else path.stem
+
+
+def _chosen(split: str | os.PathLike[str] | Sequence[str], known: list[str]) -> list[str]:
+    if isinstance(split, str | os.PathLike):
+        with opened(Path(split)) as stream:
+            listed = [(f"{split}, {where}", name) for where, names in fields_of(text_of(stream)) for name in names]
+    else:
+        listed = [("split", str(name)) for name in split]
+    names = {name.lstrip("0"): name for name in known} | {name: name for name in known}  # spreadsheets drop zeros
+    chosen: dict[str, None] = {}
+    for where, given in listed:
+        name = names.get(given) or names.get(Path(given).stem) or names.get(given.lstrip("0"))
+        if name is None or name in chosen:
+            raise ValueError(f"{where}: {shown(given)} is {'listed twice' if name else 'not a frame'}. Remove it.")
+        chosen[name] = None
+    if not chosen:
+        raise ValueError(f"{split} lists no frames. Give it their names, one a line.")
+    return list(chosen)

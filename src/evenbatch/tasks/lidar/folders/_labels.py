@@ -1,0 +1,86 @@
+"""A frame's labels as boxes in the LiDAR's frame, whichever layout it has."""
+
+import logging
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from evenbatch._support.types import Floats, Ints
+from evenbatch.tasks.lidar.data._internal import Boxes
+from evenbatch.tasks.lidar.folders._custom import read_boxes
+from evenbatch.tasks.lidar.folders._frames import Frame
+from evenbatch.tasks.lidar.kitti._internal import (
+    SCORE,
+    Camera,
+    Objects,
+    difficulties,
+    one_word,
+    read_camera,
+    read_objects,
+)
+
+
+class TrainingLabels(NamedTuple):
+    """Those of one frame that are of the model's classes."""
+
+    boxes: Floats
+    classes: Ints
+    difficulties: Ints  # KITTI's. In the custom layout all are 0
+
+
+def camera_of(frame: Frame) -> Camera:
+    return read_camera(frame._file("calib"), frame.image_2)
+
+
+def objects_in(frame: Frame) -> Objects:
+    return read_objects(frame._file("label_2"), scored=False)
+
+
+def boxes_in(frame: Frame, camera: Camera | None = None) -> Boxes:
+    """By default a KITTI frame's own camera is read."""
+    if not frame._kitti:
+        return read_boxes(frame._file("label_2"), scored=False, centred=frame._centred)
+    return seen_by(camera or camera_of(frame), objects_in(frame))
+
+
+def seen_by(camera: Camera, objects: Objects) -> Boxes:
+    return Boxes(objects.names, camera.boxes_of(objects.values), objects.values[:, SCORE])
+
+
+def numbers_among(names: Iterable[str], classes: Sequence[str]) -> Ints:
+    """Each name's class, or -1. Letter case does not count, and a space is an underscore."""
+    numbers = {one_word(name).lower(): number for number, name in enumerate(classes)}
+    return np.array([numbers.get(one_word(name).lower(), -1) for name in names], np.int64)
+
+
+def other_classes(labels: Sequence[Boxes], classes: Sequence[str]) -> Counter[str]:
+    counts = Counter(name for boxes in labels for name in boxes.names)
+    numbers = numbers_among(counts, [*classes, "DontCare"])
+    return Counter({name: count for (name, count), number in zip(counts.items(), numbers, strict=True) if number < 0})
+
+
+def training_labels(frames: Sequence[Frame], classes: Sequence[str], camera_view: bool) -> list[TrainingLabels]:
+    labels, found = zip(*(_training_labels(frame, classes, camera_view) for frame in frames), strict=True)
+    others = other_classes(labels, classes)
+    if not any(len(own.classes) for own in found):
+        raise ValueError(
+            f"No label is one of {tuple(classes)}, among {sorted(others)}. Pass a config with your class_names."
+        )
+    if others:
+        listed = ", ".join(f"{count:,} {name}" for name, count in others.items())
+        logging.getLogger("evenbatch").info("Labels of other classes are background: %s.", listed)
+    return list(found)
+
+
+def _training_labels(frame: Frame, classes: Sequence[str], camera_view: bool) -> tuple[Boxes, TrainingLabels]:
+    camera = camera_of(frame) if frame._kitti else None
+    labels = seen_by(camera, objects := objects_in(frame)) if camera else boxes_in(frame)
+    numbers = numbers_among(labels.names, classes)
+    levels, boxes = difficulties(objects.values) if camera else np.zeros_like(numbers), labels.rows[numbers >= 0]
+    if (boxes[:, 3:6] <= 0).any():
+        raise ValueError(f"{frame.label_2} has a box with no height, width or length. Correct it.")
+    if camera and camera_view and not camera.pictured(boxes)[1].all():
+        raise ValueError(f"{frame.label_2} has a box that the camera cannot see. Pass --whole-scans.")
+    return labels, TrainingLabels(boxes, numbers[numbers >= 0], levels[numbers >= 0])

@@ -1,0 +1,79 @@
+import codecs
+import gzip
+
+import numpy as np
+import pytest
+
+from evenbatch.tasks import lidar
+
+from support import synthetic_lidar
+from support.synthetic_lidar import pcd, ply
+
+CONFIG = lidar.read_config(synthetic_lidar.document())
+POINTS = synthetic_lidar.scan(0)[0][:50]
+FIELDS = dict(zip(("x", "y", "z", "intensity"), POINTS.T, strict=True))
+FORMATS = [
+    *((pcd, encoding) for encoding in ("ascii", "binary", "binary_compressed")),
+    *((ply, encoding) for encoding in ("ascii", "binary_little_endian", "binary_big_endian")),
+]
+
+
+@pytest.fixture
+def read(tmp_path):
+    def scan(data, ending, config=CONFIG):
+        (path := tmp_path / f"a.{ending}").write_bytes(data)
+        return lidar.read_scan(path, config)
+
+    return scan
+
+
+@pytest.mark.parametrize(("write", "encoding"), FORMATS)
+def test_fields_are_found_by_name_whatever_their_order_and_type(read, write, encoding):
+    x, y, z, _ = POINTS.T.copy()
+    x[3], levels = np.nan, np.arange(50, dtype="u1")
+    fields = {"ring": np.ones(50, "u2"), "Reflectivity": levels, "Z": z.astype("f8"), "x": x, "y": y}
+    scan = read(write(fields, encoding), write.__name__.upper())
+    assert scan.dropped == 1
+    assert np.array_equal(scan.points, np.delete(np.column_stack([x, y, z, levels]), 3, axis=0))
+
+
+@pytest.mark.parametrize(("write", "encoding"), FORMATS)
+@pytest.mark.parametrize("count", [0, 1])
+def test_a_file_may_have_one_point_or_none(read, write, encoding, count):
+    data = write({name: values[:count] for name, values in FIELDS.items()}, encoding)
+    assert np.array_equal(read(gzip.compress(data), f"{write.__name__}.gz").points, POINTS[:count])
+
+
+@pytest.mark.parametrize(("write", "encoding"), FORMATS)
+def test_a_truncated_file_is_refused_even_between_two_points(read, write, encoding):
+    data = write(FIELDS, encoding)
+    for end in (data.rindex(b"\n", 0, -1) + 1 if encoding == "ascii" else -16, -50, 40, 0):
+        with pytest.raises(ValueError, match="save it again"):
+            read(data[:end], write.__name__)
+
+
+@pytest.mark.parametrize("write", [pcd, ply])
+def test_text_may_have_a_mark_crlf_tabs_and_spare_spaces(read, write):
+    data = codecs.BOM_UTF8 + write(FIELDS).replace(b" ", b" \t").replace(b"\n", b" \r\n") + b"\r\n"
+    assert np.array_equal(read(data, write.__name__).points, POINTS)
+
+
+def test_a_cloud_with_no_intensity_gets_zeros_and_a_warning_that_lists_its_fields(read, caplog):
+    scan = read(ply({**{axis: FIELDS[axis] for axis in "xyz"}, "amp": FIELDS["intensity"]}), "ply")
+    assert np.array_equal(scan.points, POINTS * [1, 1, 1, 0])
+    lidar.detect(scan, synthetic_lidar.model())
+    assert len(caplog.messages) == 1
+    assert "No field is an intensity, among 'x' 'y' 'z' 'amp'" in caplog.text
+
+
+def test_further_values_are_the_other_fields_only_if_that_is_not_a_guess(read):
+    config = lidar.read_config(synthetic_lidar.document(voxel_encoder__in_channels=5))
+    assert np.array_equal(
+        read(pcd({"speed": POINTS[:, 0], **FIELDS}), "pcd", config).points, POINTS[:, [0, 1, 2, 3, 0]]
+    )
+    with pytest.raises(ValueError, match="takes 5 values"):
+        read(pcd({**FIELDS, "speed": POINTS[:, 0], "ring": POINTS[:, 1]}), "pcd", config)
+    with pytest.raises(ValueError, match="named x, y and z"):
+        read(pcd({"a": POINTS[:, 0]}), "pcd")
+    with pytest.raises(ValueError, match="a scan may have"):
+        read(pcd(FIELDS, "binary").replace(b"POINTS 50", b"POINTS 9999999999"), "pcd")

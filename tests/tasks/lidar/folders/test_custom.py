@@ -1,0 +1,136 @@
+import numpy as np
+import pytest
+
+from evenbatch.tasks import lidar
+from evenbatch.tasks.lidar.data._boxes import Boxes
+from evenbatch.tasks.lidar.folders._precision import scored_in_3d
+
+from support import synthetic_lidar
+from support.synthetic_lidar import polygon
+
+
+@pytest.fixture
+def perfect(tmp_path):
+    """A folder of 4 frames with 12 objects, and results that are its labels."""
+    synthetic_lidar.custom_folder(tmp_path, name="fork_lift")
+    (tmp_path / "results").mkdir()
+    for path in tmp_path.glob("labels/*"):
+        (tmp_path / "results" / path.name).write_text(path.read_text().replace("\n", " 0.9\n"))
+    return tmp_path
+
+
+def scores_of(folder):
+    return lidar.score_results(folder, folder / "results")
+
+
+def test_a_few_labels_score_100_against_themselves_and_a_class_with_none_has_no_score(perfect):
+    with (perfect / "results/000001.txt").open("a") as results:
+        results.write("1 1 1 1 1 1 0 cone 0.5\n")
+    table = {"cone": {"bev": None, "3d": None}, "fork_lift": {"bev": 100, "3d": 100}}
+    assert scores_of(perfect) == {
+        "ap40": table,
+        "ap40_loose": table,
+        "labels": {"cone": 0, "fork_lift": 12},
+        "frames": 4,
+    }
+
+
+@pytest.mark.parametrize("separator", [" ", "\t", ", ", ";"])
+def test_labels_as_people_save_them_score_the_same(perfect, separator):
+    wanted = scores_of(perfect)
+    for path in perfect.glob("labels/*"):
+        text = "# format: x y z\n\n" + path.read_text().replace(" ", separator).replace("fork_lift", "fork lift")
+        path.with_suffix(".TXT").write_text(text, encoding="utf-8-sig", newline="\r\n")
+        path.unlink()
+    (perfect / "labels/classes.json").write_text("[]")
+    assert scores_of(perfect) == wanted
+    (perfect / "labels/000000.TXT").write_bytes(b"")
+    assert scores_of(perfect)["ap40"]["fork_lift"]["3d"] == 75
+
+
+@pytest.mark.parametrize(
+    ("line", "words"),
+    [
+        ("x y z dx dy dz yaw name", "start it with #"),
+        ("1,5 2,5 -1 4 2 1,5 0 Car", "points in its decimals"),
+        ("1 2 -1 4 2 1,5 0 Car", "points in its decimals"),
+        ("1 2 -1 4 2 1.5 0 3.5 0.1 Car", "is not x y z"),
+        ("Car 0 0 0 0 0 9 9 1 1 1 5 0 5 0", "is not x y z"),
+        ("1 2 -1 4 2 1.5 0", "is not x y z"),
+        ("1 2 -1 4 0 1.5 0 Car", "no length"),
+        ("1 2 -1 4 2 1.5 90 Car", "degrees"),
+        ("1 nan -1 4 2 1.5 0 Car", "not a finite"),
+    ],
+)
+def test_a_bad_line_is_named(perfect, line, words):
+    (perfect / "labels/000002.txt").write_text(f"\n{line}\n")
+    with pytest.raises(ValueError, match=f"000002.txt, line 2: .*{words}"):
+        scores_of(perfect)
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_ap_is_that_of_trying_every_threshold(seed):
+    rng = np.random.default_rng(seed)
+    truths = [rng.uniform([0, 0, 0, 2, 1, 1, -3], [9, 9, 1, 4, 2, 2, 3], (count, 7)) for count in (5, 0, 7, 3)]
+    guesses = [rows[rng.integers(len(rows), size=8)] if len(rows) else truths[0] for rows in truths]
+    guesses = [rows + rng.normal(0, 0.15, rows.shape) for rows in guesses]
+    scores = [rng.integers(1, 12, len(rows)) / 12 for rows in guesses]
+
+    def iou(one, other, view):
+        shared = (polygon(*one[[0, 1, 3, 4, 6]]) & polygon(*other[[0, 1, 3, 4, 6]])).area
+        if view == "3d":
+            shared *= max(min(one[2] + one[5], other[2] + other[5]) - max(one[2], other[2]), 0)
+        return shared / (sum(box[3 : 6 if view == "3d" else 5].prod() for box in (one, other)) - shared)
+
+    def right_over(least_score, view, least):
+        right = 0
+        for truth, rows, own in zip(truths, guesses, scores, strict=True):
+            free = list(truth)
+            for at in sorted(np.flatnonzero(own >= least_score), key=lambda at: -own[at]):
+                if max(overlaps := [iou(rows[at], label, view) for label in free], default=0) > least:
+                    del free[np.argmax(overlaps)]
+            right += len(truth) - len(free)
+        return right
+
+    labels = [Boxes(["van"] * len(rows), rows, np.zeros(len(rows))) for rows in truths]
+    results = [Boxes(["VAN"] * len(rows), rows, own) for rows, own in zip(guesses, scores, strict=True)]
+    found, every = scored_in_3d(labels, results, ["Van"]), np.concatenate(scores)
+    for key, view, least in (("ap40", "bev", 0.5), ("ap40", "3d", 0.5), ("ap40_loose", "3d", 0.25)):
+        curve = [(right_over(score, view, least), (every >= score).sum()) for score in set(every)]
+        best = [max([r / n for r, n in curve if r * 40 >= step * 15], default=0) for step in range(1, 41)]
+        assert found[key]["Van"][view] == pytest.approx(100 * np.mean(best))
+        assert 0 < found[key]["Van"][view] < 100
+
+
+@pytest.mark.parametrize(("lift", "right", "wrong"), [(0, "bottom", "centre"), (0.5, "centre", "bottom")])
+def test_z_is_the_bottom_or_the_centre_and_the_wrong_one_is_noticed(tmp_path, caplog, lift, right, wrong):
+    model, own = synthetic_lidar.model(), synthetic_lidar.custom_folder(tmp_path / "own", lift=lift)
+    kitti = lidar.PillarTask(lidar.read_frames(synthetic_lidar.folder(tmp_path / "kitti")), model, camera_view=False)
+    task = lidar.PillarTask(lidar.read_frames(own, label_z=right), model)
+    assert task.predict(task.batch([0, 1], None)) == pytest.approx(np.array(kitti.predict(kitti.batch([0, 1], None))))
+    assert caplog.messages == []
+    for kind in (lidar.PillarTask, lidar.DetectionTask):
+        caplog.clear()
+        kind(lidar.read_frames(own, label_z=wrong), model)
+        assert f"Pass --label-z {right}." in caplog.text
+
+
+def test_a_plain_folder_gives_every_scan_and_says_what_it_passed_over(tmp_path, caplog):
+    for name in ("a.BIN", "b.pcd", "b.ply", "c.npy.gz", "d.pcd.bin", "notes.txt", ".DS_Store"):
+        (tmp_path / name).touch()
+    (tmp_path / "more").mkdir()
+    assert [frame.name for frame in lidar.read_frames(tmp_path)] == ["a", "b.pcd", "b.ply", "c", "d.pcd"]
+    assert "Passed over 2 of the entries" in caplog.text
+
+
+def test_frames_that_cannot_be_trained_on_are_refused(tmp_path):
+    root, model = synthetic_lidar.custom_folder(tmp_path), synthetic_lidar.model()
+    with pytest.raises(ValueError, match="has no camera"):
+        lidar.DetectionTask(lidar.read_frames(root), model, camera_view=True)
+    for path in root.glob("labels/*"):
+        path.write_text("9000 0 -1700 3900 1600 1500 0 Car")
+    with pytest.raises(ValueError, match="in metres"):
+        lidar.PillarTask(lidar.read_frames(root), model)
+    (root / "labels/000001.txt").unlink()
+    with pytest.raises(ValueError, match=r"labels.000001\.txt is missing"):
+        lidar.PillarTask(lidar.read_frames(root), model)
