@@ -135,7 +135,8 @@ def train(root, out, steps):
     frames, trained = lidar.read_frames(root), lidar.load(None, lidar.read_config(document()))
     task = lidar.PillarTask(frames, trained, augment=False)
     fit(task, Settings(out=out, budget=3000, max_samples=2, steps=steps, lr=2e-2, device="cpu"))
-    return evaluate(lidar.DetectionTask(frames, trained), 3000, device="cpu")
+    written = lidar.write_results(lidar.read_frames(root / "velodyne"), trained, root / "plain", device="cpu")
+    return evaluate(lidar.DetectionTask(frames, trained), 3000, device="cpu") | {"written": written}
 
 
 def assert_same(found, wanted, tolerance=1e-4):

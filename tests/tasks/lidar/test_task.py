@@ -20,6 +20,7 @@ def test_two_ranks_learn_the_cars_and_the_run_scores_as_its_result_files_do(tmp_
     root = synthetic_lidar.folder(tmp_path / "kitti", 15)
     first, second = launch.on_ranks(2, synthetic_lidar.train, root, tmp_path / "run", 200)
     assert first == second
+    assert first["written"] == sum(path.read_text().count("\n") for path in root.glob("plain/*")) >= 45
     assert first["ap40"]["Car"]["bev"]["hard"] > 85
     lidar.write_results(lidar.read_frames(root), lidar.load(tmp_path / "run"), tmp_path / "results")
     assert lidar.score_results(root, tmp_path / "results")["ap40"]["Car"] == first["ap40"]["Car"]

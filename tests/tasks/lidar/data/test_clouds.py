@@ -77,3 +77,17 @@ def test_further_values_are_the_other_fields_only_if_that_is_not_a_guess(read):
         read(pcd({"a": POINTS[:, 0]}), "pcd")
     with pytest.raises(ValueError, match="a scan may have"):
         read(pcd(FIELDS, "binary").replace(b"POINTS 50", b"POINTS 9999999999"), "pcd")
+
+
+@pytest.mark.parametrize("faces", [b"element face 0\n", b"element face 0\nproperty list uchar int vertex_indices\n"])
+def test_the_other_elements_that_pcl_and_meshlab_write_are_passed_over(read, faces):
+    others = faces + b"element camera 1\nproperty float view_px\nobj_info caf\xe9\nend_header"
+    data = ply(FIELDS, "binary_little_endian").replace(b"end_header", others).replace(b"intensity", b"scalar_Intensity")
+    assert np.array_equal(read(data + bytes(4), "ply").points, POINTS)
+
+
+def test_a_pcd_may_have_padding_odd_names_and_an_old_header(read):
+    padded = pcd({"t(s)": POINTS[:, 0], **FIELDS, "_": POINTS[:, 0]}, "binary").replace(b"4\nTYPE", b"1\nTYPE")
+    old = pcd(FIELDS).replace(b"VERSION 0.7", b"VERSION .5").replace(b"COUNT 1 1 1 1\n", b"")
+    for data in (padded.replace(b"F\nCOUNT", b"U\nCOUNT").replace(b"1\nWIDTH", b"4\nWIDTH") + bytes(99), old):
+        assert np.array_equal(read(data, "pcd").points, POINTS)

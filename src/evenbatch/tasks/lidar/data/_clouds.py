@@ -20,6 +20,7 @@ Fields = dict[str, NDArray[Any]]
 
 MOST_BYTES = 1 << 29
 _MOST_FIELDS = 4096
+_IDLE = re.compile(rb"^(comment.*|obj_info.*|element\s+face\s+0(\s*\nproperty.*)*|)[ \t\r]*\n", re.MULTILINE)
 _INTENSITIES = ("intensity", "intensities", "i", "reflectivity", "reflectance", "remission", "signal")  # best first
 
 
@@ -30,15 +31,27 @@ def pcd_fields(data: bytes) -> Fields:
     data = data.removeprefix(codecs.BOM_UTF8)
     if not (last := re.search(rb"^DATA[ \t]+(\w+).*\n?", data, re.MULTILINE)):
         raise Fault("there is no DATA line, so this is not a whole PCD file. Copy or save it again.")
+    lines = (line.split() for line in data[: last.end()].decode(errors="replace").splitlines())
+    given, body = {words[0].lower(): words[1:] for words in lines if words}, data[last.end() :]
     with _parsing("PCD"):
-        lines = [" ".join(line.split()) for line in data[: last.end()].decode(errors="replace").splitlines()]
-        header, body = MetaData.parse_header(lines), data[last.end() :]
+        # pypcd4 would cut the line of names at an unusual letter, and needs lines that PCL lets a file leave out.
+        names, points = given["fields"], given["points"][0]
+        header = MetaData(
+            fields=[f"f{number}" for number in range(len(names))],
+            count=given.get("count", [1] * len(names)),
+            size=given["size"],
+            type=given["type"],
+            points=points,
+            width=points,
+            data=given["data"][0],
+        )
         if sum(header.count) > _MOST_FIELDS or header.points * header.build_dtype().itemsize > MOST_BYTES:
             raise Fault(f"a scan may have {MOST_BYTES:,} bytes, and {_MOST_FIELDS:,} fields a point. Split it.")
         if last[1] == b"ascii":  # PCL takes any white space between the values, and pypcd4 one space
             body = b"\n".join(b" ".join(line.split()) for line in body.splitlines())
         rows = np.atleast_1d(PointCloud.from_fileobj(io.BytesIO(header.compose_header().encode() + body)).pc_data)
-    return _counted({name: rows[name] for name in rows.dtype.names or () if name[0] != "#"}, header.points)
+        fields = zip(names, header.fields, header.count, strict=True)
+        return _counted({name: rows[key] for name, key, count in fields if count == 1 and name != "_"}, header.points)
 
 
 def ply_fields(data: bytes) -> Fields:
@@ -47,7 +60,8 @@ def ply_fields(data: bytes) -> Fields:
 
     with _parsing("PLY"):
         header, end, body = data.removeprefix(codecs.BOM_UTF8).partition(b"end_header")
-        stream = io.BytesIO(header.lower() + end + body)  # trimesh knows x, y and z only in lower case
+        # trimesh knows x, y and z only in lower case, and fails on the empty list of faces that PCL writes.
+        stream = io.BytesIO(_IDLE.sub(b"", header.lower()) + end + body)
         vertex = load_ply(stream, fix_texture=False, skip_materials=True)["metadata"]["_ply_raw"]["vertex"]
         fields: Any = {name: vertex["data"][name] if vertex["length"] else [] for name in vertex["properties"]}
         return _counted({name: np.asarray(values, float).ravel() for name, values in fields.items()}, vertex["length"])

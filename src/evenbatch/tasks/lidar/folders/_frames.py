@@ -44,7 +44,8 @@ class Frame:
     def _file(self, part: str) -> Path:
         if (path := getattr(self, part)) is None:
             missing = self.folder / (part if self._kitti else _CUSTOM[part]) / (self.name + _PARTS[part][0][0])
-            raise ValueError(f"{missing} is missing. Add it, or list the frames to use with --split.")
+            other = " To detect with no calibration, name the folder of the scans itself." * (part == "calib")
+            raise ValueError(f"{missing} is missing. Add it, or list the frames to use with --split.{other}")
         return path
 
 

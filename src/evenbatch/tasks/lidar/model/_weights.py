@@ -36,7 +36,9 @@ def load_weights(model: PointPillars, path: Path, own: Config | None = None, to_
         _log.warning("%s was trained on %s. Its boxes get the config's names, %s.", path, classes, config.classes)
     _check_shapes(path, found, wanted)
     model.load_state_dict(found, strict=False)
-    model._intensity = max((own or config)._intensity, 255 if _has_wide_intensities(model) else 0)
+    model._intensity = (own or config)._intensity
+    if model._intensity == 1 and _has_wide_intensities(model):  # 1 is what a config that does not say gives
+        model._intensity = 255
 
 
 def _read(path: Path) -> tuple[dict[str, Tensor], Any]:
