@@ -90,9 +90,10 @@ def _check_shapes(path: Path, found: Mapping[str, Tensor], wanted: Mapping[str, 
             continue
         shapes = [list(tensors[name].shape) if name in tensors else "absent" for tensors in (found, wanted)]
         if shapes[0] != shapes[1]:
+            other = " For other classes, start a run from it: lidar train, or to_train=True." * ("bbox_head." in name)
             raise ValueError(
                 f"{path} does not fit its config: {name} is {shapes[0]} in the file, and {shapes[1]} by the config. "
-                "Pass the config that it was trained with."
+                f"Pass the config that it was trained with.{other}"
             )
         if not found[name].isfinite().all():
             raise ValueError(f"{path}: {name} is not finite. Pass a checkpoint from before its training diverged.")
