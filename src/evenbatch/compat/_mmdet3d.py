@@ -72,6 +72,7 @@ class Detector(Partial):
     _intensity: float
 
     def data_preprocessor(self, data: Mapping[str, Any], training: bool = False) -> dict[str, Any]:
+        """Add the scans' `voxels`, `num_points` and `coors` to the inputs."""
         scans = data["inputs"]["points"]
         parts = padded(pillars_of([points.cpu().numpy() for points in scans], self.config, training), self.config)
         voxels = {name: part.to(scans[0].device) for name, part in zip(INPUTS, parts, strict=True)}

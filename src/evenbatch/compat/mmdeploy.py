@@ -60,6 +60,8 @@ class _PartialEnum(PartialType, EnumType):
 
 
 class Codebase(Enum, metaclass=_PartialEnum):
+    """The one codebase that is supported."""
+
     MMDET3D = "mmdet3d"
 
 
@@ -90,6 +92,7 @@ class ORTWrapper(Partial):
         return self.forward(inputs)
 
     def forward(self, inputs: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        """Run the file, and return its outputs by name."""
         return self._session(inputs)
 
 
@@ -113,9 +116,11 @@ class VoxelDetectionModel(Detector, Exported):
 
     @property
     def wrapper(self) -> Any:
+        """The `ORTWrapper` that runs the file."""
         return self._wrapper
 
     def test_step(self, data: Mapping[str, Any]) -> list[Any]:
+        """Return each scan's data sample, with its `pred_instances_3d`."""
         check_same_model(self.config, self.wrapper._config)
         return super().test_step(data)
 
@@ -142,6 +147,7 @@ class VoxelDetection(Partial):
         return model.to(self.device).eval()
 
     def build_backend_model(self, model_files: Sequence[_File], **kwargs: Any) -> VoxelDetectionModel:
+        """`model_files` is a list of one `.onnx` file."""
         kwargs.pop("data_preprocessor_updater", None)  # mmdeploy ignores it too, for this task
         refuse("build_backend_model", kwargs)
         return VoxelDetectionModel("onnxruntime", model_files, self.device, self.model_cfg, self.deploy_cfg).eval()
@@ -174,6 +180,7 @@ class VoxelDetection(Partial):
         return DeployTestRunner(model, Path(work_dir), log_file, _plain(self.model_cfg), self.device)
 
     def update_data_preprocessor(self, data_preprocessor: Any) -> Any:
+        """Return it unchanged, since scans are not normalised as pictures are."""
         return data_preprocessor
 
     def _config(self) -> lidar.Config:
@@ -182,6 +189,7 @@ class VoxelDetection(Partial):
 
 
 def build_task_processor(model_cfg: Any, deploy_cfg: Any, device: str) -> VoxelDetection:
+    """Take an mmdet3d config and a deploy config for ONNX Runtime, as files or as loaded."""
     return VoxelDetection(model_cfg, deploy_cfg, device)
 
 

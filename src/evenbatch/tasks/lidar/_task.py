@@ -16,7 +16,15 @@ from evenbatch.tasks.lidar._load import store
 from evenbatch.tasks.lidar.config._internal import Augmentation, Config, augmentation_of, refusal
 from evenbatch.tasks.lidar.data._internal import Pillars, augmented, joined, pasted, sort
 from evenbatch.tasks.lidar.folders._internal import Frame, Scans, database_of, grounds_of, training_labels
-from evenbatch.tasks.lidar.model._internal import RANDOM, PointPillars, Targets, loss_of, scan_cost, targets_of
+from evenbatch.tasks.lidar.model._internal import (
+    RANDOM,
+    PointPillars,
+    Targets,
+    log_misfits,
+    loss_of,
+    scan_cost,
+    targets_of,
+)
 from evenbatch.tasks.lidar.onnx._internal import Model
 from evenbatch.training import Task
 from evenbatch.training._internal import digest_of, mean_loss
@@ -52,11 +60,13 @@ class PillarTask(Task):
         config, self.model, self._augment = model.config, trainable(model), augment
         self._how, self._scans = _augmentation(config, without), Scans(frames, config, bool(camera_view))
         self._labels = training_labels(frames, config.classes, camera_view)
-        if not any(_inside(own.boxes, config._architecture.grid.bounds).any() for own in self._labels):
+        boxes, classes, _ = map(np.concatenate, zip(*self._labels, strict=True))
+        if not (inside := _inside(boxes, config._architecture.grid.bounds)).any():
             raise ValueError(
                 f"No label is in the config's point_cloud_range, {list(config._architecture.grid.bounds)}. Give the "
                 "labels in metres from the sensor, or change the range."
             )
+        log_misfits(boxes[inside], classes[inside], config)
         if config._unfollowed:
             _log.info("The flags take the place of these settings of the config: %s.", ", ".join(config._unfollowed))
         survey = self._scans.survey(True, None if self.model._source == RANDOM else model._intensity)

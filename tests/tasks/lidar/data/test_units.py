@@ -46,7 +46,7 @@ def test_so_does_a_scan_that_is_elsewhere_or_dark(caplog, points, words):
 def test_a_model_remembers_the_intensities_that_it_learnt(tmp_path, caplog):
     frames = lidar.read_frames(synthetic_lidar.custom_folder(tmp_path / "data"))
     model = lidar.load(None, lidar.read_config(synthetic_lidar.document()), intensity_scale=255)
-    fit(lidar.PillarTask(frames, model), Settings(out=tmp_path / "run", steps=1))
+    fit(lidar.PillarTask(frames, model), Settings(out=tmp_path / "run", max_samples=4, steps=1))
     lidar.export(lidar.load(tmp_path / "run"), tmp_path / "a.onnx")
     torch.save(model.state_dict(), tmp_path / "bare.pth")  # here only its batch norm tells
     for source in ("run", "a.onnx", "bare.pth"):

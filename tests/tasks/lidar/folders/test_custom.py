@@ -125,6 +125,8 @@ def test_a_plain_folder_gives_every_scan_and_says_what_it_passed_over(tmp_path, 
 
 def test_frames_that_cannot_be_trained_on_are_refused(tmp_path):
     root, model = synthetic_lidar.custom_folder(tmp_path), synthetic_lidar.model()
+    with pytest.raises(ValueError, match="no frames"):
+        lidar.PillarTask([], model)
     with pytest.raises(ValueError, match="has no camera"):
         lidar.DetectionTask(lidar.read_frames(root), model, camera_view=True)
     for path in root.glob("labels/*"):
@@ -134,3 +136,11 @@ def test_frames_that_cannot_be_trained_on_are_refused(tmp_path):
     (root / "labels/000001.txt").unlink()
     with pytest.raises(ValueError, match=r"labels.000001\.txt is missing"):
         lidar.PillarTask(lidar.read_frames(root), model)
+
+
+def test_labels_that_match_no_anchor_get_a_warning_whose_size_works(tmp_path, caplog):
+    frames = lidar.read_frames(synthetic_lidar.custom_folder(tmp_path))
+    for size, warnings in (([0.5, 0.5, 1], 1), ([3.9, 1.6, 1.5], 0)):
+        caplog.clear()
+        lidar.PillarTask(frames, synthetic_lidar.model(bbox_head__anchor_generator__sizes=[size, [1, 1, 1]]))
+        assert ["their size, [3.9, 1.6, 1.5]," in text for text in caplog.messages] == [True] * warnings

@@ -16,7 +16,7 @@ _NEAR, _OFF_GROUND = 25, 1.2  # metres
 
 def doubts_about(scan: Scan, config: Config, intensity: float | None) -> dict[str, str]:
     """A warning for each kind of doubt. `intensity` is how high the model's intensities go, if it has learnt any."""
-    doubts = {"file": scan._doubt}
+    doubts = {"file": None if intensity == 0 else scan._doubt}  # a model trained with no intensities misses none
     if len(points := _sample(scan.points)) >= _FEWEST:
         doubts["range"] = _about_range(points, config) or _about_ground(points, config)
         if intensity is not None and config._reading.has_intensity and scan._doubt is None:

@@ -62,6 +62,8 @@ def other_classes(labels: Sequence[Boxes], classes: Sequence[str]) -> Counter[st
 
 
 def training_labels(frames: Sequence[Frame], classes: Sequence[str], camera_view: bool) -> list[TrainingLabels]:
+    if not frames:
+        raise ValueError("There are no frames to train on. Hold fewer of them out.")
     labels, found = zip(*(_training_labels(frame, classes, camera_view) for frame in frames), strict=True)
     others = other_classes(labels, classes)
     if not any(len(own.classes) for own in found):

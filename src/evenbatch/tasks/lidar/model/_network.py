@@ -47,6 +47,9 @@ class PointPillars(nn.Module):
     """Detection on a CPU uses the sparse convolutions, unless `sparse` is False. All else uses the dense ones."""
 
     sparse = True
+    backbone: Any  # where the checkpoint's names start with pts_, so do these
+    neck: Any
+    bbox_head: Any
     _source = RANDOM  # the name of the file or the run that the weights came from
 
     def __init__(self, config: Config) -> None:

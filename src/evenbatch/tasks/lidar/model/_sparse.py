@@ -2,8 +2,8 @@
 
 Most of the grid is empty, and cells that see the same surroundings have the same output. So a map is kept as its
 different rows, and each cell's number among them. A convolution finds the different patches of numbers, and is one
-matrix product over those. Nothing is approximated: the edges of the grid are just further patches.
-Where there are many patches, Winograd's method takes the place of that product.
+matrix product over those. Nothing is approximated: the edges of the grid are just further patches. Where there
+are many patches, Winograd's method takes the place of that product.
 """
 
 from collections.abc import Sequence

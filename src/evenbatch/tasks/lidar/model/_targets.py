@@ -1,5 +1,6 @@
 """Match anchors with labelled boxes, and give the loss, both by mmdet3d's rules."""
 
+import logging
 import math
 from typing import NamedTuple
 
@@ -14,7 +15,7 @@ from evenbatch.tasks.lidar.data._internal import wrapped
 from evenbatch.tasks.lidar.model._anchors import anchors_at, centres, encode
 from evenbatch.tasks.lidar.model._outputs import Head
 
-_TIE = 1e-7
+_TIE, _TRIED = 1e-7, 50
 
 
 class Targets(NamedTuple):
@@ -104,3 +105,18 @@ def _matched(touched: list[tuple[Ints, Floats]], matcher: Matcher) -> tuple[Ints
             claims[places[overlaps > top - _TIE]] = box
     positive = (best >= matcher.positive) | (claims >= 0)
     return near[positive], np.where(claims >= 0, claims, owners)[positive], near[~positive & (best >= matcher.negative)]
+
+
+def log_misfits(boxes: Floats, classes: Ints, config: Config) -> None:
+    """A label that no anchor matches is never learnt, and the loss falls all the same."""
+    for number, name in enumerate(config.classes):
+        own = boxes[classes == number]
+        tried = own[:: len(own) // _TRIED + 1]
+        missed = sum(not len(targets_of(box[None], np.array([number]), config).positive) for box in tried)
+        if missed > len(tried) / 2:
+            logging.getLogger("evenbatch").warning(
+                "Most %s labels match no anchor, so they will not be learnt. Give that class an anchor of their size, "
+                "%s, in anchor_generator's sizes, and ranges that cover them.",
+                name,
+                np.median(own[:, 3:6], axis=0).round(2).tolist(),
+            )

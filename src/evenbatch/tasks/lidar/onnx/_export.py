@@ -3,6 +3,7 @@
 import copy
 import os
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import onnx
@@ -38,7 +39,7 @@ def export(model: Model, out: str | os.PathLike[str], *, opset: int = 17, dense:
         raise ValueError(f"opset is {opset}. Pass one from {_OPSETS[0]} to {_OPSETS[-1]}.")
     if Path(out).suffix.lower() != ".onnx":
         raise ValueError(f"{out} does not end in .onnx, so it would not be known as a model. Name it so.")
-    ours = copy.deepcopy(model).to("cpu", torch.float32).eval()  # a GPU's convolutions may round to TF32
+    ours = _on_cpu(model)  # a GPU's convolutions may round to TF32
     with torch.no_grad(), torch.autocast("cpu", enabled=False):
         onnx.checker.check_model(stored := graph_of(ours, opset, dense).SerializeToString(), full_check=True)
         theirs, differences = Exported(Session(Path(out), stored=stored), model.config), []
@@ -51,6 +52,13 @@ def export(model: Model, out: str | os.PathLike[str], *, opset: int = 17, dense:
         raise ValueError(f"ONNX Runtime differs from PyTorch by {worst:.2g}, so {out} was not written. Try --dense.")
     write_whole(Path(out), stored)
     return worst
+
+
+def _on_cpu(model: PointPillars) -> PointPillars:
+    """A copy in float32, which takes no memory on the model's own device."""
+    copies: dict[int, Any] = {id(tensor): tensor.cpu() for tensor in model.buffers()}
+    copies |= {id(tensor): torch.nn.Parameter(tensor.detach().cpu()) for tensor in model.parameters()}
+    return copy.deepcopy(model, copies).float().eval()
 
 
 def _made_up(config: Config, clusters: int, intensity: float) -> Points:
