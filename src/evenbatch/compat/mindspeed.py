@@ -46,6 +46,19 @@ class EncoderBalanceComm(torch.autograd.Function):
     def forward(
         ctx: Any, input_tensor: Tensor, group: Any, transfer: Any = None, nopadding: bool = False, skip: bool = False
     ) -> Any:
+        """Move rows between the ranks of `group`. Call it through `apply`, on every rank.
+
+        Args:
+            ctx: PyTorch passes it.
+            input_tensor: This rank's rows.
+            group: The process group.
+            transfer: What an earlier call returned, to send its rows back. Without it, the counts are evened out.
+            nopadding: With a `transfer`, use every row. Otherwise those past this rank's evened count are cut off.
+            skip: Work out the transfer, but move nothing.
+
+        Returns:
+            The rows that this rank now holds. With `skip` or with no `transfer`, those and the way back as a pair.
+        """
         rank, ranks, rows = dist.get_rank(group), dist.get_world_size(group), input_tensor
         if transfer is None:
             counts = [torch.zeros(1, dtype=torch.int64, device=rows.device) for _ in range(ranks)]
@@ -64,6 +77,7 @@ class EncoderBalanceComm(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor, *_: Any) -> tuple[Tensor | None, ...]:
+        """Send each row's gradient to the rank that the row came from. Rows that were cut off get zeros."""
         returned = _moved(gradient, *ctx.route)
         return torch.cat([returned, returned.new_zeros(ctx.padding, *returned.shape[1:])]), None, None, None, None
 

@@ -38,17 +38,19 @@ __getattr__ = lacking(
     __name__,
     "NeMo",
     "To train or transcribe, run evenbatch speech. For the rest, use NeMo.",
-    {"AudioToBPEDataset": "Use NeMo's own, with this SemiSortBatchSampler."},
+    {"TarredAudioToBPEDataset": "Use NeMo's own, or AudioToBPEDataset with the tarred set's manifest."},
 )
 
 _log = logging.getLogger("evenbatch")
 
 
 def read_manifest(manifest: Source) -> list[dict[str, Any]]:
+    """Return a manifest's records, with their fields as written. No audio is opened."""
     return [record for _, record in speech.manifest_records(Path(manifest))]
 
 
 def write_manifest(output_path: Source, target_manifest: list[dict[str, Any]], ensure_ascii: bool = True) -> None:
+    """Write the records as JSON Lines. The file appears whole or not at all."""
     speech.write_records(Path(output_path), target_manifest, ensure_ascii)
 
 
@@ -134,9 +136,11 @@ class _Items:
         return (*item, index) if self.return_sample_id else item
 
     def get_manifest_sample(self, sample_id: int) -> _Sample:
+        """Return a sample's `audio_file`, `offset`, `duration`, `text_raw` and `text_tokens`, without its audio."""
         return self.manifest_processor.collection[sample_id]
 
     def collate_fn(self, batch: Iterable[tuple[Any, ...]]) -> tuple[Tensor | None, ...]:
+        """Pad a list of this dataset's items into a batch. Pass it to the `DataLoader`."""
         return _speech_collate_fn(batch, self.manifest_processor.pad_id)
 
     _collate_fn = collate_fn
@@ -177,7 +181,7 @@ class AudioToCharDataset(Partial, _Items, Dataset[Any]):
         return self._item(index)
 
 
-class AudioToBPEDataset(_Items, Dataset[Any]):
+class AudioToBPEDataset(Partial, _Items, Dataset[Any]):
     """As `AudioToCharDataset`, with the tokens of NeMo's `tokenizer.text_to_ids`, or of a transformers tokenizer."""
 
     def __init__(
@@ -304,6 +308,7 @@ def _characters(
 
 
 def _speech_collate_fn(batch: Iterable[tuple[Any, ...]], pad_id: int) -> tuple[Tensor | None, ...]:
+    """Return the audio padded with zeros, its lengths, the tokens padded with `pad_id`, their counts and any ids."""
     columns = list(zip(*batch, strict=True))
     if len(columns) not in (4, 5):
         raise ValueError(f"An item of batch has {len(columns)} parts. Pass a list of the dataset's items.")
