@@ -68,7 +68,7 @@ def test_several_manifests_as_people_save_them(tmp_path, monkeypatch):
         ({"audio_filepath": "m.json"}, "m.json cannot be read"),
         ({"audio_filepath": "cut.flac"}, "cut.flac cannot be read"),
         ({"audio_filepath": None}, '"audio_filepath" is None'),
-        ({"text": None}, '"text" is None'),
+        ({"text": None}, "there is no transcript"),
         ({"duration": -1}, '"duration" is -1'),
         ({"duration": float("nan")}, '"duration" is nan'),
         ({"duration": 1000}, "ends at 1000 s.*lasts 1 s"),
@@ -127,6 +127,34 @@ def test_a_table_that_a_spreadsheet_saved(tmp_path, table):
     (tmp_path / "train.tsv").write_text(table)
     speech.make_manifest(tmp_path, tmp_path / "m.json")
     assert [one.text for one in speech.read_utterances(tmp_path / "m.json")] == ["Oh, no"]
+
+
+@pytest.mark.parametrize(
+    ("cell", "text"),
+    [
+        ('"Say ""no"" twice"', 'Say "no" twice'),
+        ('"""No."""', '"No."'),
+        ('"No."', '"No."'),
+        ('"A" or "B"', '"A" or "B"'),
+    ],
+)
+def test_quotation_marks_are_the_sentences_own_unless_a_spreadsheet_doubled_them(tmp_path, cell, text):
+    write(tmp_path / "a.wav")
+    (tmp_path / "train.tsv").write_text(f"path\tsentence\na.wav\t{cell}\n")
+    speech.make_manifest(tmp_path, tmp_path / "m.json")
+    assert [one.text for one in speech.read_utterances(tmp_path / "m.json")] == [text]
+
+
+def test_a_tables_empty_cells_and_flags_mean_what_they_do_in_json(tmp_path, caplog):
+    write(tmp_path / "a.wav")
+    (tmp_path / "a.txt").write_text("from a file")
+    rows = ["one,,,,False", "two,,0.5, ,0", ",a.txt,,0.5,", "marked,,,,TRUE", "explained,,,,too noisy", ",,,,"]
+    header = "audio_filepath,text,text_filepath,offset,duration,_skipme\n"
+    (tmp_path / "m.csv").write_text(header + "".join(f"a.wav,{row}\n" for row in rows))
+    found = [(one.text, one.offset, one.duration) for one in speech.read_utterances(tmp_path / "m.csv")]
+    assert found == [("one", 0, 1), ("two", 0.5, 0.5), ("from a file", 0, 0.5), ("", 0, 1)]
+    assert "Left out 2 lines that are marked" in caplog.text
+    assert f"Empty transcripts, which are taken for silence: 1. The first is {tmp_path}/m.csv, line 7" in caplog.text
 
 
 def test_a_folder_with_no_transcripts_writes_nothing(tmp_path):

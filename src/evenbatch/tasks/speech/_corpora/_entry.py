@@ -37,10 +37,12 @@ def seconds(fields: Mapping[str, Any], name: str) -> float:
             return found
     except (ValueError, TypeError, OverflowError):
         pass
-    raise Fault(f'"{name}" is {shown(value)}. Give it in seconds, zero or more, or leave it out.')
+    raise Fault(f'"{name}" is {shown(value)}. Give it in seconds, zero or more, as in 2.5, or leave it out.')
 
 
 def transcript(text: object) -> str:
+    if text is None:
+        raise Fault('there is no transcript. Give it under "text". It may be empty.')
     if not isinstance(text, str):
         raise Fault(f'"text" is {shown(text)}. Give the transcript as a string, which may be empty.')
     return checked_text(text, 0)

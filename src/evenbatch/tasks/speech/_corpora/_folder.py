@@ -2,6 +2,7 @@
 
 import logging
 import os
+import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -18,6 +19,7 @@ from evenbatch.tasks.speech._utterance import Utterance, without
 _UNCHECKED = ("invalidated.tsv", "other.tsv")  # Common Voice's clips that listeners rejected, or have not heard
 _SPLITS = ("train.tsv", "dev.tsv", "test.tsv")
 _TEXTS = (".txt", ".tsv")
+_QUOTED_CELL = re.compile(r'"(?:[^"]|"")*+"')  # Common Voice quotes no cell, but a spreadsheet does one that has a "
 _log = logging.getLogger("evenbatch")
 
 
@@ -166,4 +168,7 @@ def _rows_of_table(lines: Iterator[str]) -> Iterator[list[str]]:
     for where, record in csv_records(lines, ["path", "sentence"], loose=True) or ():
         if not {"path", "sentence"} <= record.keys():
             raise Fault("the row lacks its path or its sentence. Fill it in.", where)
-        yield [record["path"].strip(), record["sentence"]]
+        sentence = record["sentence"]
+        if '""' in sentence[1:-1] and _QUOTED_CELL.fullmatch(sentence):
+            sentence = sentence[1:-1].replace('""', '"')
+        yield [record["path"].strip(), sentence]

@@ -15,7 +15,7 @@ from evenbatch.tasks.speech._audio import Recording, seconds_in
 from evenbatch.tasks.speech._corpora._entry import Entry, lines_in
 from evenbatch.tasks.speech._corpora._kaldi import kaldi_entries
 from evenbatch.tasks.speech._corpora._lhotse import cut_entries, is_lhotse
-from evenbatch.tasks.speech._corpora._nemo import entry_of, manifest_records
+from evenbatch.tasks.speech._corpora._nemo import entry_of, is_skipped, manifest_records
 from evenbatch.tasks.speech._corpora._tarred import NotGiven, Shards, expanded
 from evenbatch.tasks.speech._utterance import Utterance
 
@@ -59,6 +59,10 @@ def utterances_in(
                     len(partial),
                     partial[0],
                 )
+            if silent := [one._where.removesuffix(": ") for one in utterances[before:] if not one.text.strip()]:
+                _log.warning(
+                    "Empty transcripts, which are taken for silence: %d. The first is %s", len(silent), silent[0]
+                )
             if len(utterances) == before:
                 raise ValueError(f"{path}: there are no utterances in it. Make a manifest with speech manifest.")
     return utterances
@@ -101,7 +105,7 @@ def _record_entries(path: Path, column: str, channel: int | None, shards: Shards
         where = f"{path}, {line}"
         try:
             if "audio_filepath" in record or "file_name" in record or not is_lhotse(record):
-                if record.get("_skipme"):
+                if is_skipped(record):
                     left_out['lines that are marked "_skipme"'] += 1
                 else:
                     yield entry_of(record, where, path.parent, shards)
