@@ -27,7 +27,7 @@ plugins:
         python:
           paths: [src]
           options:
-            extensions: [griffe_inherited_docstrings]
+            extensions: [griffe_inherited_docstrings, docs/site/doctests.py]
             filters: ["!^_"]
             inherited_members: true
             members_order: source

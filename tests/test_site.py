@@ -34,8 +34,11 @@ def built(folder, additions):
 
 
 def test_a_new_module_is_in_the_reference_and_names_have_their_public_paths(tmp_path):
-    site = built(tmp_path, {"src/evenbatch/new.py": '"""New."""\n__all__ = ["go"]\ndef go():\n    """Goes far."""\n'})
-    assert "Goes far." in (site / "reference/evenbatch.new.html").read_text(encoding="utf-8")
+    module = '"""New."""\n__all__ = ["go"]\ndef go():\n    """Goes far.\n\n    >>> go()\n    """\n'
+    site = built(tmp_path, {"src/evenbatch/new.py": module})
+    page = (site / "reference/evenbatch.new.html").read_text(encoding="utf-8")
+    assert "Goes far." in page
+    assert "&gt;&gt;&gt; " in page  # as code, and not as a quotation
     page = (site / "reference/evenbatch.html").read_text(encoding="utf-8")
     assert 'id="evenbatch.Thing.run"' in page
     assert "Runs it." in page
