@@ -1,6 +1,7 @@
 """The pages' Python runs. `make docs` checks their links."""
 
 import doctest
+import importlib
 import re
 import shlex
 import shutil
@@ -8,15 +9,16 @@ from pathlib import Path
 
 import pytest
 
-from evenbatch.planning import _cost, _one_step, _planner
-from evenbatch.sampler import _batch_sampler, _map, _mixture, _stream
-from evenbatch.tensors import _collate
-
 from support.launch import on_ranks, python, script
 
 ROOT = Path(__file__).parents[1]
 TUTORIAL = ROOT / "docs/tutorial.md"
 PAGES = sorted(page for page in [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")] if page != TUTORIAL)
+WITH_EXAMPLES = sorted(
+    ".".join(path.relative_to(ROOT / "src").with_suffix("").parts)
+    for path in ROOT.glob("src/**/*.py")
+    if b"    >>> " in path.read_bytes()
+)
 
 
 def blocks(page, language):
@@ -75,7 +77,7 @@ def test_the_tutorial_does_what_it_says():
     assert first + second + rest == 1000
 
 
-@pytest.mark.parametrize("module", [_batch_sampler, _collate, _cost, _map, _mixture, _one_step, _planner, _stream])
+@pytest.mark.parametrize("module", WITH_EXAMPLES)
 def test_docstring_examples_give_what_they_show(module):
-    failed, tried = doctest.testmod(module)
+    failed, tried = doctest.testmod(importlib.import_module(module))
     assert failed == 0 < tried
