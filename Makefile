@@ -4,16 +4,20 @@ CONDA ?= micromamba
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test test-long test-oldest test-newest bench
+.PHONY: demo docs test test-long test-oldest test-newest bench
 
 demo: $(VENV)/.with-lm
 	$(BIN)/evenbatch demo --html demo.html
+
+docs: $(VENV)/.with-docs
+	$(BIN)/mkdocs build
 
 test: $(VENV)/.with-dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+	$(BIN)/mkdocs build
 	$(BIN)/pytest -n 2
 
 test-long: $(VENV)/.with-dev

@@ -1,5 +1,6 @@
 """Question answering beside padded windows. Each function yields a table's heading, then its rows."""
 
+import time
 from functools import partial
 
 import corpora
@@ -7,7 +8,8 @@ import numpy as np
 import torch
 import transformers
 from clock import best_times
-from language import plain_epoch
+from in_step import one_thread, train_in_turns, usual_batches
+from turns import spread, timed
 
 from evenbatch.tasks import qa
 from evenbatch.tasks.qa._task import labelled
@@ -15,7 +17,7 @@ from evenbatch.tasks.qa._windows import Encoded
 from evenbatch.training import Settings, evaluate, fit
 
 ENCODER, READER = "distilbert/distilbert-base-uncased", "distilbert/distilbert-base-cased-distilled-squad"
-BATCH_SIZE, LR = 8, 5e-5
+BATCH_SIZE, LR = 4, 5e-5
 
 
 def path_of(name):
@@ -29,46 +31,56 @@ def windows_of(tokenizer, questions, **options):
     return tokenizer(*texts, **windows | options)
 
 
+def _usual_batches(tokenizer, questions):
+    ids = windows_of(tokenizer, questions).input_ids
+    shuffled, grouped = usual_batches([*map(len, ids)], BATCH_SIZE)
+
+    def padded(batches, **options):
+        pad = partial(tokenizer.pad, return_tensors="pt", **options)
+        return [pad({"input_ids": [ids[index] for index in batch]}) for batch in batches]
+
+    return {
+        "padded to 384": padded(shuffled, padding="max_length", max_length=384),
+        "padded to the batch's longest": padded(shuffled),
+        "length-grouped": padded(grouped),
+    }
+
+
+def reader_training():
+    """One epoch on every sixth question of xquad.en. Only evenbatch's time includes collating."""
+    yield "windows", "steps", "questions a second", "evenbatch ÷ this"
+    questions, (model, tokenizer) = qa.read_questions(path_of("xquad.en"))[::6], qa.load(ENCODER)
+    task = qa.QuestionTask(questions, model, tokenizer)
+
+    def with_places(batch):
+        return {**batch, **dict.fromkeys(["start_positions", "end_positions"], batch.attention_mask.sum(1) // 2)}
+
+    peers = {
+        name: (transformers.AutoModelForQuestionAnswering.from_pretrained(ENCODER), [*map(with_places, batches)])
+        for name, batches in _usual_batches(tokenizer, questions).items()
+    }
+    runs = train_in_turns(task, Settings(budget=1.02 * BATCH_SIZE * task.sizes.mean(), lr=LR), peers)
+    for name, (steps, seconds) in runs.items():
+        ratio = f"{seconds / runs['evenbatch'][1]:.2f} ×" if name in peers else ""
+        yield name, steps, f"{len(questions) / seconds:.2f}", ratio
+
+
 def reading():
     """Every thirtieth question of xquad.en. Only evenbatch's times include collating, and finding the spans."""
-    yield "windows", "training, questions a second", "evenbatch ÷ this", "evaluation", "evenbatch ÷ this"
+    yield "windows", "questions a second", "evenbatch ÷ this"
     questions, (model, tokenizer) = qa.read_questions(path_of("xquad.en"))[::30], qa.load(ENCODER)
-    training, answering = qa.QuestionTask(questions, model, tokenizer), qa.AnswerTask(questions, model, tokenizer)
-    budget = 1.02 * BATCH_SIZE * training.sizes.mean()
-    ours = np.array(
-        [
-            fit(training, Settings(budget=budget, lr=LR)).seconds,
-            *best_times(partial(evaluate, answering, budget), rounds=2),
-        ]
-    )
-    yield "evenbatch", f"{len(questions) / ours[0]:.2f}", "", f"{len(questions) / ours[1]:.2f}", ""
+    task, plain = qa.AnswerTask(questions, model, tokenizer), qa.load(ENCODER)[0].eval()
 
-    ids = windows_of(tokenizer, questions).input_ids
-    order = np.random.default_rng(0).permutation(len(ids))
-    for name, padding in (("padded to 384", "max_length"), ("padded to the batch's longest", "longest")):
-        plain = transformers.AutoModelForQuestionAnswering.from_pretrained(ENCODER)
-        pad = partial(tokenizer.pad, padding=padding, max_length=384, return_tensors="pt")
-        batches = [
-            pad({"input_ids": [ids[n] for n in part]})
-            for part in np.split(order, range(BATCH_SIZE, len(ids), BATCH_SIZE))
-        ]
+    @torch.no_grad()
+    def forward(batches):
+        return [plain(**batch) for batch in batches]
 
-        @torch.no_grad()
-        def forward(plain=plain, batches=batches):
-            return [plain(**batch) for batch in batches]
-
-        (evaluating,) = best_times(forward, rounds=2)
-        places = [
-            dict.fromkeys(["start_positions", "end_positions"], batch.attention_mask.sum(1) // 2) for batch in batches
-        ]
-        theirs = np.array(
-            [
-                plain_epoch(plain, [{**batch, **place} for batch, place in zip(batches, places, strict=True)], LR),
-                evaluating,
-            ]
-        )
-        speeds, ratios = len(questions) / theirs, theirs / ours
-        yield name, f"{speeds[0]:.2f}", f"{ratios[0]:.2f} ×", f"{speeds[1]:.2f}", f"{ratios[1]:.2f} ×"
+    peers = {name: partial(forward, batches) for name, batches in _usual_batches(tokenizer, questions).items()}
+    with one_thread():
+        ours = partial(evaluate, task, 1.02 * BATCH_SIZE * task.sizes.mean())
+        times, _ = timed(ours, *peers.values(), clock=time.process_time)
+    for name, own in zip(["evenbatch", *peers], times, strict=True):
+        yield name, f"{len(questions) / np.median(own):.2f}", spread(own / times[0]) if name in peers else ""
 
 
 def features():

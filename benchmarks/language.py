@@ -2,7 +2,6 @@
 
 import json
 import tempfile
-import time
 from functools import partial
 from pathlib import Path
 
@@ -11,21 +10,21 @@ import numpy as np
 import torch
 import transformers
 from clock import best_times
-from transformers.trainer_pt_utils import get_length_grouped_indices
+from in_step import train_in_turns, usual_batches
 
 from evenbatch.tasks import lm
-from evenbatch.training import Settings, evaluate, fit
+from evenbatch.training import Settings, evaluate
 
 MODEL = "distilbert/distilgpt2"
-BATCH_SIZE, CONTEXT, LR = 8, 1024, 1e-4
+BATCH_SIZE, CONTEXT, LR = 4, 1024, 1e-4
 
 
 def fine_tuning():
-    """One epoch on every third instruction. Every token is a target, for every method."""
+    """One epoch on every second instruction. Every token is a target, for every method."""
     yield "batches", "steps", "useful tokens a second", "evenbatch ÷ this", "held-out loss"
     texts = corpora.instructions()
     with tempfile.TemporaryDirectory() as folder:
-        train, held_out = _tokens(texts[::3], Path(folder, "train")), _tokens(texts[1::12], Path(folder, "held"))
+        train, held_out = _tokens(texts[::2], Path(folder, "train")), _tokens(texts[1::12], Path(folder, "held"))
         task = lm.LanguageTask(train, *lm.load(MODEL), context=CONTEXT)
         samples = [task.batch([index], None) for index in range(len(task.sizes))]
         samples = [
@@ -36,13 +35,15 @@ def fine_tuning():
             return f"{evaluate(lm.LanguageTask(held_out, model, context=CONTEXT), CONTEXT)['loss']:.3f}"
 
         yield "before training", "", "", "", held_out_loss(task.model)
-        result = fit(task, Settings(budget=max(CONTEXT, 1.01 * BATCH_SIZE * task.sizes.mean()), lr=LR))
-        ours = task.sizes.sum() / result.seconds
-        yield "evenbatch", result.steps, f"{ours:.0f}", "", held_out_loss(task.model)
-        for name, batches in _usual_batches(samples).items():
-            model = transformers.AutoModelForCausalLM.from_pretrained(MODEL)
-            speed = task.sizes.sum() / plain_epoch(model, batches, LR, use_cache=False)
-            yield name, len(batches), f"{speed:.0f}", f"{ours / speed:.2f} ×", held_out_loss(model)
+        new = partial(transformers.AutoModelForCausalLM.from_pretrained, MODEL)
+        peers = {name: (new(), batches) for name, batches in _usual_batches(samples).items()}
+        # A budget of four mean documents is less than the longest, which a peer's batch may hold too.
+        settings = Settings(budget=1.01 * BATCH_SIZE * task.sizes.mean(), oversize="alone", lr=LR)
+        runs = train_in_turns(task, settings, peers, use_cache=False)
+        for name, (steps, seconds) in runs.items():
+            ratio = f"{seconds / runs['evenbatch'][1]:.2f} ×" if name in peers else ""
+            model = peers[name][0] if name in peers else task.model
+            yield name, steps, f"{task.sizes.sum() / seconds:.0f}", ratio, held_out_loss(model)
 
 
 def _tokens(texts, path):
@@ -59,33 +60,15 @@ def _usual_batches(samples):
     def flattened(rows):
         return transformers.DataCollatorWithFlattening()([{"input_ids": row} for row in rows])
 
-    def cut(order, collate):
-        return [collate([samples[n] for n in order[at : at + BATCH_SIZE]]) for at in range(0, len(order), BATCH_SIZE)]
+    def collated(batches, collate):
+        return [collate([samples[index] for index in batch]) for batch in batches]
 
-    generator = torch.Generator().manual_seed(0)
-    shuffled = torch.randperm(len(samples), generator=generator).tolist()
-    grouped = get_length_grouped_indices([*map(len, samples)], BATCH_SIZE, mega_batch_mult=50, generator=generator)
+    shuffled, grouped = usual_batches([*map(len, samples)], BATCH_SIZE)
     return {
-        "shuffled, padded": cut(shuffled, padded),
-        "length-grouped": cut(grouped, padded),
-        "`DataCollatorWithFlattening`": cut(shuffled, flattened),
+        "shuffled, padded": collated(shuffled, padded),
+        "length-grouped": collated(grouped, padded),
+        "`DataCollatorWithFlattening`": collated(shuffled, flattened),
     }
-
-
-def plain_epoch(model, batches, lr, **options):
-    """The seconds of a plain loop, with the optimiser, clipping and schedule that `fit` has."""
-    optimizer = torch.optim.AdamW(model.train().parameters(), lr, fused=True)
-    schedule = transformers.optimization.get_cosine_with_min_lr_schedule_with_warmup(
-        optimizer, len(batches) // 20, len(batches), min_lr_rate=0.1
-    )
-    start = time.perf_counter()
-    for batch in batches:
-        model(**batch, **options).loss.backward()
-        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
-        optimizer.step()
-        schedule.step()
-        optimizer.zero_grad()
-    return time.perf_counter() - start
 
 
 def windows():

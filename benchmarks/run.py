@@ -33,7 +33,7 @@ TABLES = {
         *(language.fine_tuning, language.windows, spoken.transcription, spoken.speech_training),
         *(spoken.decoding, spoken.long_recordings),
         *(fine_tuning.chat, fine_tuning.sharding),
-        *(answering.reading, answering.features, answering.accuracy),
+        *(answering.reader_training, answering.reading, answering.features, answering.accuracy),
         *(asking.confidence, asking.documents, asking.folders, farm_reader.haystack),
         *(pillars.voxels, pillars.detection, pillars.learning),
         *(balancing.assignment, balancing.exchange, trainers.libraries, trainers.calibration),

@@ -1,5 +1,6 @@
 """Speech recognition beside plain transformers. Each function yields a table's heading, then its rows."""
 
+import copy
 import itertools
 import subprocess
 import sys
@@ -16,15 +17,15 @@ import soundfile
 import soxr
 import torch
 import transformers
-from language import plain_epoch
+from in_step import train_in_turns, usual_batches
 
 from evenbatch.tasks import speech
 from evenbatch.tasks.speech import _audio
 from evenbatch.tasks.speech._audio import _ffmpeg
-from evenbatch.training import Settings, evaluate, fit
+from evenbatch.training import Settings
 
 MODEL = "facebook/wav2vec2-base-960h"
-BATCH_SIZE, BUDGET, LR = 8, 60.5, 1e-5
+BATCH_SIZE, BUDGET, LR, EPOCHS = 8, 60.5, 1e-4, 10
 
 
 def _utterances():
@@ -134,20 +135,30 @@ def long_recordings():
 
 
 def speech_training():
-    yield "one epoch", "steps", "audio seconds a second", "evenbatch ÷ this", "loss a character, after"
-    utterances, (model, extractor, tokenizer) = _utterances(), speech.load(MODEL)
-    task, plain = speech.SpeechTask(utterances, model, extractor, tokenizer), speech.load(MODEL)[0]
-    plain.freeze_feature_encoder()
-    model.config.layerdrop = plain.config.layerdrop = 0  # in so few steps, it would give the two unequal work
+    """The model is narrow, with random weights: at full width, these steps would take a CPU two hours."""
+    yield "batches", "steps", "audio seconds a second", "evenbatch ÷ this"
+    utterances, (_, extractor, tokenizer) = _utterances(), speech.load(MODEL)
+    narrow = {"hidden_size": 256, "intermediate_size": 1024, "num_attention_heads": 4, "conv_dim": (128,) * 7}
+    config = transformers.AutoConfig.from_pretrained(MODEL, num_hidden_layers=4, layerdrop=0, **narrow)
 
-    def labelled(batch):
+    def labelled(indices):
+        batch = [utterances[index] for index in indices]
         text = tokenizer([one.text.upper() for one in batch], padding=True, return_tensors="pt")
         return {**_padded(batch, extractor), "labels": text.input_ids.masked_fill(text.attention_mask == 0, -100)}
 
-    yield "before training", "", "", "", f"{evaluate(task, BUDGET)['loss']:.3f}"
-    result = fit(task, Settings(budget=BUDGET, lr=LR))
-    ours = task.sizes.sum() / result.seconds
-    yield "evenbatch", result.steps, f"{ours:.2f}", "", f"{evaluate(task, BUDGET)['loss']:.3f}"
-    batches = [labelled(batch) for batch in _shuffled(utterances, BATCH_SIZE)]
-    theirs = task.sizes.sum() / plain_epoch(plain, batches, LR)
-    yield "shuffled, padded", len(batches), f"{theirs:.2f}", f"{ours / theirs:.2f} ×", ""
+    def new_model():
+        model = transformers.Wav2Vec2ForCTC(copy.deepcopy(config))
+        model.freeze_feature_encoder()
+        return model
+
+    lengths = [round(1000 * one.duration) for one in utterances]
+    epochs = zip(*(usual_batches(lengths, BATCH_SIZE, seed) for seed in range(EPOCHS)), strict=True)
+    peers = {
+        name: (new_model(), [labelled(batch) for epoch in own for batch in epoch])
+        for name, own in zip(("shuffled, padded", "length-grouped"), epochs, strict=True)
+    }
+    task = speech.SpeechTask(utterances, new_model(), extractor, tokenizer)
+    runs = train_in_turns(task, Settings(budget=BUDGET, epochs=EPOCHS, lr=LR), peers)
+    for name, (steps, seconds) in runs.items():
+        ratio = f"{seconds / runs['evenbatch'][1]:.2f} ×" if name in peers else ""
+        yield name, steps, f"{EPOCHS * task.sizes.sum() / seconds:.1f}", ratio

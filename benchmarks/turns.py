@@ -5,14 +5,14 @@ import time
 import numpy as np
 
 
-def timed(*jobs, rounds=3):
+def timed(*jobs, rounds=3, clock=time.perf_counter):
     """Each job's times, and its last result. They take turns, so that a slow spell falls on all of them."""
     times, results = np.zeros((len(jobs), rounds)), [None] * len(jobs)
     for turn in range(rounds):
         for at, job in enumerate(jobs):
-            start = time.perf_counter()
+            start = clock()
             results[at] = job()
-            times[at, turn] = time.perf_counter() - start
+            times[at, turn] = clock() - start
     return times, results
 
 

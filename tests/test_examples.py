@@ -1,3 +1,4 @@
+import re
 from pathlib import Path
 
 import pytest
@@ -8,9 +9,14 @@ from support.launch import on_ranks, script, torchrun, training_script
 EXAMPLES = Path(__file__).parents[1] / "examples"
 
 
+def losses_of_the_own_loop(checkpoint):
+    printed = torchrun(2, EXAMPLES / "own_loop.py", checkpoint).stdout  # an older Gloo prints too
+    return list(map(float, re.findall(r"loss ([\d.]+)", printed)))
+
+
 def test_the_own_loop_learns_and_resumes(tmp_path):
     checkpoint = tmp_path / "checkpoint.pt"
-    losses = [float(line.split()[-1]) for line in torchrun(2, EXAMPLES / "own_loop.py", checkpoint).stdout.splitlines()]
+    losses = losses_of_the_own_loop(checkpoint)
     assert losses[-1] < losses[0] / 2
     saved = torch.load(checkpoint, weights_only=True)
     nothing = {"served": "A" * 34 + "==", "next": "", "taken": 0, "step": 0}  # wind back to the start of the last epoch

@@ -5,6 +5,7 @@ import json
 import duckdb
 import pytest
 
+from evenbatch._support.reading.csv import csv_records
 from evenbatch._support.reading.records import records_in
 from evenbatch._support.reading.text import opened
 
@@ -67,3 +68,8 @@ def test_a_cell_is_kept_whole_and_the_limit_of_csv_is_put_back(read):
 def test_a_bad_file_is_refused_with_its_place(read, content, message):
     with pytest.raises(ValueError, match=f"file{message}"):
         read(content)
+
+
+def test_a_quoted_tab_in_a_loose_table_stays_in_its_cell():
+    lines = ["path\tsentence\tvotes\n", 'a\t"one\ttwo"\t1\n', 'b\t"unclosed\t2\t\n']
+    assert [row["sentence"] for _, row in csv_records(iter(lines), ["path"], loose=True)] == ["one\ttwo", '"unclosed']

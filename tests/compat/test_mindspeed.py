@@ -25,3 +25,7 @@ def test_the_last_rank_with_too_many_gives_to_the_last_with_too_few():
 @pytest.mark.parametrize(("counts", "even"), [([200, 0, 5], [69, 68, 68]), ([2, 2], [2, 2])])
 def test_rows_go_out_and_come_back_with_their_gradients_between_real_processes(counts, even):
     assert on_ranks(len(counts), balanced_jobs.mindspeed, counts) == even
+
+
+def test_gradients_go_back_before_ddp_reduces_whichever_parameters_a_rank_uses():
+    assert on_ranks(2, balanced_jobs.mindspeed_order) == [["send", "send", "bucket"]] * 2

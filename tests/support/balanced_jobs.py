@@ -256,6 +256,22 @@ def mindspeed(counts):
     return len(even)
 
 
+class Evened(nn.Module):
+    def forward(self, rows):
+        even, transfer = EncoderBalanceComm.apply(rows, None)
+        return EncoderBalanceComm.apply(2 * even, None, transfer)
+
+
+def mindspeed_order():
+    rank, _ = join()
+    calls, model, send = [], Branching(False, False), dist.all_to_all
+    model.encoder, dist.all_to_all = Evened(), lambda *parts, **group: calls.append("send") or send(*parts, **group)
+    ddp = SmallBuckets(model, find_unused_parameters=True)
+    ddp.register_comm_hook(None, lambda _, bucket: calls.append("bucket") or allreduce_hook(None, bucket))
+    ddp(torch.ones([6, 0][rank], 3), ["before", None][rank]).backward()
+    return calls[2:5]
+
+
 TEXT = {"vocab_size": 50, "hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}
 
 

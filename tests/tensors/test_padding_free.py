@@ -45,7 +45,9 @@ def test_a_flat_row_gives_the_outputs_and_gradients_of_each_sample_alone(name):
 
 def test_a_model_on_sdpa_which_leaves_the_soft_cap_out_stays_as_it_was():
     plain, samples = made("gemma2"), samples_of(7, 30)
-    plain.config._attn_implementation_internal = "sdpa"  # the default of an older transformers
+    if not plain._supports_sdpa:
+        pytest.skip("this transformers never puts a model with a soft cap on SDPA")
+    plain.set_attn_implementation("sdpa")
     flat = padding_free(copy.deepcopy(plain))(**concat(samples)).logits
     assert_same(flat, torch.cat([plain(sample["input_ids"][None]).logits for sample in samples], dim=1))
 

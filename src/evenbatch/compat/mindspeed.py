@@ -12,6 +12,7 @@ from torch import Tensor
 
 from evenbatch._support.types import Ints
 from evenbatch.compat._lacking import lacking
+from evenbatch.distributed._internal import before_reducing
 
 __all__ = ["EncoderBalanceComm", "dist_sort"]
 
@@ -41,6 +42,11 @@ def dist_sort(image_num_list: ArrayLike) -> tuple[Ints, list[int]]:
 
 class EncoderBalanceComm(torch.autograd.Function):
     """`apply(rows, group)` evens the rows out, and also returns the `transfer` that `apply` takes to send them back."""
+
+    @classmethod
+    def apply(cls, input_tensor: Tensor, *arguments: Any) -> Any:
+        """Take the arguments of `forward`. The gradients go back before DDP reduces any, as NCCL needs one order."""
+        return super().apply(before_reducing(input_tensor), *arguments)  # type: ignore[no-untyped-call]
 
     @staticmethod
     def forward(
@@ -95,5 +101,11 @@ def _moved(rows: Tensor, moves: Ints, rank: int, group: Any) -> Tensor:
     least = int(moves.max()) if rows.device.type == "cpu" else 0  # Gloo takes only parts of one size
     parts = [torch.cat([part, part.new_zeros(max(least - len(part), 0), *part.shape[1:])]) for part in parts]
     inboxes = [rows.new_empty(max(least, count), *rows.shape[1:]) for count in arriving]
-    dist.all_to_all(inboxes, parts, group=group)
+    try:
+        dist.all_to_all(inboxes, parts, group=group)
+    except RuntimeError as error:
+        if "does not support alltoall" not in str(error):
+            raise
+        dist.all_to_all_single(joined := torch.cat(inboxes), torch.cat(parts), group=group)  # an older Gloo
+        inboxes = list(joined.split(least))
     return torch.cat([staying, *(inbox[:count] for inbox, count in zip(inboxes, arriving, strict=True))])

@@ -14,7 +14,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from evenbatch.distributed._collectives import device_for
-from evenbatch.distributed._order import first_to_be_reduced
+from evenbatch.distributed._order import before_reducing
 
 _ALIGNMENT = 16  # bytes
 
@@ -57,23 +57,9 @@ def exchange(
     """
     route = [spec for _, spec in kept], [(rank, spec) for _, rank, spec in sent], awaited, group, device
     anchor = torch.empty(0, device=device, requires_grad=True)  # puts the node in the graph, whatever this rank holds
-    ties = _Tie.apply(anchor, len(empty), *empty, *first_to_be_reduced())  # type: ignore[no-untyped-call]
-    results = _Exchange.apply(route, ties, *(entry[0] for entry in [*kept, *sent]))  # type: ignore[no-untyped-call]
+    inputs = before_reducing(anchor, empty), *(entry[0] for entry in [*kept, *sent])
+    results = _Exchange.apply(route, *inputs)  # type: ignore[no-untyped-call]
     return list(results[: len(kept)]), list(results[len(kept) :])
-
-
-class _Tie(torch.autograd.Function):
-    """Makes the gradients of some tensors wait for its result's. It adds none, but for the first `empty` of them."""
-
-    @staticmethod
-    def forward(ctx: Any, anchor: Tensor, empty: int, *tensors: Tensor) -> Tensor:
-        ctx.set_materialize_grads(False)
-        ctx.gradients = [torch.zeros_like(held) if at < empty else None for at, held in enumerate(tensors)]
-        return anchor.clone()
-
-    @staticmethod
-    def backward(ctx: Any, *_: Tensor | None) -> tuple[Tensor | None, ...]:
-        return None, None, *ctx.gradients
 
 
 class _Exchange(torch.autograd.Function):

@@ -1,3 +1,4 @@
 """What other layers need of this package, and users do not."""
 
 from evenbatch.distributed._collectives import gathered, rank_and_ranks, summed, together
+from evenbatch.distributed._order import before_reducing

@@ -2,7 +2,7 @@
 
 import csv
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from itertools import islice
 from typing import Literal
@@ -61,6 +61,10 @@ def _records(
     for line, row in iter(long_cells()(lambda: next(rows, None)), None):  # the limit is never left raised at a yield
         if not loose and "".join(row[len(names) :]).strip():
             raise too_wide(row, len(names), line)
+        if loose and len(row) > len(names):  # a spreadsheet quotes a cell that holds a tab
+            with suppress(csv.Error):
+                joined = next(csv.reader(["\t".join(row)], delimiter="\t", strict=True))
+                row = joined if len(joined) == len(names) else row
         if "".join(row).strip():
             yield f"line {line}", {name: row[at] for name, at in columns.items() if at < len(row)}
 

@@ -15,7 +15,7 @@ from evenbatch.tasks.qa._farm import farm_folder, farm_model, farm_tokenizer
 from evenbatch.tasks.qa._squad import Question, listed
 from evenbatch.tasks.qa._windows import Encoded, Window, Windowing
 from evenbatch.tensors import concat, pad
-from evenbatch.tensors._internal import padding_position
+from evenbatch.tensors._internal import padding_position, sent
 from evenbatch.training import Task
 from evenbatch.training._internal import known_cost
 
@@ -74,7 +74,7 @@ class WindowTask(Task):
         output = self.model(**batch["inputs"])
         logits = torch.stack([output.start_logits, output.end_logits], dim=-1).float()
         lengths = self.sizes[batch["indices"]]
-        real = torch.as_tensor(np.arange(lengths.max()) < lengths[:, None], device=logits.device)[..., None]
+        real = sent(np.arange(lengths.max()) < lengths[:, None], logits.device)[..., None]
         if self.layout == "packed":
             return logits.new_full((*real.shape[:2], 2), -torch.inf).masked_scatter(real, logits)
         return logits.masked_fill(~real, -torch.inf)

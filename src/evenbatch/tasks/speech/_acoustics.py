@@ -24,7 +24,7 @@ from evenbatch._support.modes import evaluating
 from evenbatch._support.types import Layout
 from evenbatch.planning import Cost
 from evenbatch.tasks.speech._convolutions import features_of, positions_of
-from evenbatch.tensors._internal import ATTENTION, register_attention
+from evenbatch.tensors._internal import ATTENTION, register_attention, sent
 from evenbatch.training._internal import known_cost
 
 _FLAT = ("wav2vec2", "hubert")  # the families whose encoders `_flat` follows
@@ -142,7 +142,7 @@ class Acoustics:
         row = torch.cat(rows, dim=1) + torch.cat(positions_of(encoder.pos_conv_embed, rows), dim=1)
         bounds = {
             "sample_lengths": lengths,
-            "cu_seq_lens_q": torch.tensor([0, *accumulate(lengths)], device=row.device),
+            "cu_seq_lens_q": sent(torch.tensor([0, *accumulate(lengths)]), row.device),
         }
 
         row = encoder.dropout(row if config.do_stable_layer_norm else encoder.layer_norm(row))
