@@ -1,6 +1,6 @@
 """Other trainers with and without a plan, and how well a cost predicts. Each function yields a heading, then rows.
 
-Run as a script, by torchrun, it trains one epoch each way.
+Run as a script, by torchrun, it trains each way.
 """
 
 import json
@@ -23,6 +23,7 @@ import evenbatch as eb
 from evenbatch.tensors import concat, pad, padding_free
 from evenbatch.training import calibrate
 
+EPOCHS = 2
 TOKENIZER, BATCH_SIZE, CONTEXT, VOCABULARY = "distilbert/distilgpt2", 8, 1024, 2048
 
 
@@ -72,7 +73,7 @@ def _trainer(dataset, folder, plan=None, sft=False, **options):
 
     from evenbatch.integrations.transformers import attach
 
-    options |= {"use_cpu": True, "bf16": False, "save_strategy": "no", "disable_tqdm": True, "num_train_epochs": 1}
+    options |= {"use_cpu": True, "bf16": False, "save_strategy": "no", "disable_tqdm": True, "num_train_epochs": EPOCHS}
     options = {"per_device_train_batch_size": BATCH_SIZE, **options}
     if sft:
         config = trl.SFTConfig(folder, gradient_checkpointing=False, max_length=CONTEXT, **options)
@@ -84,13 +85,16 @@ def _trainer(dataset, folder, plan=None, sft=False, **options):
     return result.global_step, result.metrics["train_runtime"]
 
 
-def _loop(loader, model):
+def _loop(loader, model, sampler=None):
     optimizer, start = torch.optim.AdamW(model.parameters(), fused=True), time.perf_counter()
-    for batch in loader:
-        model(**batch).loss.backward()
-        optimizer.step()
-        optimizer.zero_grad()
-    return len(loader), time.perf_counter() - start
+    for epoch in range(EPOCHS):
+        if sampler is not None:
+            sampler.set_epoch(epoch)
+        for batch in loader:
+            model(**batch).loss.backward()
+            optimizer.step()
+            optimizer.zero_grad()
+    return EPOCHS * len(loader), time.perf_counter() - start
 
 
 def _accelerate(dataset, sizes, budget, how):
@@ -122,7 +126,7 @@ def _lightning(dataset, sizes, budget, how):
     module, quiet = Module(), dict.fromkeys(("logger", "enable_checkpointing", "enable_progress_bar"), False)
     module.model, trainer = (
         _model(),
-        lightning.Trainer(accelerator="cpu", devices=2, strategy="ddp", max_epochs=1, **quiet),
+        lightning.Trainer(accelerator="cpu", devices=2, strategy="ddp", max_epochs=EPOCHS, **quiet),
     )
     grouped = DistributedLengthGroupedSampler(BATCH_SIZE, lengths=sizes)
     loader = DataLoader(
@@ -144,9 +148,8 @@ def _torchdata(dataset, sizes, budget, how):
         },
         "evenbatch": {"batch_sampler": eb.BatchSampler(sizes, budget)},
     }
-    return _loop(
-        StatefulDataLoader(dataset, collate_fn=pad, **order[how]), torch.nn.parallel.DistributedDataParallel(_model())
-    )
+    loader, own = StatefulDataLoader(dataset, collate_fn=pad, **order[how]), [*order[how].values()][-1]
+    return _loop(loader, torch.nn.parallel.DistributedDataParallel(_model()), own)
 
 
 def _epochs(folder):
@@ -175,7 +178,7 @@ def _epochs(folder):
     trainer(packed, max_steps=3)  # so that the first to be timed does not pay for starting up
     rows = {library: {name: job() for name, job in ways.items()} for library, ways in jobs.items()}
     speeds = {
-        library: {name: (steps, sum(sizes) / seconds) for name, (steps, seconds) in ways.items()}
+        library: {name: (steps, EPOCHS * sum(sizes) / seconds) for name, (steps, seconds) in ways.items()}
         for library, ways in rows.items()
     }
     if torch.distributed.get_rank() == 0:

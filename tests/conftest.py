@@ -6,6 +6,10 @@ import pytest
 if "PYTEST_XDIST_WORKER" in os.environ:  # the workers share the cores
     os.environ.setdefault("OMP_NUM_THREADS", "1")
 
+import torch  # after OMP_NUM_THREADS is set
+
+from evenbatch.training._internal import device_named
+
 pytest.register_assert_rewrite("support")
 
 
@@ -29,9 +33,15 @@ def _no_launcher(monkeypatch):
     monkeypatch.delenv("WORLD_SIZE", raising=False)
 
 
-@pytest.fixture(scope="session")
+@pytest.fixture
 def device():
-    """The GPU, where there is one. It is also what `device="auto"` picks, in the tests that train or run a task."""
-    from evenbatch.training._internal import device_named
-
+    """The GPU, where there is one. In a test that asks for this fixture, `device="auto"` picks it too."""
     return device_named("auto")
+
+
+@pytest.fixture(autouse=True)
+def _no_gpu_unless_asked(request, monkeypatch):
+    """The other tests compare bit for bit, or start more ranks than there may be GPUs."""
+    if "device" not in request.fixturenames:
+        monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+        monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")

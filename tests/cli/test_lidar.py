@@ -44,6 +44,7 @@ def test_train_export_detect_and_evaluate(cli, made, tmp_path):
     assert "Car bev" in cli("lidar", "evaluate", "kitti", "--results", "results").out
 
 
+@pytest.mark.usefixtures("device")
 def test_your_own_sensor_from_a_checkpoint_of_other_classes_to_a_folder_of_clouds(cli, made, tmp_path):
     own, clouds = synthetic_lidar.custom_folder(tmp_path / "own", name="Pallet", lift=0.5), tmp_path / "clouds"
     document = synthetic_lidar.document(bbox_head__num_classes=1, test_cfg__score_thr=0)
@@ -78,10 +79,12 @@ def test_a_run_that_began_with_random_weights_goes_on_without_load_from(cli, mad
     assert "load_from is none.pth" in cli(*train, "other").status
 
 
+@pytest.mark.usefixtures("device")
 def test_a_kitti_folder_can_be_scored_without_pictures(cli, made):
     assert cli("lidar", "evaluate", "kitti", *made, "--no-pictures", "--json").result["labels"]["Car"] == 12
 
 
+@pytest.mark.usefixtures("device")
 def test_an_empty_scan_has_no_boxes(cli, made, tmp_path):
     (tmp_path / "a.bin").touch()
     assert cli("lidar", "detect", "a.bin", *made, "--html", "a.html").out == "No boxes.\n"

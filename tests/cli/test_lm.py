@@ -30,6 +30,7 @@ def _tokens(cli):
     )
 
 
+@pytest.mark.usefixtures("device")
 def test_tiny_learns_its_answers_and_loads_with_transformers(cli):
     trained = cli(*TRAIN, "--out", "run", "--steps", 90, "--validation", "tokens").result
     evaluated = cli("lm", "evaluate", "tokens", "--model", "run", "--json").result
@@ -157,6 +158,7 @@ def test_without_torch_the_message_says_what_to_install():
     assert "evenbatch[lm]" in (done := python("-c", script, "demo")).stderr and "step efficiency" in done.stdout
 
 
+@pytest.mark.usefixtures("device")
 def test_weights_blend_token_files_and_each_has_its_loss(cli):
     Path("digits.jsonl").write_text("\n".join(json.dumps({"text": str(7**power)}) for power in range(1, 60)))
     cli("lm", "prepare", "digits.jsonl", "--tokenizer", "bytes", "--out", "digits")

@@ -9,6 +9,7 @@ from support.synthetic_qa import READER, encoder, squad
 FLAGS = ["--model", READER, "--window", 16, "--stride", 4]
 
 
+@pytest.mark.usefixtures("device")
 def test_a_model_learns_and_finds_an_answer_a_million_characters_in(cli):
     train, test = squad(Path("train.json"), 400, longest=40), squad(Path("test.json"), 60, seed=1, longest=40)
     model, windows = encoder(Path("model")), ["--window", 32, "--stride", 16, "--json"]
@@ -33,6 +34,7 @@ def test_a_model_learns_and_finds_an_answer_a_million_characters_in(cli):
 @pytest.mark.parametrize(
     "paths", [["a.txt", "--context", "notes"], ["a.txt", "notes/b.md", "notes/old/c"], [".", "--context", "a.txt"]]
 )
+@pytest.mark.usefixtures("device")
 def test_every_file_and_folder_is_asked(cli, paths):
     Path("notes/old").mkdir(parents=True)
     for name, text in {"a.txt": "one red two", "notes/b.md": "ten six blue", "notes/old/c": "green up"}.items():

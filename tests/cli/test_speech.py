@@ -10,6 +10,7 @@ import transformers
 from support.synthetic_speech import encoded, headless, parakeet, tones
 
 
+@pytest.mark.usefixtures("device")
 def test_from_a_folder_to_transcripts_of_speech_that_it_has_not_heard(cli):
     Path("audio").mkdir()
     rng = np.random.default_rng(0)
@@ -85,6 +86,7 @@ def test_another_alphabet_is_refused_until_the_vocabulary_is_changed(cli):
     assert cli("speech", "evaluate", ".", "--model", "run", "--json").result["cer"] == 0
 
 
+@pytest.mark.usefixtures("device")
 def test_weights_blend_corpora_by_their_seconds(cli):
     for folder, texts in {"short": ["ab", "c", "ba", "abc " * 30], "long": ["ab ca bc", "cab b a"]}.items():
         Path(folder).mkdir()

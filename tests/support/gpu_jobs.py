@@ -15,7 +15,7 @@ from evenbatch.tensors._row import Row
 from evenbatch.tensors._spans import Rule
 
 from support import simulated_gpu as gpu
-from support.tiny_models import CAUSAL, GROUPED, SMALL, WIDE, answers, made
+from support.tiny_models import CAUSAL, GROUPED, SMALL, WIDE, answers, made, on
 
 MODELS = {
     **{name: CAUSAL[name] for name in ("llama", "mistral", "gemma2")},
@@ -25,10 +25,6 @@ MODELS = {
     "modernbert": lambda: hf.ModernBertForMaskedLM(hf.ModernBertConfig(**WIDE, local_attention=16, pad_token_id=0)),
 }
 KERNELS = ("_flash_attention_forward", "_efficient_attention_forward")
-
-
-def on(device, batch):
-    return {name: held.to(device) if torch.is_tensor(held) else held for name, held in batch.items()}
 
 
 def counted(work):

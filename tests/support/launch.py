@@ -64,6 +64,7 @@ def on_ranks(ranks, job, *arguments):
 
 def _run(job, arguments, place, sender):
     os.environ.update({name: str(value) for name, value in place.items()} | {"OMP_NUM_THREADS": "1"})
+    os.environ["CUDA_VISIBLE_DEVICES"] = ""
     sys.modules["torch"].set_num_threads(1)
     try:
         outcome = job(*arguments)

@@ -25,7 +25,7 @@ faults = {}  # for an operator, a function that spoils its result
 _AUTOCAST = []  # libraries, which must stay alive
 _SAVERS = ("safetensors", "transformers", "huggingface_hub", "peft")
 _INDEXING = {aten.index.Tensor, aten.index_put.default, aten.index_put_.default, aten._index_put_impl_.default}
-_MIXED = {aten.copy_.default, aten._ctc_loss.Tensor, aten._ctc_loss_backward.Tensor}
+_MIXED = {aten.copy_.default, aten._use_cudnn_ctc_loss.Tensor}
 _SIZED_BY_DATA = (torch.Tag.dynamic_output_shape, torch.Tag.data_dependent_output)
 
 
@@ -42,6 +42,9 @@ class OnGpu(torch.Tensor):
     @classmethod
     def __torch_dispatch__(cls, function, types, args=(), kwargs=None):
         return _run(function, args, kwargs or {})
+
+    def new_tensor(self, data, **options):
+        return torch.tensor(data, **{"dtype": self.dtype, "device": GPU} | options)
 
     def tolist(self):
         return self.cpu().tolist()
@@ -91,7 +94,9 @@ def _run(function, args, kwargs):
         return args[0]
     if not lands_there or result is None:
         return result
-    result = tree_map(lambda leaf: OnGpu(leaf) if torch.is_tensor(leaf) else leaf, result)
+    result = tree_map(lambda leaf: OnGpu(leaf.resolve_conj()) if torch.is_tensor(leaf) else leaf, result)
+    if function is aten._conj.default:
+        return result
     return return_and_correct_aliasing(function, args, kwargs, result)
 
 
@@ -163,6 +168,8 @@ def _efficient_backward(upstream, query, key, value, _bias, _out, *rest, scale):
 
 
 _KERNELS = {
+    aten._use_cudnn_ctc_loss.Tensor: lambda *_: False,
+    aten.histc.default: lambda values, *bins: aten.histc(values.float(), *bins).to(values.dtype),
     aten._flash_attention_forward.default: _flash,
     aten._flash_attention_backward.default: _flash_backward,
     aten._efficient_attention_forward.default: _efficient,

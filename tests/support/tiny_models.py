@@ -55,12 +55,16 @@ def made(build):
 
 def with_gradients(model, outputs):
     model.zero_grad()
-    (outputs * torch.arange(outputs.numel()).view(outputs.shape).cos()).mean().backward()
+    (outputs * torch.arange(outputs.numel(), device=outputs.device).view(outputs.shape).cos()).mean().backward()
     return [outputs, *(parameter.grad for parameter in model.parameters() if parameter.grad is not None)]
 
 
 def assert_same(found, expected):
-    torch.testing.assert_close(found, expected, atol=2e-5, rtol=2e-4)
+    torch.testing.assert_close(found, expected, atol=2e-5, rtol=2e-4, check_device=False)
+
+
+def on(device, batch):
+    return {name: held.to(device) if torch.is_tensor(held) else held for name, held in batch.items()}
 
 
 def scored_alone(model, samples):

@@ -5,7 +5,7 @@ from evenbatch.tensors import _spans, concat, padding_free
 
 from support import gpu_jobs
 from support.launch import finish, start
-from support.tiny_models import answers, made
+from support.tiny_models import answers, made, on
 
 simulated = pytest.mark.skipif(
     not hasattr(torch.utils.backend_registration, "_setup_privateuseone_for_python_backend"),
@@ -56,7 +56,7 @@ def test_cudnn_is_kept_out_of_the_calls_for_each_sample(monkeypatch, device):
         allowed.append(torch.backends.cuda.cudnn_sdp_enabled())
         return plain(*arguments, **options)
 
-    row = gpu_jobs.on(device, concat(answers()))
+    row = on(device, concat(answers()))
     model(**row)  # where there are fast kernels, they are tried in this call
     monkeypatch.setattr(_spans.functional, "scaled_dot_product_attention", watched)
     model(**row)

@@ -10,7 +10,7 @@ from torch.utils._pytree import tree_leaves
 
 from evenbatch.tensors import concat, log_probs, pad, padding_free, unpad
 
-from support.tiny_models import CAUSAL, GROUPED, SMALL, WIDE, answers, assert_same, made, with_gradients
+from support.tiny_models import CAUSAL, GROUPED, SMALL, WIDE, answers, assert_same, made, on, with_gradients
 
 SERVED = {
     **{name: CAUSAL[name] for name in ("llama", "mistral", "opt", "gemma2", "gpt-oss", "mixtral", "phi3", "llama4")},
@@ -33,14 +33,15 @@ def samples_of(*lengths):
 
 
 @pytest.mark.parametrize("name", SERVED)
-def test_a_flat_row_gives_the_outputs_and_gradients_of_each_sample_alone(name):
+def test_a_flat_row_gives_the_outputs_and_gradients_of_each_sample_alone(name, device):
     plain, samples = made(SERVED[name]), samples_of(7, 1, 30, 9, 8, 21)
     samples[2]["input_ids"][4] = 1  # RoBERTa's padding token, which it does not count
     plain.config.output_router_logits = False  # so that the logits come first
-    flat = padding_free(copy.deepcopy(plain))
+    flat = padding_free(copy.deepcopy(plain).to(device))
     expected = with_gradients(plain, torch.cat([plain(sample["input_ids"][None])[0] for sample in samples], dim=1))
-    torch.testing.assert_close(with_gradients(flat, flat(**concat(samples))[0]), expected, atol=1e-5, rtol=1e-4)
-    torch.testing.assert_close(flat(**pad(samples))[0], plain(**pad(samples))[0])
+    found = with_gradients(flat, flat(**on(device, concat(samples)))[0])
+    torch.testing.assert_close(found, expected, atol=1e-5, rtol=1e-4, check_device=False)
+    torch.testing.assert_close(flat(**on(device, pad(samples)))[0], plain.to(device)(**on(device, pad(samples)))[0])
 
 
 def test_a_model_on_sdpa_which_leaves_the_soft_cap_out_stays_as_it_was():

@@ -9,7 +9,7 @@ import transformers as hf
 from evenbatch.tensors import concat, log_probs, pad, padding_free, unpad
 from evenbatch.tensors._internal import setup_of
 
-from support.tiny_models import CAUSAL, GROUPED, WIDE, answers, assert_same, made, scored_alone, with_gradients
+from support.tiny_models import CAUSAL, GROUPED, WIDE, answers, assert_same, made, on, scored_alone, with_gradients
 from support.trainer_jobs import tokenizer
 
 ENCODERS = {
@@ -42,10 +42,10 @@ def prefixes(samples):
 
 @pytest.mark.parametrize("side", ["left", "right"])
 @pytest.mark.parametrize("name", [name for name in CAUSAL if name not in ("phi", "cohere")])
-def test_real_tokens_have_the_padded_calls_outputs_and_gradients(name, side):
-    plain, model, batch = made(name), unpad(made(name)), inputs_of(answers(), side)
+def test_real_tokens_have_the_padded_calls_outputs_and_gradients(name, side, device):
+    plain, model, batch = made(name), unpad(made(name).to(device)), inputs_of(answers(), side)
     real = batch["attention_mask"].bool()
-    shape, found = computed(model, lambda: model(**batch).logits)
+    shape, found = computed(model, lambda: model(**on(device, batch)).logits)
     assert_same(with_gradients(model, found[real]), with_gradients(plain, plain(**batch).logits[real]))
     if name in ("phi3", "llama4"):  # the longest row is past the length at which they change
         assert shape == real.shape
@@ -174,8 +174,8 @@ def test_a_refused_model_is_left_as_it_was():
 
 
 @pytest.mark.parametrize("name", ["gpt2", "gemma2", "phi3", "llama4"])
-def test_log_probs_are_those_of_each_sample_alone(name):
-    plain, model, samples = made(name), made(name), answers()
+def test_log_probs_are_those_of_each_sample_alone(name, device):
+    plain, model, samples = made(name), made(name).to(device), answers()
     samples += [{"input_ids": [4, 5], "labels": [-100, -100]}, {"input_ids": [4, 5, 6], "labels": [9, 8, 7]}]
     shape, found = computed(model, lambda: log_probs(model, samples))
     expected = scored_alone(plain, samples)

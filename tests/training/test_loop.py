@@ -17,15 +17,16 @@ def lines_of(folder):
 
 
 @pytest.mark.parametrize("clip", [None, 0.05])
-def test_a_steps_gradient_is_that_of_its_samples_run_one_by_one(clip):
+def test_a_steps_gradient_is_that_of_its_samples_run_one_by_one(clip, device):
     task, alone = Toy(silent=30), Toy(silent=30)
     sgd = torch.optim.SGD(task.model.parameters(), lr=1.0)
-    result = fit(task, Settings(budget=64, accumulate=3, steps=1, clip=clip), optimizer=sgd)
+    result = fit(task, Settings(budget=64, accumulate=3, steps=1, clip=clip, precision="fp32"), optimizer=sgd)
+    assert weights(task).device == device
     losses, counts = zip(*(alone.loss(alone.batch([n], None)) for batch in task.served for n in batch), strict=True)
     (mean := sum(losses) / sum(counts)).backward()
     torch.nn.utils.clip_grad_norm_(alone.model.parameters(), clip or 1e9)
     gradient = torch.cat([parameter.grad.flatten() for parameter in alone.model.parameters()])
-    assert torch.allclose(weights(alone) - weights(task), gradient, atol=1e-6)
+    assert torch.allclose(weights(alone) - weights(task).cpu(), gradient, atol=1e-6)
     assert result.loss == pytest.approx(mean.item())
 
 

@@ -30,8 +30,10 @@ def load(kind: Any, source: Source, **options: Any) -> Any:
 
 def load_model(kind: Any, source: Source, seed: int, **options: Any) -> tuple[Any, list[str]]:
     """Return the model and the weights that its checkpoint lacks, drawn from `seed`. It is float32 by default."""
+    # On a GPU, transformers would otherwise download and run kernels from the hub, and fail where it cannot reach it.
+    defaults = {"dtype": torch.float32, "use_kernels": False}
     with seeded(seed):
-        model, info = load(kind, source, output_loading_info=True, **{"dtype": torch.float32, **options})
+        model, info = load(kind, source, output_loading_info=True, **defaults | options)
     missing = sorted(name.removeprefix(f"{model.base_model_prefix}.") for name in info["missing_keys"])
     if used := [name for name in missing if not name.startswith(("masked_spec_embed", "pooler."))]:
         _log.warning("%s lacks %d weights, such as %s. They are random until trained.", source, len(used), used[0])

@@ -72,6 +72,7 @@ def test_a_scan_with_no_fifth_value_is_the_same_scan(tmp_path, caplog, name):
 
 
 @pytest.mark.parametrize(("name", "used"), [("hard_vfe", [0, 1, 2, 4]), ("centre", [0, 1, 2, 3, 4])])
+@pytest.mark.usefixtures("device")
 def test_the_ages_of_merged_sweeps_are_not_lost_in_silence(tmp_path, caplog, name, used):
     model, points = lidar.load(*files_of(name)), np.fromfile(SCAN, "f").reshape(-1, 5) * np.float32([1, 1, 1, 1, 0.015])
     points.tofile(path := tmp_path / "a.bin")

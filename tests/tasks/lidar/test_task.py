@@ -41,6 +41,7 @@ def test_a_resumed_run_with_augmentation_ends_as_an_unbroken_one(frames, tmp_pat
     torch.testing.assert_close(run("broken"), run("whole"), rtol=0, atol=0)
 
 
+@pytest.mark.usefixtures("device")
 def test_sizes_are_pillars_and_empty_scans_and_labels_train(frames, caplog):
     frames[0].velodyne.write_bytes(b"")
     frames[1].label_2.write_text("Tram 0 0 0 0 0 9 9 1 1 1 0 0 9 0\n")

@@ -211,3 +211,8 @@ def test_an_encoder_is_refused(tmp_path):
 def test_tokens_of_another_tokenizer_are_refused(tmp_path, data):
     with pytest.raises(ValueError, match="was made with bytes"):
         lm.LanguageTask(tokens_of(tmp_path, [{"text": "a"}]), *lm.load("distilbert/distilgpt2"))
+
+
+def test_a_loaded_model_fetches_no_kernels_from_the_hub(tmp_path):
+    lm.load("tiny")[0].save_pretrained(tmp_path)
+    assert not lm.load(tmp_path)[0].use_kernels

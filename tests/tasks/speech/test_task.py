@@ -73,6 +73,7 @@ def test_a_batch_has_the_losses_and_gradient_of_each_utterance_alone(tmp_path, f
 
 
 @pytest.mark.parametrize("family", ["wav2vec2", "wavlm"])
+@pytest.mark.usefixtures("device")
 def test_what_cannot_be_trained_on_is_counted_and_the_rest_trains(tmp_path, caplog, family):
     a, short, *rest = speech.read_utterances(manifest_of(tmp_path, ["a", "a", "abc", "abc abc abc"]))
     utterances = [replace(a, text="aab"), replace(short, text="aabb"), replace(rest[0], text="A-b, ü"), rest[1]]

@@ -37,7 +37,7 @@ def text_of_boxes(found: Detections, centred: bool) -> str:
     rows = found.boxes[:, :7].copy()
     rows[:, 2] += centred * rows[:, 5] / 2
     return "".join(
-        f"{' '.join(f'{value:.6g}' for value in row)} {one_word(name)} {score:.6f}\n"
+        f"{' '.join(f'{value:.6g}' for value in row)} {one_word(name)} {score:.9g}\n"
         for row, name, score in zip(rows, found.labels, found.scores, strict=True)
     )
 
