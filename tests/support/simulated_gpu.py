@@ -25,7 +25,10 @@ faults = {}  # for an operator, a function that spoils its result
 _AUTOCAST = []  # libraries, which must stay alive
 _SAVERS = ("safetensors", "transformers", "huggingface_hub", "peft")
 _INDEXING = {aten.index.Tensor, aten.index_put.default, aten.index_put_.default, aten._index_put_impl_.default}
-_MIXED = {aten.copy_.default, aten._use_cudnn_ctc_loss.Tensor}
+_ASKS_FOR_CTC = [
+    getattr(aten, name).Tensor for name in ("_use_cudnn_ctc_loss", "_use_miopen_ctc_loss") if hasattr(aten, name)
+]
+_MIXED = {aten.copy_.default, *_ASKS_FOR_CTC}
 _SIZED_BY_DATA = (torch.Tag.dynamic_output_shape, torch.Tag.data_dependent_output)
 
 
@@ -168,7 +171,7 @@ def _efficient_backward(upstream, query, key, value, _bias, _out, *rest, scale):
 
 
 _KERNELS = {
-    aten._use_cudnn_ctc_loss.Tensor: lambda *_: False,
+    **dict.fromkeys(_ASKS_FOR_CTC, lambda *_: False),
     aten.histc.default: lambda values, *bins: aten.histc(values.float(), *bins).to(values.dtype),
     aten._flash_attention_forward.default: _flash,
     aten._flash_attention_backward.default: _flash_backward,

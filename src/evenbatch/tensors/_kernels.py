@@ -88,8 +88,13 @@ def _extents(queries: list[int], keys: list[int], device: torch.device) -> tuple
 @cache
 def _chosen(case: Case, *_switches: bool) -> Choice:
     """A new thread is outside the caller's autocast, `no_grad`, checkpointing and dispatch modes."""
+
+    def choose() -> Choice:
+        with torch.get_device_module(case.device).device(case.device):  # PyTorch answers for the current device
+            return _first_that_works(case)
+
     with ThreadPoolExecutor(1) as pool:
-        return pool.submit(_first_that_works, case).result()
+        return pool.submit(choose).result()
 
 
 def _first_that_works(case: Case) -> Choice:
