@@ -80,7 +80,20 @@ def test_the_ages_of_merged_sweeps_are_not_lost_in_silence(tmp_path, caplog, nam
     assert "ages of merged sweeps" in caplog.text
     pipeline = (document := model.config.to_dict())["test_dataloader"]["dataset"]["pipeline"]
     pipeline[:2] = [pipeline[0] | {"use_dim": used}]
-    assert np.array_equal(lidar.read_scan(path, lidar.read_config(document)).points, points[:, used])
+    document["evenbatch_intensity"] = 255
+    merged = lidar.load(files_of(name)[0], lidar.read_config(document))
+    fields = dict(zip(("x", "y", "z", "intensity", "age"), points.T, strict=True))
+    (tmp_path / "a.pcd").write_bytes(synthetic_lidar.pcd(fields, "binary"))
+    caplog.clear()
+    for scan in (path, tmp_path / "a.pcd"):
+        assert np.array_equal(lidar.read_scan(scan, merged.config).points, points[:, used])
+        lidar.detect(scan, merged)
+    assert caplog.messages == []
+
+    del fields["age"]
+    (tmp_path / "a.pcd").write_bytes(synthetic_lidar.pcd(fields, "binary"))
+    with pytest.raises(ValueError, match="5 values a point"):
+        lidar.read_scan(tmp_path / "a.pcd", merged.config)
 
 
 @pytest.mark.parametrize("name", ["hard_vfe", "centre"])

@@ -44,9 +44,14 @@ class Reading:
         return [column for column in self.used if column != AGE]
 
     @property
+    def has_stored_ages(self) -> bool:
+        """Whether the model takes a file's fifth and last value in place of the intensity, as for merged sweeps."""
+        return self.stored == 5 and self.used == (0, 1, 2, 4)
+
+    @property
     def has_intensity(self) -> bool:
-        """Whether the model's fourth value is measured. It is then taken to be the intensity."""
-        return len(self.used) > 3 and self.used[3] != AGE
+        """The model's fourth value is taken to be the intensity, unless it is an age."""
+        return len(self.used) > 3 and self.used[3] != AGE and not self.has_stored_ages
 
 
 def reading_of(document: Mapping[str, Any], values: int) -> Reading:

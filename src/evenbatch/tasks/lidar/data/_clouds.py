@@ -81,7 +81,7 @@ def columns_of(fields: Fields, count: int) -> tuple[NDArray[Any], str | None]:
     if count > 4:
         if len(left) != count - 4:
             raise Fault(
-                f"the model takes {count} values a point, and the fields are {listed}. Save only x, y, z, intensity "
+                f"the config takes {count} values a point, and the fields are {listed}. Save only x, y, z, intensity "
                 f"and the model's other {count - 4}, in its order."
             )
         columns += left.values()

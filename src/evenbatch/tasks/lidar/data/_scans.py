@@ -47,6 +47,8 @@ def read_scan(path: str | os.PathLike[str], config: Config) -> Scan:
             return _from_table(_from_bin(data, reading.stored), reading)
         if ending in (".pcd", ".ply"):
             fields = pcd_fields(data) if ending == ".pcd" else ply_fields(data)
+            if reading.has_stored_ages:
+                return _from_table(columns_of(fields, reading.stored)[0], reading)
             return _prepared(*columns_of(fields, len(reading.measured)), reading)
         raise Fault("this is neither a .bin, .pcd or .ply file nor a whole .npy file. Save the points as one of those.")
 
