@@ -158,6 +158,13 @@ def test_tags_are_no_fault_but_sound_past_a_wavs_stated_end_is(files, tmp_path, 
         seconds_in(Recording(tmp_path / "b.wav"))
 
 
+def test_a_tag_that_is_not_utf_8_is_no_fault(files, tmp_path):
+    stored = (files / "a.m4a").read_bytes()
+    assert b"Lavf" in stored
+    (tmp_path / "a.m4a").write_bytes(stored.replace(b"Lavf", "Café".encode("latin-1")))
+    assert np.array_equal(*(samples_of(Recording(folder / "a.m4a"), RATE, 0, None) for folder in (files, tmp_path)))
+
+
 def test_damage_in_the_middle_is_reported(files, tmp_path, caplog):
     stored = bytearray((files / "a.m4a").read_bytes())
     stored[len(stored) // 2 : len(stored) // 2 + 3000] = b"\x55" * 3000

@@ -203,9 +203,11 @@ def _floats(frame: Any, channels: int) -> NDArray[np.float32]:
 def _opened(recording: Recording, skip: int = 0, format: str | None = None) -> Iterator[tuple[Any, Any]]:
     """No protocol is allowed, so a playlist cannot make FFmpeg open another file or an address."""
     options = {"protocol_whitelist": "none"}
+    # Tags may be in any encoding. PyAV 19 accepts them all, and no longer takes the argument.
+    tags: dict[str, Any] = {"metadata_errors": "replace"} if int(av.__version__.partition(".")[0]) < 19 else {}
     with (
         recording.open(skip) as file,
-        av.open(file, "r", format, container_options=options, metadata_errors="replace") as container,
+        av.open(file, "r", format, container_options=options, **tags) as container,
     ):
         stream: Any = container.streams.best("audio")
         if stream is None or stream.codec_context is None:
