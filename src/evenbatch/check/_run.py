@@ -30,7 +30,7 @@ class Checkup:
         if device.lower() != "auto":
             require("train", *_machine.TRAINING)
         missing = [name for name in _machine.TRAINING if find_spec(name) is None]
-        advice = f'Models were not checked, as {", ".join(missing)} is missing. Run: pip install "evenbatch[train]"'
+        advice = f'Models were not checked: Python lacks {", ".join(missing)}. Run: pip install "evenbatch[train]"'
         self.left_out = advice if missing else None
         if not missing:
             self._checks["versions"] = _machine.supported
