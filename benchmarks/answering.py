@@ -7,9 +7,8 @@ import corpora
 import numpy as np
 import torch
 import transformers
-from clock import best_times
+from clock import spread, timed
 from in_step import one_thread, train_in_turns, usual_batches
-from turns import spread, timed
 
 from evenbatch.tasks import qa
 from evenbatch.tasks.qa._task import labelled
@@ -78,13 +77,13 @@ def reading():
     peers = {name: partial(forward, batches) for name, batches in _usual_batches(tokenizer, questions).items()}
     with one_thread():
         ours = partial(evaluate, task, 1.02 * BATCH_SIZE * task.sizes.mean())
-        times, _ = timed(ours, *peers.values(), clock=time.process_time)
+        times = timed(ours, *peers.values(), clock=time.process_time)
     for name, own in zip(["evenbatch", *peers], times, strict=True):
         yield name, f"{len(questions) / np.median(own):.2f}", spread(own / times[0]) if name in peers else ""
 
 
 def features():
-    yield "squad2-train", "time", "÷ the tokenizer's"
+    yield "squad2-train", "seconds", "÷ the tokenizer's"
     tokenizer, questions = (
         transformers.AutoTokenizer.from_pretrained(ENCODER),
         qa.read_questions(path_of("squad2-train")),
@@ -94,9 +93,11 @@ def features():
         encoded = Encoded(qa.read_questions(path_of("squad2-train")), tokenizer, qa.Windowing())
         return [encoded.sample(window) for window in labelled(encoded, None)[0]]
 
-    ours, theirs = best_times(from_the_file, partial(windows_of, tokenizer, questions, return_offsets_mapping=True))
-    yield "the tokenizer alone, on each question with its context", f"{theirs:.2f} s", ""
-    yield "evenbatch, from the file to every window's tokens and label", f"{ours:.2f} s", f"{ours / theirs:.2f} ×"
+    ours, theirs = timed(
+        from_the_file, partial(windows_of, tokenizer, questions, return_offsets_mapping=True), rounds=5
+    )
+    yield "the tokenizer alone, on each question with its context", spread(theirs), ""
+    yield "evenbatch, from the file to every window's tokens and label", spread(ours), spread(ours / theirs)
 
 
 def accuracy():

@@ -11,8 +11,8 @@ import numpy as np
 import torch
 import transformers
 from answering import READER, path_of, windows_of
+from clock import spread, timed
 from memory import resident
-from turns import spread, timed
 
 from evenbatch.tasks import qa
 from evenbatch.tasks.qa._rank import Document, ranked
@@ -93,7 +93,7 @@ def documents():
         "one window at a time, so with no padding": ("longest", 1),
     }
     jobs = [partial(_plain_spans, plain, loaded[1], asked, *setting) for setting in peers.values()]
-    times, (_, *spans) = timed(partial(qa.ask, question, texts, *loaded), *jobs)
+    spans, times = [job() for job in jobs], timed(partial(qa.ask, question, texts, *loaded), *jobs)
     yield "evenbatch", spread(times[0]), "", ""
     for name, seconds, found in zip(peers, times[1:], spans, strict=True):
         same = sum(one == other for one, other in zip(ours, found, strict=True))

@@ -5,7 +5,7 @@ import time
 from functools import partial
 
 import numpy as np
-from clock import best_times
+from clock import median_times, spread
 from ranks import on_two_ranks
 
 from evenbatch.planning._balance import destinations
@@ -30,14 +30,15 @@ def assignment():
             ]
             rows.append([*over, costs[places != homes].sum() / costs.sum()])
         means = [f"{share:.1%}" for share in np.mean(rows, axis=0)]
-        ours, sort = best_times(partial(destinations, costs, counts), partial(np.argsort, costs), rounds=20)
+        ours, sort = median_times(partial(destinations, costs, counts), partial(np.argsort, costs), rounds=20)
         yield ranks, *means[:3], f"{np.max(rows, axis=0)[2]:.1%}", means[3], f"{ours / sort:.1f} ×"
 
 
 def exchange():
-    yield "images on the two ranks", "unwrapped", "`Balanced`", "speed-up"
-    for split, (plain, balanced) in zip(SPLITS, json.loads(on_two_ranks(__file__)), strict=True):
-        yield f"{split[0]} and {split[1]}", f"{plain:.2f} s", f"{balanced:.2f} s", f"{plain / balanced:.2f} ×"
+    yield "images on the two ranks", "unwrapped, s", "`Balanced`, s", "speed-up"
+    for split, turns in zip(SPLITS, json.loads(on_two_ranks(__file__)), strict=True):
+        plain, balanced = np.transpose(turns[1:])  # DDP builds its buckets in the first
+        yield f"{split[0]} and {split[1]}", spread(plain), spread(balanced), spread(plain / balanced)
 
 
 def _time_steps():
@@ -58,9 +59,7 @@ def _time_steps():
         return time.perf_counter() - start
 
     batches = [torch.randn(split[dist.get_rank()], 3, 224, 224) for split in SPLITS]
-    times = [
-        np.min([[step(model, images) for model in models] for _ in range(4)], axis=0).tolist() for images in batches
-    ]
+    times = [[[step(model, images) for model in models] for _ in range(6)] for images in batches]
     if dist.get_rank() == 0:
         print(json.dumps(times))
     dist.destroy_process_group()

@@ -1,25 +1,25 @@
-"""Timing that is fair to each peer."""
+"""Time jobs in a way that is fair to each, and report how far their runs differ."""
 
 import time
 
 import numpy as np
 
 
-def best_times(*jobs, rounds=3):
-    return _times(jobs, rounds).min(axis=0)
+def timed(*jobs, rounds=3, clock=time.perf_counter):
+    """A row of times for each job. They take turns, so that a slow spell of the machine falls on all of them."""
+    times = np.zeros((len(jobs), rounds))
+    for turn in range(rounds):
+        for at, job in enumerate(jobs):
+            start = clock()
+            result = job()
+            times[at, turn] = clock() - start
+            del result  # a peer does not pay for freeing its lists
+    return times
 
 
 def median_times(*jobs, rounds=3):
-    return np.median(_times(jobs, rounds), axis=0)
+    return np.median(timed(*jobs, rounds=rounds), axis=1)
 
 
-def _times(jobs, rounds):
-    """The jobs take turns, so that a slow spell of the machine falls on all of them."""
-    times = []
-    for _ in range(rounds):
-        for job in jobs:
-            start = time.perf_counter()
-            result = job()
-            times.append(time.perf_counter() - start)
-            del result  # a peer does not pay for freeing its lists
-    return np.reshape(times, (rounds, -1))
+def spread(values, style=".2f"):
+    return f"{np.median(values):{style}} ({min(values):{style}} to {max(values):{style}})"

@@ -2,11 +2,11 @@
 
 from functools import cache, partial
 from time import process_time
-from timeit import timeit
 
 import corpora
 import numpy as np
 import torch
+from clock import spread, timed
 
 import evenbatch as eb
 from evenbatch.tensors import pad
@@ -35,10 +35,9 @@ def embeddings():
     difference = np.abs(embedded(texts[::8], 1024) - model().encode(texts[::8])).max()
     threads = torch.get_num_threads()
     torch.set_num_threads(1)
-    rounds = [[timeit(job, timer=process_time, number=1) for job in jobs.values()] for _ in range(3)]
+    times = timed(*jobs.values(), clock=process_time)
     torch.set_num_threads(threads)
-    times = np.quantile(rounds, (0.5, 0, 1), axis=0).T
     yield "method", "CPU seconds: median (range)", "speed ÷ the default's"
-    for name, (median, least, most) in zip(jobs, times, strict=True):
-        yield name, f"{median:.2f} ({least:.2f} to {most:.2f})", f"{times[0][0] / median:.2f}"
+    for name, own in zip(jobs, times, strict=True):
+        yield name, spread(own), f"{np.median(times[0]) / np.median(own):.2f}"
     yield "largest difference in a vector", f"{difference:.0e}", ""

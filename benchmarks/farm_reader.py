@@ -15,7 +15,7 @@ from pathlib import Path
 import numpy as np
 from answering import READER, path_of
 from asking import fifty_documents
-from turns import spread
+from clock import spread
 
 QUESTIONS = {256: (18, 60), 384: (18,)}  # to train on, by max_seq_len. 18 make two steps, so the fixed costs show
 ROUNDS = 3

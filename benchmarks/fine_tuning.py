@@ -17,6 +17,7 @@ from statistics import median
 import corpora
 import torch
 import transformers
+from clock import spread
 
 from evenbatch.tasks import lm
 from evenbatch.training import Settings, evaluate, fit
@@ -72,8 +73,7 @@ def sharding(rounds=ROUNDS):
 
 
 def _spread(runs, name):
-    values = [run[name] for run in runs]
-    return f"{median(values):,.0f} ({min(values):,.0f} to {max(values):,.0f})"
+    return spread([run[name] for run in runs], ",.0f")
 
 
 def _measured(ranks, *arguments, **variables):

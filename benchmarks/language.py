@@ -9,7 +9,7 @@ import corpora
 import numpy as np
 import torch
 import transformers
-from clock import best_times
+from clock import spread, timed
 from in_step import train_in_turns, usual_batches
 
 from evenbatch.tasks import lm
@@ -72,7 +72,7 @@ def _usual_batches(samples):
 
 
 def windows():
-    yield "64 × 256 from a 1 GB memory map", "time a batch", "÷ `get_batch`"
+    yield "64 × 256 from a 1 GB memory map", "µs a batch", "÷ `get_batch`"
     with tempfile.TemporaryDirectory() as folder:
         np.random.default_rng(0).integers(50_000, size=1 << 29, dtype=np.uint16).tofile(Path(folder, "tokens"))
         tokens = np.memmap(Path(folder, "tokens"), np.uint16, mode="r")
@@ -88,6 +88,8 @@ def windows():
             for _ in range(1000):
                 job()
 
-        ours, theirs = best_times(partial(many, partial(lm.get_batch, tokens, 64, 256, "cpu")), partial(many, sliced))
-    yield "`get_batch`", f"{1000 * ours:.0f} µs", ""
-    yield "a loop that slices and stacks", f"{1000 * theirs:.0f} µs", f"{theirs / ours:.1f} ×"
+        ours, theirs = timed(
+            partial(many, partial(lm.get_batch, tokens, 64, 256, "cpu")), partial(many, sliced), rounds=5
+        )
+    yield "`get_batch`", spread(1000 * ours, ".0f"), ""
+    yield "a loop that slices and stacks", spread(1000 * theirs, ".0f"), spread(theirs / ours, ".1f")

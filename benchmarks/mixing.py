@@ -8,10 +8,10 @@ from collections import Counter
 from functools import partial
 from itertools import islice
 from pathlib import Path
-from timeit import timeit
 
 import corpora
 import numpy as np
+from clock import spread, timed
 
 import evenbatch as eb
 
@@ -133,7 +133,7 @@ def mixtures():
                 [[flat[b].sum() if layout == "packed" else len(b) * flat[b].max() for b in one] for one in ranks]
             )
             efficiency, fill = held.sum() / _RANKS / paid.max(0).sum(), held.sum() / paid.size / budget
-            speed = f"{np.median(speeds):,.0f} ({min(speeds):,.0f} to {max(speeds):,.0f})"
+            speed = spread(speeds, ",.0f")
             yield (
                 layout,
                 name,
@@ -155,10 +155,7 @@ def _lost(start, whole):
 
 
 def _spread(job, unit=1.0):
-    median, least, most = np.quantile(
-        [timeit(job, timer=time.process_time, number=1) * unit for _ in range(5)], (0.5, 0, 1)
-    )
-    return f"{median:.3g} ({least:.3g} to {most:.3g})"
+    return spread(timed(job, rounds=5, clock=time.process_time)[0] * unit, ".3g")
 
 
 def mixture_scale():

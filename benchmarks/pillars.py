@@ -15,7 +15,7 @@ from pathlib import Path
 import corpora
 import numpy as np
 import torch
-from clock import best_times
+from clock import spread, timed
 
 from evenbatch.tasks import lidar
 from evenbatch.tasks.lidar.data._internal import intersections
@@ -39,7 +39,7 @@ def _file(name):
 def voxels():
     from spconv.pytorch.utils import PointToVoxel
 
-    yield "frame", "pillars", "evenbatch", "spconv", "spconv ÷ evenbatch", "same output"
+    yield "frame", "pillars", "evenbatch, ms", "spconv, ms", "spconv ÷ evenbatch", "same output"
     config = json.loads(_file("kitti.json").read_text())
     del config["test_dataloader"]  # spconv has no range filter, which drops points on the grid's edge
     config = lidar.read_config(config)
@@ -49,15 +49,8 @@ def voxels():
         jobs = partial(lidar.voxelize, points, config), partial(theirs, torch.tensor(points))
         (cells, counts, coors), peer = jobs[0](), jobs[1]()
         same = all(map(np.array_equal, (cells, coors[:, 1:], counts), (part.numpy() for part in peer)))
-        ours, other = best_times(*jobs, rounds=200)
-        yield (
-            frame,
-            f"{len(counts):,}",
-            f"{1000 * ours:.2f} ms",
-            f"{1000 * other:.2f} ms",
-            f"{other / ours:.2f} ×",
-            same,
-        )
+        ours, other = 1000 * np.median(timed(*jobs, rounds=200).reshape(2, 5, -1), axis=2)
+        yield frame, f"{len(counts):,}", spread(ours), spread(other), spread(other / ours), same
 
 
 def detection():
@@ -101,8 +94,8 @@ def _beside_mmdet3d(python, config, scans, folder):
             gaps = np.array([_gaps(one, wanted[name]) for one in found])
             times = np.array([[*(_seconds(path, one) for one in models), theirs(path)["seconds"]] for _ in range(5)])
             yield (
-                *(name, f"{found[0].pillars:,}", *map(_spread, times.T)),
-                *(f"{_spread(times[:, -1] / times[:, ours])} ×" for ours in (0, 1)),
+                *(name, f"{found[0].pillars:,}", *map(spread, times.T)),
+                *(f"{spread(times[:, -1] / times[:, ours])} ×" for ours in (0, 1)),
                 f"{(gaps < 0.01).sum(axis=1).min()} of {gaps.shape[1]}",
                 f"{gaps[gaps < 0.01].max():.0e}",
             )
@@ -112,10 +105,6 @@ def _seconds(path, model):
     start = time.process_time()
     lidar.detect(path, model, device="cpu")
     return time.process_time() - start
-
-
-def _spread(values):
-    return f"{np.median(values):.2f} ({values.min():.2f} to {values.max():.2f})"
 
 
 def _gaps(found, wanted):

@@ -23,6 +23,7 @@ from trainers import CONTEXT, TOKENIZER, VOCABULARY
 from evenbatch.tensors import log_probs, pad, unpad
 
 PAIRS, GROUPS, PARTS = 4, 2, 3  # a step's pairs, a step's questions, and the separate runs
+STEPS = 51
 HEADING = "job", "against", "evenbatch's speed ÷ this", "least", "most"
 _QUIET = {"use_cpu": True, "bf16": False, "save_strategy": "no", "disable_tqdm": True, "report_to": "none"}
 
@@ -106,9 +107,7 @@ def preferences():
     ways = ("evenbatch", "default", "length-grouped")
     with tempfile.TemporaryDirectory() as folder:
         _dpo_epoch(_pairs()[:PAIRS], folder, "evenbatch")  # so that the first to be timed does not pay for starting up
-        runs = np.array(
-            [[_dpo_epoch(_pairs()[::2][part::PARTS], folder, way) for way in ways] for part in range(PARTS)]
-        )
+        runs = np.array([[_dpo_epoch(_pairs()[part::PARTS], folder, way) for way in ways] for part in range(PARTS)])
     for number, way in enumerate(ways[1:], start=1):
         steps = f"{runs[:, number, 1].sum():.0f}, {runs[:, 0, 1].sum():.0f}"
         yield *_row("`DPOTrainer` with `attach`", way, runs[:, number, 0] / runs[:, 0, 0]), steps
@@ -171,23 +170,23 @@ def rollouts():
     yield HEADING
     with tempfile.TemporaryDirectory() as folder:
         updates = [_grpo_update(folder, prepare) for prepare in (lambda model: model, unpad)]
-        yield _row("`GRPOTrainer`'s update with `unpad`", "default", _ratios(*updates, list(_rollouts([], 30))))
+        yield _row("`GRPOTrainer`'s update with `unpad`", "default", _ratios(*updates, list(_rollouts([], STEPS))))
         system = _ids("\n".join(corpora.instructions()[:20]))[:600]
-        yield _row("the same, behind 600 shared tokens", "default", _ratios(*updates, list(_rollouts(system, 9))))
+        yield _row("the same, behind 600 shared tokens", "default", _ratios(*updates, list(_rollouts(system, STEPS))))
 
     steps = [
         lambda ids, model=model: model(ids, torch.ones_like(ids), labels=ids).loss.backward()
         for model in (_model(), unpad(_model()))
     ]
     yield _row(
-        "`unpad`, with nothing to save", "the plain model", _ratios(*steps, torch.randint(VOCABULARY, (30, 8, 128)))
+        "`unpad`, with nothing to save", "the plain model", _ratios(*steps, torch.randint(VOCABULARY, (STEPS, 8, 128)))
     )
 
 
 def scoring():
     yield HEADING
     batches = [_samples(_pairs()[start : start + PAIRS]) for start in range(0, len(_pairs()), PAIRS)]
-    ratios = _ratios(partial(_score_padded, _model()), partial(_score_flat, _model()), batches[::2])
+    ratios = _ratios(partial(_score_padded, _model()), partial(_score_flat, _model()), batches)
     yield _row("`log_probs`, forward and backward", "padded scoring", ratios)
     with tempfile.TemporaryDirectory() as folder:
         usual = sorted(batches, key=lambda batch: max(len(sample["labels"]) for sample in batch))[len(batches) // 2]

@@ -10,22 +10,29 @@ import corpora
 import lightbinpack
 import numpy as np
 import peers
-from clock import best_times
+from clock import spread, timed
 
 import evenbatch as eb
 
 LAYOUTS = ("padded", "packed")
 
 
+def _load_kernels(sizes):
+    for layout in LAYOUTS:
+        eb.plan(sizes, 8192, layout=layout, ranks=64)
+    eb.pack(sizes, 512)
+
+
 def _beside(job, ours, peer, theirs):
-    return job, f"{ours:.3g} s", peer, f"{theirs:.3g} s", f"{theirs / ours:.1f} ×"
+    return job, spread(ours, ".3g"), peer, spread(theirs, ".3g"), spread(theirs / ours, ".1f")
 
 
 def planning():
-    yield "job", "evenbatch", "peer", "its time", "its time ÷ ours"
+    yield "job", "evenbatch, s", "peer", "its time, s", "its time ÷ ours"
     sizes = corpora.load("wikipedia_bert512")
     listed = sizes.tolist()
-    padded, packed, shuffle, ogbfd, pack, obfd = best_times(
+    _load_kernels(sizes)
+    padded, packed, shuffle, ogbfd, pack, obfd = timed(
         *(partial(eb.plan, sizes, 8192, layout=layout, ranks=64) for layout in LAYOUTS),
         lambda: np.random.default_rng().permutation(len(sizes)),
         lambda: lightbinpack.ogbfd(listed, 8192, 64),
@@ -45,10 +52,11 @@ def planning():
 
 def _epochs(durations):
     budget, cuts = 32 * durations.mean(), peers.cuts_of(durations)
-    return best_times(
+    return timed(
         lambda: list(eb.BatchSampler(durations, budget, rank=0, ranks=1)),
         lambda: list(peers.lhotse_sampler(cuts, budget, rank=0, ranks=1)),
-    )
+        rounds=6,
+    )[:, 1:]  # the first turn loads the kernels
 
 
 def _start_ups():
@@ -59,13 +67,14 @@ def _start_ups():
         for number, text in enumerate([*map(ours.format, LAYOUTS), theirs]):
             (script := Path(folder, f"start{number}.py")).write_text(text)
             jobs.append(partial(subprocess.run, [sys.executable, script], check=True))
-        *layouts, floor = best_times(*jobs, rounds=7)
-    return max(layouts), floor
+        *layouts, floor = timed(*jobs, rounds=7)
+    return max(layouts, key=np.median), floor
 
 
 def scaling():
     yield "job", *LAYOUTS
     small = corpora.load("wikipedia_bert512")[:10_000_000]
+    _load_kernels(small)
     cases = {
         "10M samples, budget 8,192, 64 ranks": (small, 8192, 64),
         "100M samples": (np.tile(small, 10), 8192, 64),
@@ -77,9 +86,10 @@ def scaling():
         for sizes, budget, ranks in cases.values()
         for layout in LAYOUTS
     ]
-    times = best_times(*jobs).reshape(-1, len(LAYOUTS))
+    times = timed(*jobs).reshape(len(cases), len(LAYOUTS), -1)
     for name, row in zip(cases, times, strict=True):
-        yield name, *(f"{taken:.3g} s ({taken / first:.1f} ×)" for taken, first in zip(row, times[0], strict=True))
+        ratios = np.median(row / times[0], axis=1)
+        yield name, *(f"{spread(own, '.3g')} s, {ratio:.1f} ×" for own, ratio in zip(row, ratios, strict=True))
     yield "peak bytes a sample at 100M, beyond the input", *map(_peak, LAYOUTS)
 
 

@@ -17,6 +17,7 @@ import soundfile
 import soxr
 import torch
 import transformers
+from clock import spread
 from in_step import train_in_turns, usual_batches
 
 from evenbatch.tasks import speech
@@ -49,10 +50,6 @@ def _as_mp3(utterances, folder):
     return [folder / f"{one.path.stem}.mp3" for one in utterances]
 
 
-def _spread(values, style):
-    return f"{np.median(values):{style}} ({min(values):{style}} to {max(values):{style}})"
-
-
 def transcription(count=40, turns=3):
     yield "transcription of MP3", "audio seconds a second", "evenbatch ÷ this", "WER", "transcripts that differ"
     utterances, (model, extractor, tokenizer) = _utterances()[:count], speech.load(MODEL)
@@ -78,7 +75,7 @@ def transcription(count=40, turns=3):
 
     def row(name):
         speed = sum(one.duration for one in utterances) / np.median(times[name])
-        ratio = "" if name == "evenbatch" else _spread(np.array(times[name]) / times["evenbatch"], ".2f")
+        ratio = "" if name == "evenbatch" else spread(np.array(times[name]) / times["evenbatch"])
         differ = sum(text != alone for text, alone in zip(found[name], found["one file at a time"], strict=True))
         return name, f"{speed:.1f}", ratio, f"{jiwer.wer([one.text for one in utterances], found[name]):.2%}", differ
 

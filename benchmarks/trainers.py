@@ -14,7 +14,7 @@ import corpora
 import numpy as np
 import torch
 import transformers
-from clock import best_times
+from clock import timed
 from ranks import on_two_ranks
 from torch.utils.data import DataLoader
 from transformers.trainer_pt_utils import DistributedLengthGroupedSampler
@@ -50,7 +50,8 @@ def calibration():
         plan = eb.plan(sizes, CONTEXT, layout=layout)
         batches = [plan.batch(number, 0) for number in range(8)]
         jobs = [partial(step, batch) for batch in batches]
-        before, cost, after = best_times(*jobs, rounds=2), calibrate(step, sizes, CONTEXT), best_times(*jobs, rounds=2)
+        before, cost = timed(*jobs, rounds=2).min(axis=1), calibrate(step, sizes, CONTEXT)
+        after = timed(*jobs, rounds=2).min(axis=1)  # a cost predicts a machine at rest
         seconds, noise = np.minimum(before, after), abs(before / after - 1).max()
         padded = [len(batch) * cost(sizes[batch].max()) for batch in batches]
         errors = abs((padded if layout == "padded" else [cost(sizes[batch]).sum() for batch in batches]) / seconds - 1)
