@@ -114,7 +114,8 @@ def test_the_narrow_model_learns_the_cars_of_a_real_frame_from_scratch(data):
         lidar.read_frames(data / "kitti", ["8"]),
     )
     model = lidar.load(None, lidar.read_config(document))
-    fit(lidar.PillarTask(frames, model, augment=False), Settings(max_samples=1, steps=50, lr=1e-2))
+    # With fewer steps the boxes have not converged, and a build's rounding decides the result.
+    fit(lidar.PillarTask(frames, model, augment=False), Settings(max_samples=1, steps=80, lr=1e-2))
     overlaps, others = pillars.found_cars(frames, model)
     assert (len(overlaps), others) == (6, 0)
-    assert overlaps.min() > 0.6
+    assert overlaps.min() > 0.8
