@@ -18,7 +18,9 @@ def losses(run):
 
 @pytest.fixture
 def tasks(tmp_path):
-    squad, encoder = synthetic_qa.squad(tmp_path / "squad.json", 12), synthetic_qa.encoder(tmp_path / "encoder")
+    squad = synthetic_qa.squad(tmp_path / "squad.json", 12)
+    # Compiled attention draws other numbers for its dropout. The encoder's other dropout stays on.
+    encoder = synthetic_qa.encoder(tmp_path / "encoder", attention_probs_dropout_prob=0.0)
     manifest = synthetic_speech.manifest_of(tmp_path, ["ab c", "ba", "c a b", "cab"])
     synthetic_lidar.folder(kitti := tmp_path / "kitti/training")
     (config := tmp_path / "c.json").write_text(json.dumps(synthetic_lidar.document()))
@@ -49,4 +51,4 @@ def test_a_traced_task_has_the_same_losses(cli, tasks, task):
     cli(task, "train", *tasks[task], "--steps", 2, "--out", "plain")
     with torch.compiler.set_stance(force_backend="aot_eager"):
         assert cli(task, "train", *tasks[task], "--steps", 2, "--out", "traced", "--compile").status == 0
-    assert losses("traced") == pytest.approx(losses("plain"), rel=1e-4)
+    assert losses("traced") == pytest.approx(losses("plain"), rel=1e-6)

@@ -29,12 +29,12 @@ def squad(path, count, seed=0, longest=12):
     return path
 
 
-def encoder(folder, family="bert"):
+def encoder(folder, family="bert", **changes):
     tokens = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "what", "?", *FILLERS, *COLOURS]
     transformers.BertTokenizer({token: number for number, token in enumerate(tokens)}).save_pretrained(folder)
     small = {"hidden_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 32}
     torch.manual_seed(0)
-    config = transformers.AutoConfig.for_model(family, vocab_size=len(tokens), type_vocab_size=2, **small)
+    config = transformers.AutoConfig.for_model(family, vocab_size=len(tokens), type_vocab_size=2, **small | changes)
     transformers.AutoModel.from_config(config).save_pretrained(folder)
     return folder
 
