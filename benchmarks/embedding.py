@@ -7,6 +7,7 @@ import corpora
 import numpy as np
 import torch
 from clock import spread, timed
+from in_step import one_thread
 
 import evenbatch as eb
 from evenbatch.tensors import pad
@@ -33,10 +34,8 @@ def embeddings():
     jobs = {f"encode, batches of {size}": partial(model().encode, texts, batch_size=size) for size in (32, 16, 8)}
     jobs |= {f"eb.map, budget {budget}": partial(embedded, texts, budget) for budget in (1024,)}
     difference = np.abs(embedded(texts[::8], 1024) - model().encode(texts[::8])).max()
-    threads = torch.get_num_threads()
-    torch.set_num_threads(1)
-    times = timed(*jobs.values(), clock=process_time)
-    torch.set_num_threads(threads)
+    with one_thread():
+        times = timed(*jobs.values(), clock=process_time)
     yield "method", "CPU seconds: median (range)", "speed ÷ the default's"
     for name, own in zip(jobs, times, strict=True):
         yield name, spread(own), f"{np.median(times[0]) / np.median(own):.2f}"

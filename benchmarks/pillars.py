@@ -16,6 +16,7 @@ import corpora
 import numpy as np
 import torch
 from clock import spread, timed
+from in_step import one_thread
 
 from evenbatch.tasks import lidar
 from evenbatch.tasks.lidar.data._internal import intersections
@@ -63,9 +64,7 @@ def detection():
     if not python or not source:
         yield "set EVENBATCH_MMDET3D and EVENBATCH_MMDET3D_SOURCE", *[""] * 10
         return
-    threads = torch.get_num_threads()
-    torch.set_num_threads(1)
-    with tempfile.TemporaryDirectory() as folder:
+    with one_thread(), tempfile.TemporaryDirectory() as folder:
         points = np.fromfile(_file(FRAMES[0]), np.float32).reshape(-1, 4) * np.float32([1, 1, 1, 255])
         np.pad(points, [(0, 0), (0, 1)]).tofile(widened := Path(folder, "widened.bin"))
         five = {"nuScenes": next(Path(source).glob("demo/data/nuscenes/*.bin")), FRAMES[0]: widened}
@@ -73,7 +72,6 @@ def detection():
             scans = {frame: _file(frame) for frame in FRAMES} if "KITTI" in name else five
             for row in _beside_mmdet3d(python, Path(source, "configs", config), scans, Path(folder)):
                 yield name, *row
-    torch.set_num_threads(threads)
 
 
 def _beside_mmdet3d(python, config, scans, folder):
@@ -90,21 +88,18 @@ def _beside_mmdet3d(python, config, scans, folder):
             lidar.export(models[0], folder / "model.onnx", dense=dense)
             models.append(lidar.load(folder / "model.onnx"))
         for name, path in scans.items():
-            found = [lidar.detect(path, model, device="cpu") for model in models]
+            jobs = [partial(lidar.detect, path, model, device="cpu") for model in models]
+            found = [job() for job in jobs]
             gaps = np.array([_gaps(one, wanted[name]) for one in found])
-            times = np.array([[*(_seconds(path, one) for one in models), theirs(path)["seconds"]] for _ in range(5)])
+            times = np.array(
+                [[*timed(*jobs, rounds=1, clock=time.process_time)[:, 0], theirs(path)["seconds"]] for _ in range(5)]
+            )
             yield (
                 *(name, f"{found[0].pillars:,}", *map(spread, times.T)),
                 *(f"{spread(times[:, -1] / times[:, ours])} ×" for ours in (0, 1)),
                 f"{(gaps < 0.01).sum(axis=1).min()} of {gaps.shape[1]}",
                 f"{gaps[gaps < 0.01].max():.0e}",
             )
-
-
-def _seconds(path, model):
-    start = time.process_time()
-    lidar.detect(path, model, device="cpu")
-    return time.process_time() - start
 
 
 def _gaps(found, wanted):

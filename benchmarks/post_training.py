@@ -8,7 +8,6 @@ import json
 import subprocess
 import sys
 import tempfile
-import time
 from functools import cache, partial
 from pathlib import Path
 
@@ -17,6 +16,7 @@ import numpy as np
 import tokenizers
 import torch
 import transformers
+from clock import timed
 from memory import resident
 from trainers import CONTEXT, TOKENIZER, VOCABULARY
 
@@ -64,12 +64,6 @@ def _pairs():
     ]
 
 
-def _seconds(job):
-    start = time.perf_counter()
-    job()
-    return time.perf_counter() - start
-
-
 def _row(job, peer, ratios):
     return job, peer, *(f"{pick(ratios):.2f} ×" for pick in (np.median, min, max))
 
@@ -77,7 +71,7 @@ def _row(job, peer, ratios):
 def _ratios(theirs, ours, batches):
     """For each part of the batches. The two take turns, so that a slow spell of the machine falls on both."""
     theirs(batches[0]), ours(batches[0])
-    times = np.array([[_seconds(partial(job, batch)) for job in (theirs, ours)] for batch in batches])
+    times = np.array([timed(partial(theirs, batch), partial(ours, batch), rounds=1)[:, 0] for batch in batches])
     return [np.divide(*times[part::PARTS].sum(axis=0)) for part in range(PARTS)]
 
 
@@ -113,10 +107,10 @@ def preferences():
         yield *_row("`DPOTrainer` with `attach`", way, runs[:, number, 0] / runs[:, 0, 0]), steps
 
 
-def _rollouts(system, steps):
+def _rollouts(system):
     """What `GRPOTrainer` holds once it has generated, with the recorded answers in place of its own."""
     lines = gzip.decompress((corpora.folder().parent / "text/gsm8k-solutions.jsonl.gz").read_bytes()).splitlines()
-    for start in range(0, steps * GROUPS, GROUPS):
+    for start in range(0, STEPS * GROUPS, GROUPS):
         rows = [
             (system + _ids(record["question"]), _ids(answer["solution"]), answer["is_correct"] - 0.5)
             for record in map(json.loads, lines[start : start + GROUPS])
@@ -170,9 +164,9 @@ def rollouts():
     yield HEADING
     with tempfile.TemporaryDirectory() as folder:
         updates = [_grpo_update(folder, prepare) for prepare in (lambda model: model, unpad)]
-        yield _row("`GRPOTrainer`'s update with `unpad`", "default", _ratios(*updates, list(_rollouts([], STEPS))))
+        yield _row("`GRPOTrainer`'s update with `unpad`", "default", _ratios(*updates, list(_rollouts([]))))
         system = _ids("\n".join(corpora.instructions()[:20]))[:600]
-        yield _row("the same, behind 600 shared tokens", "default", _ratios(*updates, list(_rollouts(system, STEPS))))
+        yield _row("the same, behind 600 shared tokens", "default", _ratios(*updates, list(_rollouts(system))))
 
     steps = [
         lambda ids, model=model: model(ids, torch.ones_like(ids), labels=ids).loss.backward()
