@@ -18,9 +18,7 @@ def losses(run):
 
 @pytest.fixture
 def tasks(tmp_path):
-    squad = synthetic_qa.squad(tmp_path / "squad.json", 12)
-    # Compiled attention draws other numbers for its dropout. The encoder's other dropout stays on.
-    encoder = synthetic_qa.encoder(tmp_path / "encoder", attention_probs_dropout_prob=0.0)
+    squad, encoder = synthetic_qa.squad(tmp_path / "squad.json", 12), synthetic_qa.encoder(tmp_path / "encoder")
     manifest = synthetic_speech.manifest_of(tmp_path, ["ab c", "ba", "c a b", "cab"])
     synthetic_lidar.folder(kitti := tmp_path / "kitti/training")
     (config := tmp_path / "c.json").write_text(json.dumps(synthetic_lidar.document()))
@@ -47,7 +45,9 @@ def test_qa_speech_and_lidar_train_sharded_as_they_do_whole_and_keep_their_best(
 
 @pytest.mark.long
 @pytest.mark.parametrize("task", ["qa", "speech", "lidar"])
-def test_a_traced_task_has_the_same_losses(cli, tasks, task):
+def test_a_traced_task_has_the_same_losses(cli, tasks, task, tmp_path):
+    # Compiled attention draws other numbers for its dropout. The encoder's other dropout stays on.
+    synthetic_qa.encoder(tmp_path / "encoder", attention_probs_dropout_prob=0.0)
     cli(task, "train", *tasks[task], "--steps", 2, "--out", "plain")
     with torch.compiler.set_stance(force_backend="aot_eager"):
         assert cli(task, "train", *tasks[task], "--steps", 2, "--out", "traced", "--compile").status == 0
