@@ -18,7 +18,6 @@ import language
 import mixing
 import one_step
 import pillars
-import post_training
 import quality
 import speed
 import spoken
@@ -37,7 +36,6 @@ TABLES = {
         *(asking.confidence, asking.documents, asking.folders, farm_reader.haystack),
         *(pillars.voxels, pillars.detection, pillars.learning),
         *(balancing.assignment, balancing.exchange, trainers.libraries, trainers.calibration),
-        *(post_training.preferences, post_training.rollouts, post_training.scoring),
     )
 }
 
