@@ -43,6 +43,10 @@ OversizeOption = Annotated[
 ]
 SeedOption = Annotated[int, typer.Option(metavar="N", help="Picks the shuffle.")]
 HtmlOption = Annotated[Path | None, typer.Option(metavar="OUT", help="Also write the report as one page.")]
+OverwriteOption = Annotated[
+    bool,
+    typer.Option("--overwrite", help="Replace a file that this command did not write. An input is never replaced."),
+]
 JsonOption = Annotated[bool, typer.Option("--json", help="Print the result as one JSON object.")]
 
 ModelOption = Annotated[str, typer.Option(metavar="M", help="A hub name, a folder or a finished run.")]
