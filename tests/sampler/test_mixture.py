@@ -204,7 +204,7 @@ def test_a_state_that_cannot_be_followed_is_refused():
         (mixture(seed=4), state, "Pass seed=0"),
         (mixture({"other": [3]}, weights=None), state, "Keep each source's name"),
         (mixture(), state | {"step": 10}, "damaged"),
-        (mixture(), state | {"format": 2}, "Upgrade"),
+        (mixture(), state | {"format": 3}, "Upgrade"),
         (mixture(), eb.BatchSampler([1], 4).state_dict(), "not a mixture's"),
     ]:
         with pytest.raises(ValueError, match=message):

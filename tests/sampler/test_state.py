@@ -126,7 +126,7 @@ def test_other_sizes_are_refused(sizes):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"format": 2}, "Upgrade evenbatch"),
+        ({"format": 3}, "Upgrade evenbatch"),
         ({"served": "AAAA"}, "damaged"),
         ({"served": None}, "damaged"),
         ({"next": "////////"}, "damaged"),

@@ -188,7 +188,7 @@ def test_a_state_that_cannot_be_followed_is_refused():
         (stream(range(900), rank=0, ranks=2), stream([], rank=1, ranks=2).state_dict(), "rank 1's"),
         (stream({"web": range(900)}), state, "Keep each source's name"),
         (stream(range(900)), state | {"done": 0}, "damaged"),
-        (stream(range(900)), state | {"format": 2}, "Upgrade"),
+        (stream(range(900)), state | {"format": 3}, "Upgrade"),
     ]:
         with pytest.raises(ValueError, match=message):
             other.load_state_dict(given)

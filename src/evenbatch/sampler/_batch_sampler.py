@@ -3,7 +3,7 @@
 import sys
 import warnings
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, Literal, Self
 
 import numpy as np
@@ -16,8 +16,9 @@ from evenbatch.planning._internal import Options, plan_epoch, problem_of
 from evenbatch.sampler._epoch import Epoch, resumed
 from evenbatch.sampler._mixture import MixtureSampler
 from evenbatch.sampler._ranks import find_place
+from evenbatch.sampler._recent_targets import RecentTargets
 from evenbatch.sampler._state import Ledger, fingerprint_of, read_state
-from evenbatch.sampler._steps import Batch, Step, in_order
+from evenbatch.sampler._steps import Batch, Step, StepWeight, in_order
 
 
 class BatchSampler:
@@ -62,6 +63,7 @@ class BatchSampler:
         epoch = whole("epoch", epoch, least=0)
         options = Options.among(locals(), ranks=self._place.ranks)
         self._problem, self._accumulate = problem_of(sizes, options), options.accumulate
+        self._recent_targets = RecentTargets(options)
         self._loaded_epoch = 0
         self._requested_epoch: int | None = None  # by `set_epoch`, since a batch was last drawn
         self._follow(Epoch(epoch, plan_epoch(self._problem, epoch)))
@@ -128,7 +130,8 @@ class BatchSampler:
         self._check_ranks_agree()
         for step, taken in enumerate(epoch.tally.steps(batches, self.remaining, self._accumulate), epoch.start):
             bounds = epoch.plan.offsets[step * epoch.plan.slots :][: epoch.plan.slots + 1]
-            yield Step(taken, (bounds[self.rank + 1 :: ranks] > bounds[self.rank : -1 : ranks]).tolist())
+            real = (bounds[self.rank + 1 :: ranks] > bounds[self.rank : -1 : ranks]).tolist()
+            yield Step(taken, real, StepWeight(self._place, partial(epoch.tally.add_targets, self._recent_targets)))
 
     def state_dict(self, consumed: int | None = None) -> dict[str, Any]:
         """Which samples the finished steps have served, on all ranks. It is plain JSON, and the same on every rank.
@@ -144,7 +147,9 @@ class BatchSampler:
         if isinstance(state, Mapping) and "kind" in state:
             raise ValueError(f"state is a {state['kind']}'s, not an epoch's. Resume with the sources that it had.")
         saved = read_state(state, len(self._problem.sizes), self._fingerprint)
+        counts = self._recent_targets.counts_in(state)
         self._follow(resumed(self._problem, saved, self._epoch))
+        self._recent_targets.load(counts)
         self._loaded_epoch = saved.epoch
 
     def _check_ranks_agree(self) -> None:
@@ -170,7 +175,7 @@ class BatchSampler:
     def _state(self, epoch: Epoch, steps: int) -> dict[str, Any]:
         if epoch.ledger is None:
             epoch.ledger = Ledger(epoch.plan, epoch.number, len(self._problem.sizes), self._fingerprint, epoch.before)
-        return epoch.ledger.state(epoch.start + steps)
+        return epoch.ledger.state(epoch.start + steps) | {"recent_targets": self._recent_targets.state()}
 
     @cached_property
     def _fingerprint(self) -> str:
@@ -254,7 +259,8 @@ class _Pass:
             )
 
     def state_dict(self) -> dict[str, Any]:
-        return self._sampler._state(self._epoch, self._drawn // self._sampler._accumulate)
+        steps = self._drawn // self._sampler._accumulate
+        return self._epoch.tally.keep_current(steps, self._sampler._state(self._epoch, steps))
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """The loader holds a state back until it is iterated, so a later epoch may have been asked for meanwhile."""

@@ -8,6 +8,7 @@ import numpy as np
 from evenbatch._support.checks import one_of, whole
 from evenbatch._support.types import Budget, Layout
 from evenbatch.planning._internal import Options, plan_epoch, problem_of
+from evenbatch.sampler._measure import size_of
 from evenbatch.sampler._reader import MOST_WINDOW, Reader, check_arguments, check_iterable
 
 _Item = TypeVar("_Item")
@@ -19,7 +20,7 @@ def map(
     items: Iterable[_Item],
     budget: Budget = None,
     *,
-    size: Callable[[_Item], Any] = len,  # type: ignore[assignment]
+    size: Callable[[_Item], Any] = size_of,
     window: int = 256,
     layout: Layout | Sequence[Layout] = "padded",
     max_samples: int | None = None,
@@ -36,7 +37,7 @@ def map(
     Args:
         function: Takes a list of items, and returns a result for each: a list, or an array's or a tensor's rows.
         items: Any iterable. It may be endless.
-        size: Gives an item's size.
+        size: Gives an item's size. By default it is the length of a text, of ids or of frames.
         window: The batches' worth of items that are read at a time. Its largest batch runs first, so that too large a
             budget fails at once.
         oversize: An item over the budget gets a batch "alone", or is an "error".

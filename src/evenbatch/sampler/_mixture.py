@@ -6,6 +6,7 @@ import warnings
 from bisect import bisect_right
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, Literal, Self
 
 import numpy as np
@@ -18,8 +19,9 @@ from evenbatch.planning._internal import Options
 from evenbatch.sampler._mixture_state import Cursor, Progress, read_state, state_of
 from evenbatch.sampler._mixture_window import Mixer, Window
 from evenbatch.sampler._ranks import find_place
+from evenbatch.sampler._recent_targets import RecentTargets
 from evenbatch.sampler._sources import sources_of
-from evenbatch.sampler._steps import Batch, Step, Tally, in_order
+from evenbatch.sampler._steps import Batch, Step, StepWeight, Tally, in_order
 from evenbatch.sampler._weights import Weights, stages_of
 
 
@@ -87,7 +89,7 @@ class MixtureSampler:
         one_of("by", by, ("size", "samples"))
         self._place = find_place(rank, ranks, group)
         options = Options.among(locals(), ranks=self._place.ranks)
-        self._accumulate = options.accumulate
+        self._accumulate, self._recent_targets = options.accumulate, RecentTargets(options)
         self._steps = whole("steps", steps, least=1, most=sys.maxsize // options.accumulate)
         window = None if window is None else whole("window", window, least=1, most=2**31)
         sources = sources_of(sizes, options)
@@ -129,7 +131,8 @@ class MixtureSampler:
         batches, run = in_order(loader), self._run
         self._check_ranks_agree()
         for taken in run.tally.steps(batches, self.remaining, self._accumulate):
-            yield Step(taken, [True] * len(taken))
+            weight = StepWeight(self._place, partial(run.tally.add_targets, self._recent_targets))
+            yield Step(taken, [True] * len(taken), weight)
 
     def served(self, consumed: int | None = None) -> dict[str, Served]:
         """What the finished steps have taken from each source, over all resumes. `consumed` is as in `state_dict`."""
@@ -148,12 +151,13 @@ class MixtureSampler:
             consumed: The batches that this rank has used since the iteration began, rounded down to a whole step. By
                 default, what `steps()` has handed out, or else what was drawn. Loader workers draw ahead of training.
         """
-        return self._run.state(self._finished(consumed))
+        return self._state(self._run, self._finished(consumed))
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Go on from the state's step, with these sources, weights and options, whichever it was saved under."""
         mixer = self._mixer
         start, now = read_state(state, mixer.sources, mixer.options.seed, mixer.by)
+        self._recent_targets.load(self._recent_targets.counts_in(state))
         self._run = _Run(mixer, now)
         if now.step > start.step:  # the saved window is followed if these settings make its first steps again
             window, done = mixer.window(start), now.step - start.step
@@ -163,6 +167,9 @@ class MixtureSampler:
     def _batch(self, run: "_Run", turn: int) -> list[int]:
         window = run.window_at(run.start + turn // self._accumulate)
         return window.batch(((run.start - window.start.step) * self._accumulate + turn) * self.ranks + self.rank)
+
+    def _state(self, run: "_Run", step: int) -> dict[str, Any]:
+        return run.state(step) | {"recent_targets": self._recent_targets.state()}
 
     def _finished(self, consumed: int | None) -> int:
         return self._run.start + self._run.tally.finished(consumed, self.remaining, self._accumulate)
@@ -247,7 +254,8 @@ class _Iteration:
         return batch
 
     def state_dict(self) -> dict[str, Any]:
-        return self._run.state(self._run.start + self._drawn // self._sampler._accumulate)
+        run, steps = self._run, self._drawn // self._sampler._accumulate
+        return run.tally.keep_current(steps, self._sampler._state(run, run.start + steps))
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self._sampler.load_state_dict(state)

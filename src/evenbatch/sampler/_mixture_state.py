@@ -16,7 +16,7 @@ from evenbatch.sampler._encoding import flags_in, text_of, trimmed
 from evenbatch.sampler._sealed import check_seal, sealed
 from evenbatch.sampler._sources import Source
 
-FORMAT = 1
+FORMAT = 2
 _log = logging.getLogger("evenbatch")
 
 

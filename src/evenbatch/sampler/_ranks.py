@@ -50,6 +50,22 @@ class Place:
         _distributed().all_gather_object(held, own, group=self.group)
         return held
 
+    def summed(self, count: float) -> float:
+        """The sum of all ranks' counts."""
+        if self.ranks == 1:
+            return count
+        if not self.connected:
+            raise RuntimeError(
+                f"The sampler has no process group of its {self.ranks} ranks to add up their targets in. Call "
+                "init_process_group, and pass group= if that is not the data-parallel one. Or add them up yourself, "
+                "and pass summed=True."
+            )
+        on_gpu = "nccl" in _distributed().get_backend_config(self.group)
+        torch = sys.modules["torch"]
+        total = torch.tensor([count], dtype=torch.float64, device="cuda" if on_gpu else "cpu")
+        _distributed().all_reduce(total, group=self.group)
+        return float(total)
+
     def check_all_hold(self, facts: Mapping[str, object]) -> None:
         """Raise on every rank unless all hold the same `facts`, and each has a shard of its own."""
         if not self.connected:

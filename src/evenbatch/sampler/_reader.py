@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 from evenbatch._support.errors import SampleError
 from evenbatch._support.types import Flags, Floats, Ints
 from evenbatch.planning._internal import Options, Problem, problem_of
+from evenbatch.sampler._measure import length_of
 from evenbatch.sampler._sources import OVERSIZE_REMEDY, over_budget
 
 _log = logging.getLogger("evenbatch")
@@ -37,15 +38,6 @@ def check_arguments(options: Options, **functions: Any) -> None:
     problem_of(np.zeros((0, max(np.size(np.array(one, object)) for one in given))), options)
 
 
-def _length(sample: Any) -> int:
-    if type(sample) is not list and isinstance(sample, Mapping):
-        raise TypeError(
-            "The sample is a dict, whose len is its number of keys. Pass size=, such as "
-            'size=lambda sample: len(sample["input_ids"]).'
-        )
-    return len(sample)
-
-
 class Reader:
     """It holds the samples that have been read and not yet released.
 
@@ -55,7 +47,7 @@ class Reader:
     def __init__(self, label: str, source: Any, size: Callable[[Any], Any], options: Options, window: int) -> None:
         self.label, self.source, self._size, self._options, self._window = label, source, size, options, window
         if size is len:
-            self._size = _length
+            self._size = length_of
         self._lenient = replace(options, oversize="alone")
         self._iterator: Iterator[Any] | None = None
         self._opened = self._had_samples = False

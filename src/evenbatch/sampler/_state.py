@@ -17,7 +17,7 @@ from evenbatch._support.types import Flags
 from evenbatch.planning import Plan
 from evenbatch.sampler._encoding import flags_in, numbers_in, text_of
 
-FORMAT = 1
+FORMAT = 2
 _MARKS = 32
 _CHUNK = 1 << 20
 _INDEX = np.dtype("<u4")
@@ -80,8 +80,10 @@ def fingerprint_of(table: NDArray[Any]) -> str:
 def read_state(state: Mapping[str, Any], samples: int, fingerprint: str) -> Saved:
     if not isinstance(state, Mapping) or "format" not in state:
         raise ValueError("state has no format number, so it is not a sampler's. Pass what state_dict() returned.")
-    if state["format"] != FORMAT:
-        raise ValueError(f"state has format {state['format']!r}, and this release reads {FORMAT}. Upgrade evenbatch.")
+    if state["format"] not in range(1, FORMAT + 1):
+        raise ValueError(
+            f"state has format {state['format']!r}, and this release reads up to {FORMAT}. Upgrade evenbatch."
+        )
     try:
         saved, made_for = _decoded(state), (state["samples"], state["sizes"])
     except (KeyError, IndexError, TypeError, ValueError) as error:

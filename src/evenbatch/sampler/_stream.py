@@ -13,10 +13,12 @@ from evenbatch._support.checks import one_of, whole
 from evenbatch._support.types import Budget, Layout, Oversize
 from evenbatch.planning import Cost
 from evenbatch.planning._internal import Options
+from evenbatch.sampler._measure import size_of
 from evenbatch.sampler._ranks import find_place
 from evenbatch.sampler._reader import MOST_WINDOW, Reader, check_arguments, check_iterable
+from evenbatch.sampler._recent_targets import RecentTargets
 from evenbatch.sampler._sealed import check_seal, sealed
-from evenbatch.sampler._steps import Step
+from evenbatch.sampler._steps import Step, StepWeight
 from evenbatch.sampler._stream_planner import StreamPlanner, Window
 from evenbatch.sampler._stream_state import FORMAT
 from evenbatch.sampler._weights import Weights, check_names, stages_of
@@ -36,7 +38,7 @@ class Stream:
 
     Args:
         samples: This rank's own share of the samples, or a dict of such iterables.
-        size: Gives a sample's size.
+        size: Gives a sample's size. By default it is the length of a text, of ids or of frames.
         collate: Turns a list of samples into a batch.
         weights: For a dict, as in `evenbatch.MixtureSampler`. By default they are equal. A source that ends drops out.
         by: Whether weights are shares of the summed "size", in the first dimension, or of the "samples".
@@ -48,7 +50,7 @@ class Stream:
         samples: Iterable[Any] | Mapping[str, Iterable[Any]],
         budget: Budget = None,
         *,
-        size: Callable[[Any], Any] = len,
+        size: Callable[[Any], Any] = size_of,
         collate: Callable[[list[Any]], Any] = list,
         weights: Weights = None,
         by: Literal["size", "samples"] = "size",
@@ -86,6 +88,7 @@ class Stream:
             self._readers[name] = Reader(label, source, size, options, steps * options.accumulate)
         stages = stages_of(dict.fromkeys(sources, 1) if weights is None else weights, list(sources))
         self._planner = StreamPlanner(self._readers, stages, by, steps, options, self._place)
+        self._recent_targets = RecentTargets(options)
         self._window: Window | None = None
         self._loaded: dict[str, Any] | None = None  # a state from which the sources have yet to be read
         self._real, self._loaded_epoch = True, 0
@@ -131,7 +134,7 @@ class Stream:
                     raise RuntimeError("A loop over the batches stopped inside a step. Finish it before steps().")
                 taken = window.batches[window.served : window.served + accumulate]
                 batches = [self._collate(list(one or self._planner.filler)) for one in taken]
-                step = Step(batches, [bool(one) for one in taken])
+                step = Step(batches, [bool(one) for one in taken], StepWeight(self._place, self._recent_targets.add))
                 window.served, self._real = window.served + accumulate, step.real[-1]
                 yield step
 
@@ -171,9 +174,10 @@ class Stream:
             )
         if gone := sorted(state["sources"].keys() - self._readers.keys()):
             _log.warning("The sources %s are gone, and their positions are forgotten. A weight of 0 keeps them.", gone)
+        self._recent_targets.load(self._recent_targets.counts_in(state))
         self._planner.sets_epochs, self._loaded_epoch = state["sets_epochs"], state["epoch"]
         self._begin(state["epoch"], state["step"] + state["done"])
-        self._loaded = dict(state) if state["sources"] else None
+        self._loaded = sealed("stream", FORMAT, {**state, "format": FORMAT}) if state["sources"] else None
 
     @property
     def _step(self) -> int:
@@ -221,7 +225,15 @@ class Stream:
 
 
 def position_of(stream: Stream) -> Callable[[], dict[str, Any]]:
-    """A function that gives the state of now, whenever it is called. It costs next to nothing until then."""
+    """A function that gives the position of now, whenever it is called. It costs next to nothing until then.
+
+    Its recent targets are those at the call, since a loader that draws ahead asks before the steps are trained.
+    """
+    position = _position(stream)
+    return lambda: position() | {"recent_targets": stream._recent_targets.state()}
+
+
+def _position(stream: Stream) -> Callable[[], dict[str, Any]]:
     if (loaded := stream._loaded) is not None:
         return partial(dict, loaded)
     if (window := stream._window) is not None:

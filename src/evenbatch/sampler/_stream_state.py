@@ -19,7 +19,7 @@ from evenbatch.sampler._reader import Reader
 from evenbatch.sampler._sealed import sealed
 from evenbatch.sampler._stream_window import Cut
 
-FORMAT = 1
+FORMAT = 2
 
 
 @dataclass(frozen=True, eq=False)
