@@ -7,6 +7,8 @@ from typing import Any
 import torch
 import transformers
 from safetensors import SafetensorError
+from torch import Tensor
+from torch.distributed.tensor import DTensor
 
 from evenbatch._support.types import Layout, Source
 from evenbatch.tasks._weights import check_finished, seeded
@@ -15,6 +17,8 @@ from evenbatch.tensors._internal import is_installed
 from evenbatch.training._internal import SETTINGS
 
 _log = logging.getLogger("evenbatch")
+_DRAWN = "_evenbatch_drawn_weights"  # on a model: the first values of each weight that its checkpoint lacked
+_UNUSED = ("masked_spec_embed", "pooler.")  # no answer depends on these
 
 
 def load(kind: Any, source: Source, **options: Any) -> Any:
@@ -35,9 +39,39 @@ def load_model(kind: Any, source: Source, seed: int, **options: Any) -> tuple[An
     with seeded(seed):
         model, info = load(kind, source, output_loading_info=True, **defaults | options)
     missing = sorted(name.removeprefix(f"{model.base_model_prefix}.") for name in info["missing_keys"])
-    if used := [name for name in missing if not name.startswith(("masked_spec_embed", "pooler."))]:
-        _log.warning("%s lacks %d weights, such as %s. They are random until trained.", source, len(used), used[0])
+    drawn = {
+        name: _first_values(weight).clone()
+        for name, weight in model.named_parameters()
+        if name in info["missing_keys"] and not name.removeprefix(f"{model.base_model_prefix}.").startswith(_UNUSED)
+    }
+    if drawn:
+        vars(model)[_DRAWN] = drawn
+        _log.warning("%s lacks %d weights, such as %s. They are random until trained.", source, len(drawn), min(drawn))
     return model, missing
+
+
+def check_trained(model: Any) -> None:
+    """Refuse a model whose checkpoint lacked weights, such as the task's head, while those are still as drawn."""
+    for part in model.modules():
+        if not (drawn := vars(part).get(_DRAWN)):
+            continue
+        weights = dict(part.named_parameters())
+        if all(_is_as_drawn(weights.get(name), values) for name, values in drawn.items()):
+            raise ValueError(
+                f"{part.name_or_path} has no trained weights for a {type(part).__name__}: it lacks {len(drawn)}, such "
+                f"as {min(drawn)}, so its results would be random. Pass a model that was trained for this task, or "
+                "fine-tune all of this one first, with the train command."
+            )
+
+
+def _is_as_drawn(weight: Tensor | None, values: Tensor) -> bool:
+    if weight is None or isinstance(weight, DTensor):  # it was replaced, or sharded for training
+        return False
+    return torch.equal(_first_values(weight), values.to(weight.dtype))
+
+
+def _first_values(weight: Tensor) -> Tensor:
+    return weight.detach().flatten()[:4096].cpu()
 
 
 def load_tokenizer(source: Source) -> Any:

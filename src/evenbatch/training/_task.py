@@ -2,7 +2,7 @@
 
 import hashlib
 import math
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -67,6 +67,13 @@ class Task:
     def identity(self) -> Mapping[str, Any]:
         """What must be unchanged for a run to resume, as JSON values. The sizes and the model's shapes always must."""
         return {}
+
+    def sample_key(self, index: int) -> Hashable | None:
+        """A value that the same sample has in any task, such as a hash of its content. None, the default, is unknown.
+
+        `fit` leaves out of training each sample whose key is that of a validation sample.
+        """
+        return None
 
     def export(self, folder: Path) -> None:
         """Write the finished model's files into an empty folder."""

@@ -1,0 +1,97 @@
+"""What tells one run from another: its data, its model's shapes, and the content of the weights that it began with."""
+
+import hashlib
+import json
+from collections.abc import Iterable, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from torch import nn
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler
+
+from evenbatch._support.outputs import file_checksum
+from evenbatch.distributed._internal import gathered, rank_and_ranks, together
+from evenbatch.sampler._internal import sizes_hash
+from evenbatch.training._task import Task, digest_of
+
+_STARTING_WEIGHTS = "starting weights"
+_NOTED_FILES = "_evenbatch_weight_files"
+_WEIGHT_FILES = ("model*.safetensors", "pytorch_model*.bin")  # in the order in which transformers prefers them
+
+
+def note_weight_files(model: nn.Module, paths: Iterable[Path]) -> None:
+    """Say which files a model's weights were read from, where its `name_or_path` does not."""
+    vars(model)[_NOTED_FILES] = [path.resolve() for path in paths]
+
+
+def identity_of(task: Task, run: Path, optimizer: Optimizer | None, schedule: LRScheduler | None) -> dict[str, Any]:
+    """What must be unchanged for a run to resume. Every rank calls it."""
+    shapes = sorted((name, tuple(tensor.shape), tensor.requires_grad) for name, tensor in task.model.named_parameters())
+    is_first = rank_and_ranks()[0] == 0
+    weights = gathered(together(lambda: _weights_digest(task.model, run) if is_first else None))[0]
+    identity = {
+        **task.identity(),
+        "sizes": sizes_hash(task.sizes)[:16],
+        "parameters": hashlib.sha256(repr(shapes).encode()).hexdigest()[:16],
+        "optimizer": None if optimizer is None else type(optimizer).__name__,
+        "schedule": None if schedule is None else type(schedule).__name__,
+    }
+    return as_stored(identity if weights is None else identity | {_STARTING_WEIGHTS: weights})
+
+
+def validation_identity(validation: Task) -> dict[str, Any]:
+    return as_stored({**validation.identity(), "sizes": sizes_hash(validation.sizes)[:16]})
+
+
+def matches_digest(validation: Task, digest: str) -> bool:
+    """Runs of format 1 and 2 know their validation by one digest, of those entries that its identity had then."""
+    entries, sizes = list(validation.identity().items()), np.asarray(validation.sizes).tolist()
+    return any(digest_of([dict(entries[:count]), sizes]) == digest for count in range(len(entries) + 1))
+
+
+def differences(stored: Mapping[str, Any], given: Mapping[str, Any]) -> list[str]:
+    """The names whose values differ. A name that only one side has is newer or older than the run, and is passed over."""
+    names = [name for name in given if name in stored and stored[name] != given[name]]
+    if _STARTING_WEIGHTS in stored and _STARTING_WEIGHTS in given and _STARTING_WEIGHTS not in names:
+        return [name for name in names if name != "model"]  # the same weights under another name
+    return names
+
+
+def as_stored(values: Mapping[str, Any]) -> dict[str, Any]:
+    """As they would be read back from JSON."""
+    return dict(json.loads(json.dumps(values, default=str)))
+
+
+def _weights_digest(model: nn.Module, run: Path) -> str | None:
+    """Of the files, since the tensors depend on the precision, on a new head's draws, and on training in place."""
+    paths = [
+        *_pretrained_files(model),
+        *(path for part in model.modules() for path in vars(part).get(_NOTED_FILES, ())),
+    ]
+    if not paths or not all(map(Path.is_file, paths)) or any(path.parent == run.resolve() for path in paths):
+        return None
+    with ThreadPoolExecutor(8) as pool:
+        return digest_of(pool.map(file_checksum, paths))
+
+
+def _pretrained_files(model: nn.Module) -> list[Path]:
+    name = str(getattr(model, "name_or_path", None) or "")
+    if not name:
+        return []
+    folder = Path(name).resolve() if Path(name).is_dir() else _hub_snapshot(model, name)
+    if folder is None:
+        return []
+    return next(filter(None, (sorted(folder.glob(pattern)) for pattern in _WEIGHT_FILES)), [])
+
+
+def _hub_snapshot(model: Any, name: str) -> Path | None:
+    from huggingface_hub import try_to_load_from_cache
+
+    try:
+        config = try_to_load_from_cache(name, "config.json", revision=getattr(model.config, "_commit_hash", None))
+    except (ValueError, AttributeError):  # it is no hub name, or no transformers model
+        return None
+    return Path(config).parent if isinstance(config, str) else None
