@@ -1,9 +1,12 @@
 import numpy as np
 import pytest
 import torch
+import transformers as hf
 from transformers import DataCollatorWithFlattening
 
-from evenbatch.tensors import concat, pad
+from evenbatch.tensors import concat, pad, padding_free, unpad
+
+from support.tiny_models import CAUSAL, GROUPED, WIDE, assert_same, made
 
 SAMPLES = [{"input_ids": ids, "labels": ids} for ids in ([5, 6, 7], [8], [9, 4])]
 
@@ -33,6 +36,7 @@ def test_pad_takes_frames_scalars_empty_labels_and_its_options():
 
 def test_concat_agrees_with_transformers_flattening():
     theirs, ours = DataCollatorWithFlattening(return_flash_attn_kwargs=True)(SAMPLES), concat(SAMPLES)
+    assert ours.pop("attention_mask").sum() == 6
     assert listed(ours) == listed(theirs)
     assert all(ours[name].dtype == value.dtype for name, value in theirs.items() if torch.is_tensor(value))
 
@@ -42,7 +46,7 @@ def test_concat_keeps_own_positions_and_does_not_change_the_samples():
     empty = {name: [] for name in sample}
     row = concat([sample, empty])
     assert (row["position_ids"].tolist(), sample["labels"].tolist()) == ([[2, 3]], [1, 2])
-    assert "attention_mask" not in row
+    assert not torch.is_tensor(row["attention_mask"])
 
 
 def test_pad_on_the_left():
@@ -54,6 +58,7 @@ def test_pad_on_the_left():
 
 def test_concat_to_a_length_has_fixed_shapes_and_no_more_targets():
     rows = [concat(samples, length=6) for samples in (SAMPLES[:1], SAMPLES, SAMPLES[1:2] * 6)]
+    assert [row.pop("attention_mask").sum() for row in rows] == [3, 6, 6]
     assert len({tuple(getattr(value, "shape", value) for value in row.values()) for row in rows}) == 1
     assert rows[0]["labels"].tolist() == [[-100, 6, 7, -100, -100, -100]]
     assert rows[0]["cu_seq_lens_q"].unique().tolist() == [0, 3, 6]
@@ -76,3 +81,46 @@ def test_concat_to_a_length_has_fixed_shapes_and_no_more_targets():
 def test_bad_samples_are_named(samples, message):
     with pytest.raises((ValueError, TypeError), match=message):
         concat(samples)
+
+
+def test_pad_fills_every_kind_of_labels_with_minus_100():
+    batch = listed(pad([{"shift_labels": [6, 7], "tokens": [5, 6, 7]}, {"shift_labels": [9], "tokens": [8]}]))
+    assert (batch["shift_labels"][1], batch["attention_mask"][1]) == ([9, -100], [1, 0, 0])
+
+
+UNPREPARED = CAUSAL | {
+    "bert": lambda: hf.BertForMaskedLM(hf.BertConfig(**WIDE)),
+    "deberta": lambda: hf.DebertaV2ForMaskedLM(hf.DebertaV2Config(**WIDE)),
+    "bloom": lambda: hf.BloomForCausalLM(hf.BloomConfig(vocab_size=99, hidden_size=8, n_layer=1, n_head=1)),
+    "mamba": lambda: hf.MambaForCausalLM(hf.MambaConfig(vocab_size=99, hidden_size=8, num_hidden_layers=1)),
+}
+
+
+@pytest.mark.parametrize("name", UNPREPARED)
+def test_a_model_that_was_not_prepared_refuses_a_flat_row(name):
+    with pytest.raises(ValueError, match=r"not prepared.*padding_free"):
+        made(UNPREPARED[name])(**concat(SAMPLES))
+
+
+@pytest.mark.parametrize(
+    "build",
+    [
+        lambda: hf.BertForTokenClassification(hf.BertConfig(**WIDE, num_labels=9)),
+        lambda: hf.BertForMaskedLM(hf.BertConfig(**WIDE)),
+        lambda: hf.LlamaForTokenClassification(hf.LlamaConfig(**GROUPED, num_labels=9)),
+        "llama",
+    ],
+)
+def test_labels_that_are_not_the_tokens_count_in_a_flat_row_as_in_a_padded_batch(build):
+    samples = [{"input_ids": [5, 6, 7], "labels": [1, 2, 3]}, {"input_ids": [9, 4], "labels": [8, 4]}]
+    assert concat(samples)["labels"].tolist() == [[1, 2, 3, 8, 4]]
+    assert concat(samples, causal=True)["labels"].tolist() == [[-100, 2, 3, -100, 4]]
+    expected, model = made(build)(**pad(samples)).loss, padding_free(made(build))
+    assert_same([model(**concat(samples, length)).loss for length in (None, 8)], [expected] * 2)
+
+
+def test_an_unpadded_decoder_classifies_by_the_last_real_token_whatever_fills_the_padding():
+    model = made(lambda: hf.LlamaForSequenceClassification(hf.LlamaConfig(**GROUPED | {"pad_token_id": 98})))
+    samples = [{"input_ids": sample["input_ids"]} for sample in SAMPLES]
+    alone = torch.cat([model(**pad([sample])).logits for sample in samples])
+    assert_same(unpad(model)(**pad(samples)).logits, alone)

@@ -117,9 +117,6 @@ def test_a_call_that_would_change_stays_padded():
         shape, found = computed(model, lambda call=call: model(**call))
         assert shape == call["input_ids"].shape
         assert_same(found[0], plain(**call)[0])
-    plain, model = made(ENCODERS["llama"]), unpad(made(ENCODERS["llama"]))
-    other_padding = pad([{"input_ids": [5, 6, 7]}, {"input_ids": [8]}], values={"input_ids": 2})
-    assert_same(model(**other_padding).logits, plain(**other_padding).logits)
 
 
 @pytest.mark.parametrize("name", ["llama", "gemma2", "gpt-oss"])

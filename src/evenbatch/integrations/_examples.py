@@ -68,9 +68,10 @@ class Flattened:
         }
         _check_only_padding_is_masked(real, fields.get("labels"))
         columns = (held[real].split(lengths) for held in fields.values())
-        row = concat([dict(zip(fields, sample, strict=True)) for sample in zip(*columns, strict=True)])
-        if "labels" in fields and not self._causal:  # such a model asks no token to predict the next
-            row["labels"] = fields["labels"][real][None]
+        row = concat(
+            [dict(zip(fields, sample, strict=True)) for sample in zip(*columns, strict=True)], causal=self._causal
+        )
+        del row["attention_mask"]  # the model is prepared
         return batch | row
 
 

@@ -14,6 +14,7 @@ from transformers import PreTrainedModel
 
 from evenbatch.tensors import _fused_head, _padded
 from evenbatch.tensors._attention import ATTENTION, UNCAPPED, register_attention
+from evenbatch.tensors._collate import IGNORED, FlatRowMask
 from evenbatch.tensors._models import backbone_of, on_flash
 from evenbatch.tensors._positions import hook_rotaries, own_positions, plain_length
 from evenbatch.tensors._row import Row, call
@@ -116,6 +117,8 @@ def _unpadded(
     given: dict[str, Any],
     is_backbone: bool,
 ) -> Any:
+    if not is_backbone and (repadded := _padded.with_classifier_padding(model, given)) is not given:
+        given, as_given = repadded, partial(forward, **repadded)
     if not is_backbone and not _padded.head_reads_padding(model, given):
         fused = _fused_head.applies(given) and model.base_model is not model
         return _fused_head.at_labels(forward, given) if fused else as_given()
@@ -130,10 +133,14 @@ def _unpadded(
 
 def _flat(model: Any, forward: Callable[..., Any], given: dict[str, Any], is_backbone: bool) -> Any:
     if "flat_row" not in given:
+        if isinstance(given.get("attention_mask"), FlatRowMask):
+            del given["attention_mask"]
         if given.get("attention_mask") is not None or given.get("position_ids") is None:
             raise ValueError("A flat row needs position_ids and no attention_mask. Pass what tensors.concat returns.")
         given["flat_row"] = Row(given["cu_seq_lens_q"], used=given.get("used_length"))
         given["position_ids"] = own_positions(model, given.get("input_ids"), given["position_ids"])
+        if isinstance(given.get("labels"), torch.Tensor) and _predicts_next_tokens(model):
+            given["labels"] = _without_first_labels(given["labels"], given["cu_seq_lens_q"])
     if not is_ready(model):
         raise ValueError("The model's attention was changed after padding_free. Call padding_free(model) again.")
     if hasattr(model.config.get_text_config(), "use_cache"):
@@ -152,6 +159,16 @@ def _flat(model: Any, forward: Callable[..., Any], given: dict[str, Any], is_bac
         return forward(**given)
     finally:
         call.row = outer
+
+
+def _predicts_next_tokens(model: Any) -> bool:
+    return model._evenbatch.causal and model.get_output_embeddings() is not None
+
+
+def _without_first_labels(labels: torch.Tensor, bounds: torch.Tensor) -> torch.Tensor:
+    """`concat` keeps labels that are not the tokens themselves, and the sample before would predict the first."""
+    starts = bounds.to(labels.device, torch.int64) % labels.shape[1]  # the row's end becomes its start
+    return labels.index_fill(1, starts, IGNORED)
 
 
 @torch.compiler.disable  # type: ignore[untyped-decorator]

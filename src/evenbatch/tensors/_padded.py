@@ -143,6 +143,30 @@ def _positions(model: Any, ids: Any, real: Any) -> Any:
     return columns if model._evenbatch.counts_padding else real.cumsum(1) - 1
 
 
+def with_classifier_padding(model: Any, given: Any) -> Any:
+    """The call's inputs, with the config's padding token after each row's end if the model classifies sequences.
+
+    A decoder's classifier pools the last token that is not that one, whatever the mask says.
+    """
+    if not _pools(model):
+        return given
+    ids, mask = given.get("input_ids"), given.get("attention_mask")
+    padding_id = getattr(model.config.get_text_config(), "pad_token_id", None)
+    if padding_id is None or padding_id < 0:
+        return given
+    if not isinstance(ids, Tensor) or not isinstance(mask, Tensor) or ids.shape != mask.shape:
+        return given
+    after_end = mask.flip(-1).cumsum(-1).flip(-1) == 0
+    return {**given, "input_ids": ids.masked_fill(after_end.to(ids.device), padding_id)}
+
+
+def _pools(model: Any) -> bool:
+    heads = ("ForSequenceClassification", "ForMultipleChoice")
+    return hasattr(model, "base_model_prefix") and any(
+        head in kind.__name__ for kind in type(model).__mro__ for head in heads
+    )
+
+
 def head_reads_padding(model: Any, given: dict[str, Any]) -> bool:
     """Whether the loss or the pooling of a model with a head uses an output at the padding, which would be zero."""
     mask = given.get("attention_mask")
@@ -157,7 +181,7 @@ def _reads(model: Any, given: dict[str, Any]) -> bool:
     labels = given.get("labels") if given.get("shift_labels") is None else given["shift_labels"]
     if given.get("start_positions") is not None:
         reason = "the loss of a span head counts the padding"
-    elif "ForSequenceClassification" in kinds or "ForMultipleChoice" in kinds:
+    elif _pools(model):
         ids, pad = given.get("input_ids"), model.config.get_text_config().pad_token_id
         if not model._evenbatch.causal:
             pooled = padding[:, 0]
