@@ -2,12 +2,15 @@ import csv
 import gzip
 import json
 
-import duckdb
+import pyarrow as pa
 import pytest
+from xopen import xopen
 
 from evenbatch._support.reading.csv import csv_records
 from evenbatch._support.reading.records import records_in
 from evenbatch._support.reading.text import opened
+
+from support.columnar import COLUMNAR, parquet
 
 RECORDS = [{"id": "a", "text": ' "Oh",\nno; né'}, {"id": "b", "text": ""}]
 
@@ -41,12 +44,36 @@ def test_every_text_format_gives_the_same_records_with_their_places(read, text, 
 
 
 @pytest.mark.parametrize("wrap", [bytes, gzip.compress])
-def test_nested_parquet_comes_as_json_would_and_in_order(read, tmp_path, wrap):
-    query = "SELECT range AS id, {'text': ['a'], 'start': [range]} AS answers, NULL AS note FROM range(5000)"
-    duckdb.sql(query).write_parquet(str(tmp_path / "made"), row_group_size=2048)
-    assert read(wrap((tmp_path / "made").read_bytes())) == [
-        (f"row {at + 1}", {"id": at, "answers": {"text": ["a"], "start": [at]}, "note": None}) for at in range(5000)
-    ]
+@pytest.mark.parametrize("form", COLUMNAR)
+def test_nested_columns_come_as_json_would_and_in_order(read, form, wrap):
+    records = [{"id": at, "answers": {"text": ["a"], "start": [at]}, "note": None} for at in range(700)]
+    assert read(wrap(COLUMNAR[form](records))) == [(f"row {at}", record) for at, record in enumerate(records, 1)]
+
+
+def test_json_and_maps_in_parquet_are_objects(read):
+    tool = pa.array(['{"default": null, "step": 1.0}'], pa.json_())
+    counts = pa.array([[("a", 1)]], pa.map_(pa.string(), pa.int8()))
+    ((_, record),) = read(parquet(pa.table({"tool": tool, "counts": counts})))
+    assert json.dumps(record) == '{"tool": {"default": null, "step": 1.0}, "counts": {"a": 1}}'
+
+
+@pytest.mark.parametrize("form", ["gz", "zst", "bz2", "xz"])
+def test_a_compressed_file_is_known_by_its_content_and_refused_if_damaged(read, tmp_path, form):
+    with xopen(tmp_path / "made", "wt", format=form, threads=0) as out:
+        out.write("\n".join(map(json.dumps, RECORDS)))
+    stored = (tmp_path / "made").read_bytes()
+    assert [record for _, record in read(stored)] == RECORDS
+    for damaged in (stored[:-9], stored[:8] + bytes(reversed(stored[8:]))):
+        with pytest.raises(ValueError, match="file: the compressed data is damaged"):
+            read(damaged)
+    (plain := tmp_path / f"unpacked.{form}").write_text("as it is")
+    with opened(plain) as stream:
+        assert stream.read() == b"as it is"
+
+
+def test_lines_of_lists_are_records_and_a_list_of_lists_is_too(read):
+    assert read("[1]\n\n[2]\n") == [("line 1", [1]), ("line 3", [2])]
+    assert read("[[1]\n,[2]]\n") == [("item 1", [1]), ("item 2", [2])]
 
 
 def test_a_cell_is_kept_whole_and_the_limit_of_csv_is_put_back(read):
@@ -63,6 +90,8 @@ def test_a_cell_is_kept_whole_and_the_limit_of_csv_is_put_back(read):
         ('id,text\na,"b\nc,d\n', ", line 2: the row's quoting is broken"),
         ("\nid,body\na,b\n", ", line 2: .* no header names 'text'"),
         (b"PAR1\x15 cut short", ": the Parquet data is damaged"),
+        (b"ARROW1\0\0 cut short", ": the Arrow data is damaged"),
+        ("text\nab".encode("utf-16")[:-1], ": the text is not valid UTF-16"),
     ],
 )
 def test_a_bad_file_is_refused_with_its_place(read, content, message):

@@ -2,11 +2,13 @@ import gzip
 import io
 import json
 
-import duckdb
 import numpy as np
 import pytest
 
 from evenbatch.sizes import read_sizes
+
+from support.chats import chat
+from support.columnar import COLUMNAR, parquet
 
 SIZES = [1.5, 20.0, 3.25]
 TEXTS = {
@@ -49,11 +51,6 @@ def npy(array):
     return stored.getvalue()
 
 
-def parquet(folder, query):
-    duckdb.sql(query).write_parquet(str(folder / "made.parquet"))
-    return (folder / "made.parquet").read_bytes()
-
-
 @pytest.mark.parametrize("saved", SAVED)
 @pytest.mark.parametrize("text", TEXTS)
 def test_text_gives_the_same_sizes_however_it_was_saved(read, text, saved):
@@ -70,20 +67,68 @@ def test_kaldi_ids_may_be_numbers(read):
 
 
 @pytest.mark.parametrize("wrap", [bytes, gzip.compress])
-def test_npy_and_parquet(read, tmp_path, wrap):
+def test_npy_and_parquet(read, wrap):
     assert read(wrap(npy(np.array(SIZES, ">f4")))) == SIZES
     assert read(wrap(npy(np.column_stack([[7, 8, 9], SIZES]))), "2") == SIZES
-    stored = parquet(tmp_path, f"""SELECT 1 AS id, 'a' AS text, unnest({SIZES}) AS "a""; DROP" """)
-    assert read(wrap(stored), name="part[1]*.parquet") == SIZES
+    for save in COLUMNAR.values():
+        assert read(wrap(save([{"id": 1, "text": "a", "seconds": size} for size in SIZES * 200]))) == SIZES * 200
 
 
-def test_a_list_of_tokens_gives_its_length(read, tmp_path):
+def test_a_files_name_is_no_pattern(read):
+    read(parquet([{"size": 9}]), name="s1.parquet")
+    for name in ("s[1].parquet", "s\\[1].parquet", "s*.parquet"):
+        assert read(parquet([{'a"; b.c': 2}]), 'a"; b.c', name=name) == [2]
+
+
+def saved_as(records):
+    names = list(records[0])
+    table = [",".join(names), *(",".join(str(record[name]) for name in names) for record in records)]
+    return ["\n".join(table), "\n".join(map(json.dumps, records)), parquet(records)]
+
+
+SIZE_NAMES = "size length Lengths len seq_len seqlen n_tokens numTokens token_count duration_s num_frames audio_length"
+OTHER_NAMES = "stars version score year points count value batch_size shoe_size max_length prompt_tokens start_seconds"
+
+
+@pytest.mark.parametrize("name", [*SIZE_NAMES.split(), "Duration (s)", "length in tokens"])
+def test_a_column_that_is_plainly_a_size_is_taken_from_among_others(read, name):
+    for content in saved_as([{"text": "a", "stars": 5, name: size} for size in (7, 9)]):
+        assert read(content) == [7, 9]
+
+
+@pytest.mark.parametrize("name", OTHER_NAMES.split())
+@pytest.mark.parametrize("others", [{}, {"text": "a"}])
+def test_any_other_column_is_taken_only_when_named(read, name, others):
+    for content in saved_as([others | {name: size} for size in (7, 9)]):
+        with pytest.raises(ValueError, match=f"no column looks like sizes.*'{name}', say so with --column"):
+            read(content)
+        assert read(content, name) == [7, 9]
+
+
+def test_a_number_beside_a_sentence_is_taken_only_when_named(read):
+    reviews = "It was very good\t5\nNot for me\t1\n"
+    with pytest.raises(ValueError, match="no column looks like sizes"):
+        read(reviews)
+    assert read(reviews, "2") == [5, 1]
+
+
+def test_the_turns_of_a_chat_are_never_advised_or_taken(read):
+    records = [{"messages": chat("a", "b")}]
+    for content in (json.dumps(records), parquet(records)):
+        with pytest.raises(ValueError, match="Add a column named length") as refusal:
+            read(content)
+        assert "--column" not in str(refusal.value)
+        with pytest.raises(ValueError, match="a count of turns is no size"):
+            read(content, "messages")
+
+
+def test_a_list_of_tokens_gives_its_length(read):
     assert read('{"input_ids": [5, 6]}\n{"input_ids": []}\n') == [2, 0]
-    assert read(parquet(tmp_path, "SELECT unnest([[5, 6], []]) AS input_ids")) == [2, 0]
+    assert read(parquet([{"input_ids": ids, "stars": 4, "prompt_length": 1} for ids in ([5, 6], [])])) == [2, 0]
 
 
-def test_any_other_list_gives_its_length_only_when_named(read, tmp_path):
-    for content in ('{"id": 1, "tags": [5, 6]}\n', '{"tags": [5, 6]}', parquet(tmp_path, "SELECT [5, 6] AS tags")):
+def test_any_other_list_gives_its_length_only_when_named(read):
+    for content in ('{"id": 1, "tags": [5, 6]}\n', '{"tags": [5, 6]}', parquet([{"tags": [5, 6]}])):
         with pytest.raises(ValueError, match="lengths of 'tags', say so with --column"):
             read(content)
         assert read(content, "tags") == [2]
@@ -194,9 +239,9 @@ def test_a_long_file_loses_no_row_and_names_a_late_line(read):
         ('{"duration": 1}\n{"text": "a"}\n', "line 2: the size is missing"),
         ('{"duration": 1}\n{"duration": true}\n', "line 2: 'true' is not a number"),
         pytest.param("[" * 100_000, "nested too deeply", id="deep"),
-        (b"PK\x03\x04\0\0", "not text, Parquet or .npy"),
+        (b"PK\x03\x04\0\0", "not text, Parquet, Arrow or .npy"),
         (b"PAR1\x15 cut short", "Parquet data is damaged"),
-        pytest.param(gzip.compress(b"1\n2\n" * 999)[:-12], "gzip data is damaged", id="cut gzip"),
+        pytest.param(gzip.compress(b"1\n2\n" * 999)[:-12], "compressed data is damaged", id="cut gzip"),
         pytest.param(npy([1, np.nan]), "row 2: the size is nan", id="npy nan"),
         pytest.param(npy(np.arange(99))[:-9], "NumPy cannot read it", id="cut npy"),
         pytest.param(npy(np.array([{}, 1], object)), "NumPy cannot read it", id="pickle"),
@@ -207,9 +252,9 @@ def test_bad_input_is_refused_with_its_place(read, content, message):
         read(content)
 
 
-def test_a_null_in_parquet_is_named(read, tmp_path):
+def test_a_null_in_parquet_is_named(read):
     with pytest.raises(ValueError, match="row 2: the size is missing"):
-        read(parquet(tmp_path, "SELECT unnest([1, NULL, 3]) AS size"))
+        read(parquet([{"size": size} for size in (1, None, 3)]))
 
 
 @pytest.mark.parametrize(("count", "message"), [("1.5", "line 2: the count is 1.5"), ("1e12", "more than the limit")])

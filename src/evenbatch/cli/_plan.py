@@ -19,7 +19,7 @@ def plan(
         list[Path],
         typer.Argument(
             metavar="FILE...",
-            help="A list of numbers, CSV, TSV, JSON Lines, Parquet, .npy or Kaldi's utt2dur, gzipped or not.",
+            help="A list of numbers, CSV, TSV, JSON Lines, Parquet, Arrow, .npy or utt2dur, compressed or not.",
         ),
     ],
     budget: options.BudgetOption = None,
@@ -59,9 +59,8 @@ def plan(
     names, shares = names_of(file), None if weights is None else weights_of(weights, file)
     with progress("Reading the sizes."):
         read = [read_file(path, column, counts) for path in file]
-    title = "; ".join(
-        name + (f", column {one.table.name}" if one.table.name else "") for name, one in zip(names, read, strict=True)
-    )
+    columns = {name: source.table.name for name, source in zip(names, read, strict=True)}
+    title = "; ".join(name + (f", column {used}" if used else "") for name, used in columns.items())
     chosen: dict[str, Any] = {
         "layout": layout.value,
         "ranks": ranks,
@@ -75,10 +74,10 @@ def plan(
     }
     try:
         if len(file) == 1 and weights is None and steps is None:
-            result = show(title, read[0].sizes, budget, html, as_json, **chosen)
+            result = show(title, read[0].sizes, budget, html, as_json, **chosen) | {"column": columns[names[0]]}
         else:
-            sources = {name: one.sizes for name, one in zip(names, read, strict=True)}
-            result = show_mixture(title, sources, shares, steps, budget, html, as_json, **chosen)
+            sources = {name: source.sizes for name, source in zip(names, read, strict=True)}
+            result = show_mixture(title, sources, shares, steps, budget, html, as_json, **chosen) | {"columns": columns}
     except OversizeError as error:
         sample = error.sample
         while sample >= len(read[0].sizes):

@@ -1,1 +1,1 @@
-"""Read users' files. `text`, `records` and its formats `csv` and `parquet` serve all readers. `sizes/` reads sizes."""
+"""Read users' files. `text`, `records` and its formats `csv` and `columnar` serve all readers. `sizes/` reads sizes."""

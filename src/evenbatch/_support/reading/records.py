@@ -1,13 +1,13 @@
-"""The one reader of records: JSON Lines, a JSON list, Parquet or CSV. The content decides, since names mislead."""
+"""The one reader of records: JSON Lines, a JSON list, Parquet, Arrow or CSV. The content decides, not the name."""
 
 import json
 import re
 from collections.abc import Iterator, Sequence
-from itertools import chain
+from itertools import chain, islice
 from typing import Any
 
+from evenbatch._support.reading.columnar import columnar_records, is_columnar
 from evenbatch._support.reading.csv import csv_records
-from evenbatch._support.reading.parquet import is_parquet, parquet_database
 from evenbatch._support.reading.text import LONGEST_LINE, Fault, Stream, blocks_of, lines_of, shown, text_of
 
 _RECORDS = "one object a line, or one list"
@@ -21,11 +21,8 @@ def records_in(
     Parquet's lists and structs come as JSON's would, and CSV's cells as strings, under a header that names `columns`.
     A text whose start matches `document` is one JSON object, which comes as the only record, with "" for its place.
     """
-    if is_parquet(stream):
-        with parquet_database(stream) as database:
-            names = [name for name, *_ in database.execute("FROM stored").description]
-            rows = iter(database.fetchone, None)
-            yield from ((f"row {at}", dict(zip(names, row, strict=True))) for at, row in enumerate(rows, 1))
+    if is_columnar(stream):
+        yield from ((f"row {number}", record) for number, record in enumerate(columnar_records(stream), 1))
         return
     head = next(blocks := blocks_of(text_of(stream)), "")
     blocks = chain([head], blocks)
@@ -43,20 +40,29 @@ def records_in(
 
 def json_records(blocks: Iterator[str]) -> tuple[Iterator[tuple[int, Any]], str]:
     """The numbered records of JSON Lines or of one JSON list, and whether a number is a "line" or an "item"."""
-    head = next(blocks, "")
+    head = "".join(islice(blocks, 2))  # two, as the first line may fill a block
     blocks = chain([head], blocks)
-    if head.lstrip().startswith("["):
+    if head.lstrip().startswith("[") and not _is_lines_of_lists(head):
         return enumerate(document_of(blocks), 1), "item"
     return ((line, _parsed(text, line)) for line, text in enumerate(lines_of(blocks), 1) if not text.isspace()), "line"
 
 
+def _is_lines_of_lists(head: str) -> bool:
+    """Whether the first line is a whole list, and more follows it."""
+    first, _, rest = head.strip().partition("\n")
+    try:
+        return bool(rest) and isinstance(json.loads(first), list)
+    except (ValueError, RecursionError):
+        return False
+
+
 def document_of(blocks: Iterator[str], shape: str = _RECORDS) -> Any:
-    held, length = [], 0
+    parts, length = [], 0
     for block in blocks:
-        held.append(block)
+        parts.append(block)
         if (length := length + len(block)) > LONGEST_LINE:
             raise Fault(f"a JSON document may have {LONGEST_LINE:,} characters. Save this one as JSON Lines.")
-    return _parsed("".join(held), 1, shape)
+    return _parsed("".join(parts), 1, shape)
 
 
 def _parsed(text: str, line: int, shape: str = _RECORDS) -> Any:

@@ -1,18 +1,20 @@
-"""Open a user's file, gzipped or not, and give its faults the file's name."""
+"""Open a user's file, compressed or not, and give its faults the file's name."""
 
-import gzip
 import io
 import json
-import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from itertools import chain
 from pathlib import Path
+from typing import Any
 
+from xopen import xopen
+
+COMPRESSED_ENDINGS = (".gz", ".zst", ".bz2", ".xz")
 LONGEST_LINE = 1 << 27  # characters
 BLOCK = 1 << 20
 
-Stream = io.BufferedReader | gzip.GzipFile
+Stream = io.BufferedReader
 
 
 class Fault(Exception):
@@ -42,20 +44,45 @@ def placed(where: str) -> Iterator[None]:
         raise
 
 
+def uncompressed_name(name: str) -> str:
+    """A file's name without an ending such as `.gz`."""
+    return name.rpartition(".")[0] if name.lower().endswith(COMPRESSED_ENDINGS) else name
+
+
+class _Decompressed(io.RawIOBase):
+    """Each decompressor has errors of its own, and this turns all into a `Fault`."""
+
+    def __init__(self, decompressor: Any) -> None:
+        self._decompressor = decompressor
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        try:
+            return self._decompressor.readinto(buffer)
+        except Exception as error:
+            raise Fault(f"the compressed data is damaged ({error}). Copy or compress the file again.") from None
+
+
 @contextmanager
 def opened(path: Path) -> Iterator[Stream]:
     """A `Fault` inside the block becomes a `ValueError`."""
-    try:
-        with named(path), path.open("rb") as stored:
-            yield gzip.GzipFile(fileobj=stored) if stored.peek(2).startswith(b"\x1f\x8b") else stored
-    except (EOFError, gzip.BadGzipFile, zlib.error) as error:
-        raise ValueError(f"{path}: the gzip data is damaged ({error}). Copy or compress the file again.") from None
+    with (
+        named(path),
+        path.open("rb", buffering=0) as file,
+        open(file.fileno(), "rb", closefd=False) as stored,  # with no name, so that xopen goes by the content
+        xopen(stored, "rb", threads=0) as content,
+    ):
+        try:
+            yield stored if content is stored else io.BufferedReader(_Decompressed(content))
+        except UnicodeDecodeError as error:
+            raise Fault(f"the text is not valid {error.encoding.upper()}. Save the file as UTF-8.") from None
 
 
 def text_of(stream: Stream) -> io.TextIOWrapper:
-    """Bytes that are not valid become lone surrogates, so that only the text that is used needs to be valid."""
-    encoding = json.detect_encoding(stream.peek(4)[:4])
-    return io.TextIOWrapper(stream, encoding, errors="surrogateescape" if encoding.startswith("utf-8") else "replace")
+    """Bytes that are not valid UTF-8 become lone surrogates, so that only the text that is used needs to be valid."""
+    return io.TextIOWrapper(stream, json.detect_encoding(stream.peek(4)[:4]), errors="surrogateescape")
 
 
 def checked_text(text: str, line: int, unit: str = "line") -> str:

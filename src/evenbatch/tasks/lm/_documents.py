@@ -7,8 +7,8 @@ from itertools import chain
 from pathlib import Path
 from typing import Any
 
+from evenbatch._support.reading.columnar import is_columnar
 from evenbatch._support.reading.csv import csv_records
-from evenbatch._support.reading.parquet import is_parquet
 from evenbatch._support.reading.records import records_in
 from evenbatch._support.reading.text import (
     BLOCK,
@@ -49,19 +49,12 @@ def passages_in(path: Path, records: Records, separator: str | None) -> Iterator
 def _records_in(stream: Stream, name: str, column: str | None) -> Iterator[tuple[str, Any]] | None:
     """None for a file of plain text."""
     start = stream.peek(256)
-    if is_parquet(stream):
-        return ((where, _without_nulls(record)) for where, record in records_in(stream, []))
+    if is_columnar(stream):
+        return records_in(stream, [])
     if column or re.match(rb'\W{0,8}\{\s*"\w+"\s*:', start) or _JSON_NAME.search(name):
         return records_in(stream, [column or "text"])
     names = set(re.findall(r"\w+", header[1].decode().lower())) if (header := _HEADER.match(start)) else set()
     return _rows(stream) if _TABLE_NAME.search(name) or any(map(names.issuperset, KINDS)) else None
-
-
-def _without_nulls(value: Any) -> Any:
-    """Parquet gives every object the fields of all the others, so one call would get the arguments of all tools."""
-    if isinstance(value, dict):
-        return {name: _without_nulls(held) for name, held in value.items() if held is not None}
-    return list(map(_without_nulls, value)) if isinstance(value, list) else value
 
 
 def _rows(stream: Stream) -> Iterator[tuple[str, dict[str, Any]]]:

@@ -14,11 +14,12 @@ from numpy.typing import NDArray
 
 from evenbatch._support.checks import MOST_SAMPLES, checked_sizes
 from evenbatch._support.errors import SampleError
-from evenbatch._support.reading.parquet import is_parquet
-from evenbatch._support.reading.sizes._binary import read_npy, read_parquet
+from evenbatch._support.reading.columnar import is_columnar
+from evenbatch._support.reading.sizes._binary import read_columnar, read_npy
+from evenbatch._support.reading.sizes._choice import Choice
 from evenbatch._support.reading.sizes._delimited import read_delimited
 from evenbatch._support.reading.sizes._json import read_json
-from evenbatch._support.reading.sizes._table import Choice, Table
+from evenbatch._support.reading.sizes._table import Table
 from evenbatch._support.reading.text import Fault, Stream, blocks_of, lines_of, opened, text_of
 from evenbatch._support.types import Ints
 
@@ -47,13 +48,13 @@ def read_file(path: Path, column: str | None, counts: str | None) -> SizesFile:
 def _table(stream: Stream, path: Path, choice: Choice) -> Table:
     if stream.peek(6).startswith(b"\x93NUMPY"):
         return read_npy(stream, choice)
-    if is_parquet(stream):
-        return read_parquet(stream, choice)
+    if is_columnar(stream):
+        return read_columnar(stream, choice)
 
     blocks = blocks_of(text_of(stream))
     head = next(blocks, "")
     if "\0" in head[:1024]:
-        raise Fault("it is not text, Parquet or .npy. Save the sizes as one of those, such as CSV.")
+        raise Fault("it is not text, Parquet, Arrow or .npy. Save the sizes as one of those, such as CSV.")
     if not head.strip():
         raise Fault(_EMPTY)
     if _JSON.match(head):

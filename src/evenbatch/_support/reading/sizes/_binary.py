@@ -1,15 +1,16 @@
-"""Read `.npy` and Parquet."""
+"""Read `.npy`, Parquet and Arrow."""
 
 import io
+from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
-from evenbatch._support.reading.parquet import parquet_database
-from evenbatch._support.reading.sizes._numbers import not_a_size
-from evenbatch._support.reading.sizes._table import Choice, Table, numbered
+from evenbatch._support.reading.columnar import open_columnar
+from evenbatch._support.reading.sizes._choice import Choice
+from evenbatch._support.reading.sizes._numbers import is_number, not_a_size
+from evenbatch._support.reading.sizes._table import Table, numbered
 from evenbatch._support.reading.text import Fault, Stream, shown
-
-_NUMERIC = ("tinyint", "smallint", "integer", "bigint", "hugeint", "float", "double", "decimal")
 
 
 def read_npy(stream: io.BufferedIOBase, choice: Choice) -> Table:
@@ -33,22 +34,55 @@ def read_npy(stream: io.BufferedIOBase, choice: Choice) -> Table:
     return Table(name, [columns[at] for at in chosen], "row", range(1, len(stored) + 1))
 
 
-def read_parquet(stream: Stream, choice: Choice) -> Table:
+def read_columnar(stream: Stream, choice: Choice) -> Table:
     """A column of lists, of tokens say, may give their lengths."""
-    with parquet_database(stream) as database:
-        table = database.sql("FROM stored")
-        kinds = [kind.id for kind in table.types]
-        numeric = [at for at, kind in enumerate(kinds) if kind.removeprefix("u") in _NUMERIC]
-        lists = [at for at, kind in enumerate(kinds) if kind in ("list", "array")]
-        chosen, columns = choice.with_lists(table.columns, numeric, lists), []
-        for at in chosen:  # by position, so that no name from the file becomes part of a query
-            if at not in numeric + lists and kinds[at] != "varchar":
-                raise Fault(f"column {shown(table.columns[at])} holds {table.types[at]} values. Choose numbers.")
-            kind = "FLOAT" if kinds[at] == "float" else "DOUBLE"
-            size = f"len(#{at + 1})" if at in lists else f"TRY_CAST(#{at + 1} AS {kind})"
-            column = np.ma.asarray(table.project(f"{size} AS size").fetchnumpy()["size"])
-            if np.ma.is_masked(column):
-                row = int(column.mask.argmax())
-                raise not_a_size(table.project(f"#{at + 1}").limit(1, row).fetchall()[0][0], f"row {row + 1}")
-            columns.append(column.data)
-        return Table(table.columns[chosen[0]], columns, "row", range(1, len(columns[0]) + 1))
+    with open_columnar(stream) as file:
+        names, kinds = file.schema.names, file.schema.types
+        numeric = [at for at, kind in enumerate(kinds) if _is_numeric(kind)]
+        lists = [at for at, kind in enumerate(kinds) if _is_list(kind)]
+        of_numbers = [at for at in lists if _is_numeric(kinds[at].value_type)]
+        chosen = [names[at] for at in choice.with_lists(names, numeric, lists, of_numbers)]
+        if repeated := [name for name in chosen if names.count(name) > 1]:
+            raise Fault(f"several columns are named {shown(repeated[0])}. Give each a name of its own.")
+        parts: dict[str, list[NDArray[Any]]] = {name: [] for name in chosen}
+        rows = 0
+        for batch in file.batches(list(parts)):
+            for name, column in zip(parts, batch.columns, strict=True):
+                parts[name].append(_sizes_in(column, name, rows + 1))
+            rows += len(batch)
+    return Table(chosen[0], [np.concatenate(parts[name] or [[]]) for name in chosen], "row", range(1, rows + 1))
+
+
+def _sizes_in(column: Any, name: str, first_row: int) -> NDArray[Any]:
+    from pyarrow import ArrowInvalid, compute, types
+
+    if types.is_dictionary(column.type):
+        column = column.dictionary_decode()
+    if column.null_count:
+        raise not_a_size(None, f"row {first_row + column.is_null().index(True).as_py()}")
+    if _is_list(column.type):
+        return compute.list_value_length(column).to_numpy()
+    if types.is_float32(column.type):
+        return column.to_numpy()
+    if _is_numeric(column.type):
+        return column.cast("float64", safe=False).to_numpy()
+    if not (types.is_string(column.type) or types.is_large_string(column.type)):
+        raise Fault(f"column {shown(name)} holds {shown(str(column.type))} values. Choose numbers.")
+    try:
+        return compute.utf8_trim_whitespace(column).cast("float64").to_numpy()
+    except ArrowInvalid:
+        cells = column.to_pylist()
+        at = next((at for at, cell in enumerate(cells) if "," in cell or not is_number(cell)), 0)
+        raise not_a_size(cells[at], f"row {first_row + at}") from None
+
+
+def _is_numeric(kind: Any) -> bool:
+    from pyarrow import types
+
+    return types.is_integer(kind) or types.is_floating(kind) or types.is_decimal(kind)
+
+
+def _is_list(kind: Any) -> bool:
+    from pyarrow import types
+
+    return types.is_list(kind) or types.is_large_list(kind) or types.is_fixed_size_list(kind)

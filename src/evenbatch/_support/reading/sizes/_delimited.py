@@ -7,13 +7,14 @@ from itertools import islice
 from pathlib import Path
 
 from evenbatch._support.reading.csv import Dialect, long_cells, too_wide
+from evenbatch._support.reading.sizes._choice import Choice
 from evenbatch._support.reading.sizes._numbers import Numbers, is_number
 from evenbatch._support.reading.sizes._shape import Shape, shape_of
-from evenbatch._support.reading.sizes._table import Choice, Table, numbered
+from evenbatch._support.reading.sizes._table import Table, numbered
 from evenbatch._support.reading.sizes._toolkits import has_fairseq_root, read_toolkit_table
-from evenbatch._support.reading.text import Fault
+from evenbatch._support.reading.text import Fault, uncompressed_name
 
-_KALDI = re.compile(r"(.*[._-])?(utt2dur|utt2num_frames|reco2dur)(\.txt)?(\.gz)?", re.IGNORECASE)
+_KALDI = re.compile(r"(.*[._-])?(utt2dur|utt2num_frames|reco2dur)(\.txt)?", re.IGNORECASE)
 _TOTAL = re.compile(r"\W*(grand |sub)?(total|sum)s?\W*", re.IGNORECASE)
 _COMMAS = " If the commas are decimal marks or separate thousands, write the numbers without them."
 _SEGMENTS = " If these are the start and end in Kaldi's segments, name the file segments."
@@ -24,7 +25,7 @@ _CHUNK = 1 << 14
 def read_delimited(head: str, lines: Iterator[str], path: Path, choice: Choice) -> Table:
     """Read `lines`, whose text starts with `head`."""
     with long_cells():
-        kaldi = bool(_KALDI.fullmatch(path.name))
+        kaldi = bool(_KALDI.fullmatch(uncompressed_name(path.name)))
         if not kaldi and (table := read_toolkit_table(head, lines, path, choice)):
             return table
         shape = _FAIRSEQ if has_fairseq_root(head) else shape_of(head, choice.column, kaldi)
@@ -42,7 +43,8 @@ def read_delimited(head: str, lines: Iterator[str], path: Path, choice: Choice) 
                 return _read(((line, [cell]) for cell in cells), Shape(shape.dialect, ["1"], False, [0], 1, 1), [0])
         hint = _COMMAS if shape.dialect.separator == "," and not shape.headed else ""
         hint = _SEGMENTS if shape.dialect.separator is None and shape.names == numbered(4) else hint
-        return _read(rows, shape, choice.among(shape.names, shape.numeric, 1 if kaldi else None, hint))
+        chosen = choice.among(shape.names, shape.numeric, 1 if kaldi else None, hint, shape.has_prose)
+        return _read(rows, shape, chosen)
 
 
 def _read(rows: Iterator[tuple[int, list[str]]], shape: Shape, chosen: list[int]) -> Table:
@@ -71,4 +73,4 @@ def _read(rows: Iterator[tuple[int, list[str]]], shape: Shape, chosen: list[int]
     values = [numbers.finished() for numbers in columns]
     if final and _TOTAL.fullmatch(final[0]) and values[-1][-1] >= values[-1].max():
         raise Fault("this row is a total, not a sample. Remove it.", f"line {places[-1]}")
-    return Table(shape.names[first] if shape.headed else None, values, "line", places)
+    return Table(shape.names[first] if shape.headed or width > 1 else None, values, "line", places)

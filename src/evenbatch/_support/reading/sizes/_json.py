@@ -7,8 +7,9 @@ from itertools import chain, islice
 from typing import Any
 
 from evenbatch._support.reading.records import json_records
+from evenbatch._support.reading.sizes._choice import Choice
 from evenbatch._support.reading.sizes._numbers import Numbers, is_number, not_a_size
-from evenbatch._support.reading.sizes._table import Choice, Table, words
+from evenbatch._support.reading.sizes._table import Table, words
 from evenbatch._support.reading.text import Fault
 
 _MANIFEST_KEYS = {"audio filepath", "supervisions", "tracks", "sources", "recording id", "feat value"}
@@ -45,8 +46,9 @@ def _keys(objects: list[dict[str, Any]], choice: Choice) -> tuple[list[str | Non
     names, seen = [key for key, _ in fields.values()], [values for _, values in fields.values()]
     numeric = [at for at, values in enumerate(seen) if values and 2 * sum(map(_is_size, values)) >= len(values)]
     lists = [at for at, values in enumerate(seen) if values and isinstance(values[0], list)]
+    of_numbers = [at for at in lists if all(type(item) in (int, float) for item in seen[at][0])]
     timed = "duration" in fields and not _MANIFEST_KEYS.isdisjoint(fields)
-    chosen = choice.with_lists(names, numeric, lists, list(fields).index("duration") if timed else None)
+    chosen = choice.with_lists(names, numeric, lists, of_numbers, list(fields).index("duration") if timed else None)
     return [names[at] for at in chosen], {names[at] for at in lists if at not in numeric}
 
 

@@ -5,7 +5,6 @@ reads the same files. These kept the sizes whole, of the 13 tables and lists in 
 three files as people save them:
 
 - `csv.Sniffer` (Python 3.11), 7 and 85. It fails on a plain list of numbers, and takes "5" to separate 1.5, 20.5, 3.25.
-- DuckDB 2.0, 11 and 90. It silently drops top rows that are narrower than the rest, and does not split at spaces.
 - CleverCSV 0.8, 10 and 95. It cuts a list's quoted "1,5" in two, and makes empty cells of the spaces that align
   columns. It would replace only the choice of separator, not the search for the header.
 """
@@ -39,6 +38,7 @@ class Shape:
     numeric: list[int]  # the columns that hold mostly numbers
     first_line: int  # of the samples
     fit: float  # the share of the samples' rows that are as wide as the table
+    has_prose: bool = False  # most rows have a cell of several words
 
 
 def shape_of(head: str, wanted: str | None, kaldi: bool) -> Shape:
@@ -79,7 +79,9 @@ def _shape(dialect: Dialect, head: str, wanted: str | None) -> Shape | None:
     else:
         first_line, names = 1 + max((line for line, row in above if _is_comment(row)), default=0), numbered(width)
     widths = [len(row) for line, row in rows if line >= first_line]
-    return Shape(dialect, names, bool(header), numeric, first_line, widths.count(width) / max(len(widths), 1))
+    fit = widths.count(width) / max(len(widths), 1)
+    has_prose = 2 * sum(any(len(cell.split()) > 2 and "/" not in cell for cell in row) for row in full) > len(full)
+    return Shape(dialect, names, bool(header), numeric, first_line, fit, has_prose)
 
 
 def _mostly_numbers(cells: list[str]) -> bool:

@@ -8,7 +8,8 @@ from pathlib import Path
 
 import numpy as np
 
-from evenbatch._support.reading.sizes._table import Choice, Table
+from evenbatch._support.reading.sizes._choice import Choice
+from evenbatch._support.reading.sizes._table import Table
 from evenbatch._support.reading.text import Fault, shown
 
 _ROWS = 200
