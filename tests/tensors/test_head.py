@@ -12,8 +12,9 @@ from support.tiny_models import answers, assert_same, made, with_gradients
 
 @pytest.fixture(autouse=True)
 def small_chunks(monkeypatch):
+    monkeypatch.setattr(_chunks, "chunk_size", lambda *_: 7)
     for module in (_chunks, _head):
-        monkeypatch.setattr(module, "chunk_size", lambda *_: 7)
+        monkeypatch.setattr(module, "block_size", lambda *_: 3)
 
 
 def with_adapter():

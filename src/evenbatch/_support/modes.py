@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+import torch
 from torch import nn
 from torch.backends import cuda
 
@@ -17,6 +18,19 @@ def evaluating(model: nn.Module) -> Iterator[None]:
     finally:
         for module, training in modes.items():
             module.training = training
+
+
+@contextmanager
+def without_gradients() -> Iterator[None]:
+    """`no_grad`, for a trial inside the caller's autocast.
+
+    Before PyTorch 2.10, autocast keeps the weights that it cast there, and later calls get no gradient through them.
+    """
+    try:
+        with torch.no_grad():
+            yield
+    finally:
+        torch.clear_autocast_cache()
 
 
 @contextmanager

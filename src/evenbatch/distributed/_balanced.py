@@ -10,7 +10,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from evenbatch.distributed._collectives import device_for, gathered, rank_and_ranks
+from evenbatch._support.launch import process_group
+from evenbatch.distributed._collectives import device_for, gathered, rank_and_ranks, summed
 from evenbatch.distributed._exchange import Spec, exchange
 from evenbatch.distributed._items import ItemCost, Offer, check_alike, offer_of, parts_of
 from evenbatch.distributed._nesting import Path, at, columns_of, leaves_of, outline_of, records_of, replaced
@@ -28,7 +29,8 @@ class Balanced(nn.Module):
     Args:
         encoder: Takes a tensor whose rows are items, or a list of tensors or of tuples of them. It treats each alone.
         cost: A `Cost` over an item's number of elements, or a function of the item. By default that number.
-        group: The process group to balance over. Its ranks must hold the same weights, and average their gradients.
+        group: The process group or `DeviceMesh` to balance over. Its ranks must hold the same weights, and average
+            their gradients.
     """
 
     _encoder: Any
@@ -39,10 +41,11 @@ class Balanced(nn.Module):
             raise TypeError("Pass a torch.nn.Module as encoder, and an evenbatch.Cost or a function as cost.")
         shared = ("_modules", "_parameters", "_buffers", "_non_persistent_buffers_set", "training")
         self.__dict__.update(
-            {name: encoder.__dict__[name] for name in shared}, _encoder=encoder, _cost=cost, _group=group
+            {name: encoder.__dict__[name] for name in shared}, _encoder=encoder, _cost=cost, _group=process_group(group)
         )
         # Whether the last output had a tensor of rows. Without one, a rank with no items has nothing for its loss.
         self._has_rows = self._had_rows = _rows
+        self._connected = False
 
     def forward(self, items: Any, *arguments: Any, **keywords: Any) -> Any:
         """Return the encoder's output for this rank's `items`. The other arguments go to the encoder as they are."""
@@ -53,6 +56,10 @@ class Balanced(nn.Module):
         rank, ranks = rank_and_ranks(self._group)
         if ranks <= 1:
             return encode(items)
+        _check_items_stay_apart(self._encoder)
+        if not self._connected:  # all ranks must make a group's first call on its device, and an exchange involves few
+            summed([0], self._group)
+            self._connected = True
         if torch._C._current_graph_task_id() < 0:  # checkpointing's second pass must choose as the first did
             self._had_rows = self._has_rows
         offers = gathered(offer_of(items, self._cost, (arguments, sorted(keywords.items()))), self._group)
@@ -185,6 +192,16 @@ class Balanced(nn.Module):
     def _apply(self, *arguments: Any, **keywords: Any) -> Self:
         self._encoder._apply(*arguments, **keywords)
         return self
+
+
+def _check_items_stay_apart(encoder: nn.Module) -> None:
+    for name, part in encoder.named_modules():
+        if isinstance(part, nn.modules.batchnorm._BatchNorm) and (part.training or part.running_mean is None):
+            raise ValueError(
+                f"The encoder's batch norm, {name or 'itself'}, takes its statistics from the batch, so moving items "
+                "would change their outputs. Give it running statistics and call .eval() on it after each .train(), "
+                "or leave this encoder unwrapped."
+            )
 
 
 def _formed(tensors: list[Tensor], form: str | None, items: int) -> Any:

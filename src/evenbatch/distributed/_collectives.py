@@ -1,5 +1,6 @@
-"""Small collectives that work on Gloo and NCCL, and with no process group at all."""
+"""Small collectives that work on any backend, and with no process group at all."""
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
@@ -19,13 +20,16 @@ def device_for(group: Any) -> str:
 
     The backend's plain name will not do: it is "undefined" for a group that was made without naming one.
     """
-    return "cuda" if "nccl" in dist.get_backend_config(group) else "cpu"
+    backends = dict(pair.split(":") for pair in dist.get_backend_config(group).split(","))
+    return next((device for device, backend in backends.items() if backend != backends.get("cpu")), "cpu")
 
 
 def summed(numbers: Sequence[float], group: Any = None) -> list[float]:
     if rank_and_ranks(group)[1] == 1:
         return [float(number) for number in numbers]
-    totals = torch.tensor(numbers, dtype=torch.float64, device=device_for(group))
+    if (device := device_for(group)) not in ("cpu", "cuda"):  # Ascend's chips, and some of Intel's, have no float64
+        return [math.fsum(column) for column in zip(*gathered(list(numbers), group), strict=True)]
+    totals = torch.tensor(numbers, dtype=torch.float64, device=device)
     dist.all_reduce(totals, group=group)
     return totals.tolist()
 

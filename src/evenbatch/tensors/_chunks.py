@@ -2,6 +2,9 @@
 
 Each chunk's logits are overwritten by the next. A score for each token needs them again in the backward pass. A sum
 does not, as its gradients are known but for one factor, so it takes no more multiplications than whole logits do.
+
+Every chunk reads the whole layer and adds to its gradient, so on a GPU chunks are long. Only a block of a chunk's rows
+is widened to float32 at a time.
 """
 
 from dataclasses import dataclass
@@ -11,6 +14,8 @@ import torch
 from torch import Tensor
 
 from evenbatch.tensors._collate import IGNORED
+
+_CHUNK_BYTES = 1_450_000_000  # so that they stay under 2 GB with a block's float32 copy
 
 
 @dataclass(frozen=True)
@@ -24,9 +29,16 @@ class Squash:
         return (logits * (self.scale / self.cap)).tanh() * self.cap if self.cap else logits * self.scale
 
 
-def chunk_size(vocabulary: int, device: torch.device) -> int:
-    """In tokens. A CPU gains from logits that stay in its cache, and a GPU from few calls."""
-    return max(256, (1 << 20 if device.type == "cpu" else 1 << 26) // vocabulary)
+def block_size(vocabulary: int, device: torch.device) -> int:
+    """The tokens whose logits are in float32 at once. A CPU gains from its cache, and a GPU from few calls."""
+    return max(256, (1 << 20 if device.type == "cpu" else 1 << 25) // vocabulary)
+
+
+def chunk_size(weight: Tensor) -> int:
+    """The tokens whose logits are alive at once. On a GPU they take as many bytes as the layer, up to a limit."""
+    vocabulary, width = weight.shape
+    least = block_size(vocabulary, weight.device)
+    return least if weight.is_cpu else max(least, min(width, _CHUNK_BYTES // (vocabulary * weight.itemsize)))
 
 
 def linear_scores(
@@ -80,44 +92,88 @@ def _sweep(
     cap: float,
     wanted: list[bool],
 ) -> list[Tensor]:
-    """The scores, then the wanted gradients of their sum, weighed by `upstream`. The compiler sees one operator."""
-    scores, of_hidden, of_weight, of_bias = results = _zeros(hidden, weight, bias, targets, upstream, 0, 0, wanted)
-    size = chunk_size(len(weight), hidden.device)
-    buffer = hidden.new_empty(min(size, len(targets)), len(weight))
+    """The compiler sees one operator."""
     with torch.autocast(hidden.device.type, enabled=False):
-        for chunk in (slice(start, start + size) for start in range(0, len(targets), size)):
-            rows, counted = hidden[chunk], targets[chunk, None] != IGNORED
-            picks = targets[chunk, None] * counted
-            logits = torch.mm(rows, weight.T, out=buffer[: len(rows)])
-            logits = (logits.add_(bias) if len(bias) else logits).to(scores.dtype)
-            if cap:
-                logits.mul_(scale / cap).tanh_()
-                slope = 1 - logits.square() if any(wanted) else None
-            if cap or scale != 1:
-                logits.mul_(cap or scale)
-            picked = logits.sub_(logits.amax(1, keepdim=True)).gather(1, picks)
-            total = logits.exp_().sum(1, keepdim=True)
-            scores[chunk] = (picked - total.log()).where(counted, 0)[:, 0]
-            if not any(wanted):
-                continue
-            factor = counted.to(total.dtype) * (scale if upstream is None else scale * upstream[chunk, None])
-            pull = logits.scatter_add_(1, picks, -total).mul_(-factor / total)  # one-hot minus softmax
-            pull = (pull.mul_(slope) if cap and slope is not None else pull).to(hidden.dtype)
-            if wanted[0]:
-                of_hidden[chunk] = (pull @ weight).to(of_hidden.dtype)
-            if wanted[1] and of_weight.dtype == pull.dtype:
-                of_weight.addmm_(pull.T, rows)
-            elif wanted[1]:
-                of_weight += pull.T @ rows
-            if wanted[2]:
-                of_bias += pull.sum(0, dtype=of_bias.dtype)
+        return sweep(hidden, weight, bias, targets, upstream, scale, cap, wanted)
+
+
+def sweep(
+    hidden: Tensor,
+    weight: Tensor,
+    bias: Tensor,
+    targets: Tensor,
+    upstream: Tensor | None,
+    scale: float,
+    cap: float,
+    wanted: list[bool],
+) -> list[Tensor]:
+    """The scores, then the wanted gradients of their sum, weighed by `upstream`."""
+    results = _empty_results(hidden, weight, bias, targets, wanted)
+    scores, grad_hidden, grad_weight, grad_bias = results
+    if not len(targets):
+        return [result.zero_() for result in results]
+    counted = targets != IGNORED
+    picks = (targets * counted)[:, None]
+    factors = (counted.to(scores.dtype) * scale * (1 if upstream is None else upstream))[:, None]
+    size, block = chunk_size(weight), block_size(len(weight), weight.device)
+    buffer = hidden.new_empty(min(size, len(targets)), len(weight))
+    grad_bias.zero_()
+    for start in range(0, len(targets), size):
+        chunk = slice(start, start + size)
+        rows = hidden[chunk]
+        logits = torch.mm(rows, weight.T, out=buffer[: len(rows)])
+        if len(bias):
+            logits += bias
+        blocks = (part.split(block) for part in (logits, picks[chunk], factors[chunk]))
+        scores[chunk] = torch.cat(
+            [_block_scores(*parts, Squash(scale, cap), any(wanted)) for parts in zip(*blocks, strict=True)]  # type: ignore[call-arg]
+        )
+        grad_logits = logits  # they were overwritten
+        if wanted[0]:
+            grad_hidden[chunk] = grad_logits @ weight
+        if wanted[1]:
+            _add_product(grad_weight, grad_logits.T, rows, first=not start)
+        if wanted[2]:
+            grad_bias += grad_logits.sum(0, dtype=grad_bias.dtype)
+    scores.masked_fill_(~counted, 0)
     return results
 
 
-def _zeros(hidden: Tensor, weight: Tensor, bias: Tensor, targets: Tensor, *settings: Any) -> list[Tensor]:
-    shapes = [held.shape if wanted else (0,) for held, wanted in zip((hidden, weight, bias), settings[-1], strict=True)]
+def _block_scores(logits: Tensor, picks: Tensor, factors: Tensor, squash: Squash, with_gradient: bool) -> Tensor:
+    """The picks' log-probabilities. The logits are overwritten, `with_gradient` by their gradient times `factors`."""
+    slope, squashed = None, logits
+    if squash.cap:
+        squashed = logits.to(factors.dtype).mul_(squash.scale / squash.cap).tanh_()
+        slope = squashed.square().neg_().add_(1) if with_gradient else None
+        squashed *= squash.cap
+    elif squash.scale != 1:
+        squashed = logits.to(factors.dtype).mul_(squash.scale)
+    largest = squashed.amax(1, keepdim=True).to(factors.dtype)
+    # Narrow logits are widened by the subtraction, which saves a pass over them.
+    wide = squashed.sub_(largest) if squashed.dtype == largest.dtype else squashed - largest
+    picked = wide.gather(1, picks)
+    total = wide.exp_().sum(1, keepdim=True)
+    if with_gradient:  # one-hot minus softmax
+        wide.scatter_add_(1, picks, -total)
+        torch.mul(wide if slope is None else wide.mul_(slope), -factors / total, out=logits)
+    return (picked - total.log())[:, 0]
+
+
+def _add_product(total: Tensor, left: Tensor, right: Tensor, first: bool) -> None:
+    """`total` may be wider than the factors. It holds nothing yet if this is the `first`."""
+    if total.dtype == left.dtype:
+        total.addmm_(left, right, beta=0 if first else 1)
+    elif first:
+        total.copy_(left @ right)
+    else:
+        total += left @ right
+
+
+def _empty_results(hidden: Tensor, weight: Tensor, bias: Tensor, targets: Tensor, *settings: Any) -> list[Tensor]:
+    inputs = zip((hidden, weight, bias), settings[-1], strict=True)
+    shapes = [tensor.shape if wanted else (0,) for tensor, wanted in inputs]
     dtype = torch.promote_types(hidden.dtype, torch.float32)
-    return [hidden.new_zeros(shape, dtype=dtype) for shape in (targets.shape, *shapes)]
+    return [hidden.new_empty(shape, dtype=dtype) for shape in (targets.shape, *shapes)]
 
 
-_sweep.register_fake(_zeros)
+_sweep.register_fake(_empty_results)

@@ -16,8 +16,10 @@ from torch import Tensor, nn
 from torch.nn.functional import cross_entropy
 from torch.utils.checkpoint import checkpoint
 
-from evenbatch.tensors._chunks import Squash, chunk_size, linear_scores
-from evenbatch.tensors._models import on_trial, transformer_in
+from evenbatch._support.modes import without_gradients
+from evenbatch.tensors._chunks import Squash, block_size, linear_scores
+from evenbatch.tensors._models import transformer_in
+from evenbatch.tensors._trial import on_trial
 
 _log = logging.getLogger("evenbatch")
 _scorers: WeakKeyDictionary[nn.Module, "_Scorer | None"] = WeakKeyDictionary()
@@ -109,7 +111,7 @@ class _Scorer:
             def chunk(rows: Tensor, targets: Tensor) -> Tensor:
                 return _picked(self._squash(forward(rows)), targets)
 
-            size = chunk_size(getattr(head, "out_features", 1 << 17), rows.device)
+            size = block_size(getattr(head, "out_features", 1 << 17), rows.device)
             chunks = zip(rows.split(size), targets.split(size), strict=True)
             scores = torch.cat([checkpoint(chunk, *pair, use_reentrant=False) for pair in chunks])
             scores = scores.sum() if summed else scores
@@ -137,7 +139,7 @@ def _squash_of(model: Any) -> Squash | None:
         fed.append(torch.stack([torch.full_like(sweep, 2.0**-20), torch.full_like(sweep, 2.0**40), sweep])[None])
         return fed[-1].clone()
 
-    with suppress(ValueError), on_trial(model) as tried, torch.no_grad():
+    with suppress(ValueError), on_trial(model) as tried, without_gradients():
         if (head := tried.get_output_embeddings()) is not None:
             ids = torch.arange(3, device=tried.get_input_embeddings().weight.device)[None]
             with head.register_forward_hook(feed):

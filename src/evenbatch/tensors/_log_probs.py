@@ -80,6 +80,7 @@ def _runs_flat(model: nn.Module, inner: nn.Module) -> bool:
 
 def _flat(model: Any, ids: list[Ints], device: torch.device) -> tuple[dict[str, Any], list[Ints]]:
     setup = model._evenbatch
+    setup.tell_how_to_share()
     share = setup.can_share and max(map(len, ids)) <= setup.plain_length and not has_dropout(model)
     row, places, sources = lay_out([held[:, None] for held in ids], share, device)
     tokens = torch.from_numpy(np.concatenate(ids))[None]

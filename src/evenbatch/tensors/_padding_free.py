@@ -39,4 +39,6 @@ def unpad(model: _Model, share_prefixes: bool = True) -> _Model:
 
     setup = prepare(only_transformer_in(model), unpadding=True)
     setup.unpads, setup.wants_to_share = True, share_prefixes
+    if share_prefixes:
+        setup.tell_how_to_share()
     return model

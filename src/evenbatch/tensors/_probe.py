@@ -8,12 +8,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from evenbatch._support.modes import without_gradients
 from evenbatch.tensors._collate import concat, pad
 from evenbatch.tensors._forward import install
-from evenbatch.tensors._models import backbone_of, on_flash, on_trial, transformer_in
+from evenbatch.tensors._models import backbone_of, on_flash, transformer_in
 from evenbatch.tensors._positions import is_rotary, own_positions
 from evenbatch.tensors._row import call, lay_out
 from evenbatch.tensors._setup import Setup
+from evenbatch.tensors._trial import on_trial
 
 _LENGTHS = (5, 4, 6)
 
@@ -34,6 +36,7 @@ def prepare(wrapped: Any, *, unpadding: bool) -> Setup:
             f"{type(model).__name__} cannot run padding-free: {str(error).rstrip('.')}. {remedy}"
         ) from error
     setup.causal, setup.can_share = found.causal, found.can_share and not on_flash(model)
+    setup.shares_only_on_sdpa = found.can_share and on_flash(model)
     if unpadding:
         setup.counts_padding = found.counts_padding
     else:
@@ -55,7 +58,7 @@ def _proved(model: Any, undo: ExitStack, unpadding: bool) -> Setup:
     entry, table = backbone_of(model) if unpadding else model, model.get_input_embeddings().weight
     samples = list(((torch.arange(sum(_LENGTHS), device=table.device) * 37 + 11) % len(table)).split(list(_LENGTHS)))
     samples.append(torch.cat([samples[0][:3], samples[1][:2]]))
-    with torch.no_grad():
+    with without_gradients():
         alone = [_tokens(entry(input_ids=ids[None])) for ids in samples]
         padded = _padded_outputs(entry, samples) if unpadding else []
         setup = install(model, undo)
@@ -66,7 +69,10 @@ def _proved(model: Any, undo: ExitStack, unpadding: bool) -> Setup:
     if unpadding:
         trials = {}
         for counts in (False, True):
-            with _as(setup, replace(found, unpads=True, wants_to_share=True, counts_padding=counts)), torch.no_grad():
+            with (
+                _as(setup, replace(found, unpads=True, wants_to_share=True, counts_padding=counts)),
+                without_gradients(),
+            ):
                 trials[counts] = _padded_outputs(entry, samples, flat=True)
         skipping, counting = (_error(trials[counts][0], padded[0]) for counts in (False, True))
         # Skipping the padding lets more rows share. Rounding blurs the two, so only a clear gap overrules the design.

@@ -1,22 +1,21 @@
-"""Choose the device and the precision, and join the processes that `torchrun` or `mpirun` started."""
+"""Choose the device and the precision, and join the processes that `torchrun` started."""
 
+import logging
 import os
 import re
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from datetime import timedelta
+from functools import cache
 
 import torch
 import torch.distributed as dist
 
 from evenbatch._support.checks import one_of
+from evenbatch._support.launch import check_is_alone
 
 PRECISIONS = ("auto", "fp32", "bf16")
-_TORCHRUN = ("WORLD_SIZE", "RANK", "LOCAL_WORLD_SIZE", "LOCAL_RANK")
-_MPI = (
-    *([f"{one}_COMM_WORLD_{name}" for name in ("SIZE", "RANK", "LOCAL_SIZE", "LOCAL_RANK")] for one in ("OMPI", "MV2")),
-    ["PMI_SIZE", "PMI_RANK", "MPI_LOCALNRANKS", "MPI_LOCALRANKID"],
-)
+_log = logging.getLogger("evenbatch")
 
 
 def device_named(name: str) -> torch.device:
@@ -24,7 +23,10 @@ def device_named(name: str) -> torch.device:
     name = str(name).lower()
     if not (named := re.fullmatch(r"auto|cpu|cuda(?::(\d+))?", name)):
         raise ValueError(f"device is {name!r}. Pass auto, cpu, cuda or cuda:N.")
-    if name == "cpu" or (name == "auto" and not torch.cuda.is_available()):
+    if name == "cpu":
+        return torch.device("cpu")
+    if name == "auto" and not torch.cuda.is_available():
+        _say_if_an_accelerator_is_idle()
         return torch.device("cpu")
     if int(named[1] or 0) >= (count := torch.cuda.device_count()):
         raise ValueError(f"device is {name}, but PyTorch sees {count} GPUs. Pass cpu or auto.")
@@ -37,7 +39,8 @@ def device_named(name: str) -> torch.device:
 
 def joined_on(name: str, timeout: timedelta | None = None) -> torch.device:
     """The device, after joining the other processes, if there are any: by Gloo on CPUs, and by NCCL on CUDA."""
-    _adopt_mpi()
+    if not dist.is_initialized():
+        check_is_alone()
     device = device_named(name)
     if device.type == "cuda":
         torch.cuda.set_device(device)
@@ -71,17 +74,13 @@ def _output_as_errors() -> Iterator[None]:
         os.close(output)
 
 
-def _adopt_mpi() -> None:
-    """Under `mpirun`, set the variables that `torchrun` would. Across machines, the user sets MASTER_ADDR."""
-    environment = os.environ
-    for names in _MPI:
-        if "WORLD_SIZE" not in environment and int(environment.get(names[0], 1)) > 1:
-            environment |= {
-                ours: environment[one] for ours, one in zip(_TORCHRUN, names, strict=True) if one in environment
-            }
-            environment.setdefault("MASTER_PORT", "29500")
-            if environment.get("LOCAL_WORLD_SIZE", environment["WORLD_SIZE"]) == environment["WORLD_SIZE"]:
-                environment.setdefault("MASTER_ADDR", "127.0.0.1")
+@cache
+def _say_if_an_accelerator_is_idle() -> None:
+    accelerator = torch.accelerator.current_accelerator(check_available=True)
+    if accelerator is not None and accelerator.type != "cuda":
+        _log.warning(
+            "This runs on the CPU. evenbatch's own loop uses CUDA and ROCm GPUs, and not %s.", accelerator.type
+        )
 
 
 def _is_launched() -> bool:

@@ -2,6 +2,7 @@
 
 import ctypes
 import mmap
+import operator
 import platform
 import tempfile
 from collections import Counter
@@ -15,7 +16,7 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import Tensor, nn
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import FSDPModule, fully_shard, register_fsdp_forward_method
+from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard, register_fsdp_forward_method
 from torch.distributed.tensor import DTensor
 
 from evenbatch._support.files import unwritable
@@ -29,7 +30,7 @@ _blocks: WeakKeyDictionary[nn.Module, list[nn.Module]] = WeakKeyDictionary()  # 
 def shard(model: nn.Module, blocks: list[nn.Module], device: torch.device, bf16: bool) -> None:
     """One block at a time is widened to float32, goes to the device, and is cut up. One process keeps it all.
 
-    With `bf16`, frozen weights may stay in that type.
+    With `bf16`, weights are gathered in that type, and frozen ones may stay in it.
     """
     ranks, everywhere = rank_and_ranks()[1], _uses(model)
     mesh = init_device_mesh(device.type, (ranks,)) if ranks > 1 else None
@@ -44,8 +45,19 @@ def shard(model: nn.Module, blocks: list[nn.Module], device: torch.device, bf16:
             if not isinstance(weight, DTensor):
                 weight.data = (weight.data.float() if weight.dtype in widened else weight.data).contiguous()
         if mesh is not None:
-            fully_shard(module, mesh=mesh)
+            fully_shard(module, mesh=mesh, mp_policy=_policy_for(module, bf16))
     _blocks[model] = apart
+
+
+def _policy_for(module: nn.Module, bf16: bool) -> MixedPrecisionPolicy:
+    """Left to cast the gathered weights, autocast would keep a whole copy of each until the backward pass.
+
+    The shards and the sums of gradients stay in float32. Inputs keep their types, since they may be coordinates or
+    times. Batch norm needs its weights in the type of its running statistics.
+    """
+    if not bf16 or any(hasattr(part, "running_mean") for part in module.modules()):
+        return MixedPrecisionPolicy()
+    return MixedPrecisionPolicy(torch.bfloat16, reduce_dtype=torch.float32, cast_forward_inputs=False)
 
 
 def _uses(module: nn.Module) -> Counter[nn.Parameter]:
@@ -125,10 +137,10 @@ def call_sharded(model: Any, function: Callable[[Any], Any], batch: Any) -> Any:
     with ExitStack() as stack:
         for block in _blocks.get(model, ()):
             stack.enter_context(block.register_forward_pre_hook(check, prepend=True))
-        setattr(model, _ENTRY, lambda: function(batch))
+        setattr(model, _ENTRY, operator.call)  # before PyTorch 2.13, FSDP on a GPU needs an argument
         stack.callback(delattr, model, _ENTRY)
         register_fsdp_forward_method(model, _ENTRY)
-        result = getattr(model, _ENTRY)()
+        result = getattr(model, _ENTRY)(partial(function, batch))
     check(None)
     return result
 
