@@ -42,6 +42,7 @@ def test_the_largest_batch_runs_first_and_an_oversize_item_alone():
     ("function", "options", "message"),
     [
         (lambda batch: batch[1:], {}, "returned 1 results for 2 items"),
+        (lambda batch: (np.zeros(len(batch)), np.ones((len(batch), 3))), {}, "tuple of 2 outputs"),
         (lambda batch: {"a": 1, "b": 2}, {}, "returned a dict"),
         (lambda batch: "ab", {}, "returned a str"),
         (lambda batch: None, {}, "returned a NoneType"),

@@ -72,7 +72,7 @@ def test_any_chain_of_resumes_serves_each_sample_once_within_the_budget(seed):
         current = stream(sources, size=sizes.__getitem__, oversize="alone", **options)
         if state:
             current.load_state_dict(json.loads(json.dumps(state)))
-        if not (batches := real_batches(itertools.islice(current.steps(), int(rng.integers(1, 20))))):
+        if current.epoch or not (batches := real_batches(itertools.islice(current.steps(), int(rng.integers(1, 20))))):
             break
         for held in ([sizes[sample] for sample in batch] for batch in batches):
             occupied = sum(held) if options["layout"] == "packed" else len(held) * max(held)
@@ -170,6 +170,40 @@ def test_the_epoch_after_a_resumed_one_is_whole():
     assert sorted(row["id"] for row in served + flat(third)) == list(range(300))
 
 
+def test_a_state_from_after_the_end_begins_the_next_epoch_as_the_stream_does():
+    first, second, third = (stream(range(200)) for _ in range(3))
+    list(first)
+    second.load_state_dict(first.state_dict())
+    third.load_state_dict(second.state_dict())
+    following = list(first)
+    assert (second.epoch, list(second)) == (1, following)
+    third.set_epoch(0)  # by a loop that saved its own count of epochs
+    assert list(third) == []
+    third.set_epoch(1)
+    assert list(third) == following
+
+
+@pytest.mark.parametrize("layout", ["packed", "padded"])
+@pytest.mark.parametrize("window", [1, 2, 4, 7, 256])
+@pytest.mark.parametrize(("size", "budget", "count"), [(20, 4000, 200), (7, 100, 14), (0.5, 5.2, 10)])
+def test_equal_sizes_fill_whole_batches_at_any_window(layout, window, size, budget, count):
+    for samples in ([size] * 30 * count, {"a": [size] * 20 * count, "b": [size] * 10 * count}):
+        batches = stream(samples, budget, size=float, window=window, layout=layout)
+        assert list(map(len, batches)) == [count] * 30
+
+
+def test_a_padded_blend_fills_its_batches_at_the_smallest_window():
+    sources = {"short": itertools.repeat(4), "long": itertools.repeat(256)}
+    batches = list(itertools.islice(stream(sources, 1024, size=int, window=1), 256))
+    assert sum(flat(batches)) > 0.97 * 256 * 1024
+
+
+def test_many_sources_hold_one_sample_each_beyond_the_window():
+    sources = {str(number): Counter(number, 10**6) for number in range(500)}
+    served = flat(itertools.islice(stream(sources, layout="packed"), 8))
+    assert sum(source.reads for source in sources.values()) <= 500 + 1.5 * len(served)
+
+
 def test_a_source_that_does_not_start_again_is_refused_in_the_next_epoch():
     numbers = stream(Counter(0, 50))
     list(numbers)
@@ -188,6 +222,9 @@ def test_a_state_that_cannot_be_followed_is_refused():
         (stream(range(900), rank=0, ranks=2), stream([], rank=1, ranks=2).state_dict(), "rank 1's"),
         (stream({"web": range(900)}), state, "Keep each source's name"),
         (stream(range(900)), state | {"done": 0}, "damaged"),
+        (stream(range(900)), state | {"source_states": {}}, "damaged: source_states"),
+        (stream(range(900)), state | {"source_states": None}, "damaged: source_states"),
+        (stream(Counter(0, 900)), state | {"source_states": {"": {}}}, "entry in source_states"),
         (stream(range(900)), state | {"format": 3}, "Upgrade"),
     ]:
         with pytest.raises(ValueError, match=message):

@@ -5,6 +5,7 @@ import os
 import signal
 from functools import partial
 
+import numpy as np
 import torch
 import torch.distributed as dist
 
@@ -47,13 +48,35 @@ def uneven():
     found["raises"] = _failure(
         stream(1000 // (200 * rank - number + 1000 * (1 - rank)) for number in range(600)).steps()
     )
-    found["window"] = _failure(stream(shares[0], window=8 + 2 * rank).steps())
+    found["window"] = _failure(stream(shares[rank], window=8 + 2 * rank).steps())
 
     first, second = stream(shares[rank]), stream(shares[rank], budget=64 + 30 * rank)
     found["resumed"] = [_real(step) for step in itertools.islice(first.steps(), 6)]
     second.load_state_dict(first.state_dict())
     found["resumed"] += [_real(step) for step in second.steps()]
     return found
+
+
+def overlapping():
+    """The error, if any, from each way of giving two ranks their samples."""
+    dist.init_process_group("gloo")
+    rank, rng = dist.get_rank(), np.random.default_rng(dist.get_rank())
+    rows = [{"id": number, "ids": torch.full((4,), number)} for number in range(400)]
+    cases = {
+        "the same list": rows,
+        "the same three": rows[:3],
+        "each its own shuffle": [rows[number] for number in rng.permutation(400)],
+        "shuffled apart, then divided": [rows[number] for number in rng.permutation(400)[rank::2]],
+        "one source whole": {"divided": rows[rank:300:2], "whole": rows[300:]},
+        "divided": rows[rank::2],
+        "divided, with duplicates": [rows[number // 5] for number in range(400)][rank::2],
+        "all alike": [[0] * 4] * 100,
+        "few kinds": rng.integers(0, 30, 300).tolist(),
+        "no content": [object() for _ in range(100)],
+    }
+    stream = partial(eb.Stream, budget=64, size=lambda _: 4)
+    errors = {name: _failure(stream(samples).steps()) for name, samples in cases.items()}
+    return errors | {"meant": _failure(stream(rows, check_samples=False).steps())}
 
 
 class Numbers(torch.utils.data.IterableDataset):

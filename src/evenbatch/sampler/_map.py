@@ -51,6 +51,7 @@ def map(
 
 
 def _results(function: Callable[[list[Any]], Any], reader: Reader, options: Options, window: int) -> Iterator[Any]:
+    tuples_are_results = False  # an earlier batch's tuple could only be read as a result for each item
     while True:
         reader.fill(window)
         if not (items := reader.samples):
@@ -58,9 +59,11 @@ def _results(function: Callable[[list[Any]], Any], reader: Reader, options: Opti
         results: list[Any] = [None] * len(items)
         for batch in plan_epoch(problem_of(reader.sizes, options), 0).batches():  # unshuffled, the dearest is first
             places = batch.tolist()
-            for place, result in zip(
-                places, _checked(function([items[at] for at in places]), len(places)), strict=True
-            ):
+            returned = function([items[at] for at in places])
+            if isinstance(returned, tuple) and not tuples_are_results:
+                _check_not_outputs(returned, len(places))
+                tuples_are_results = True
+            for place, result in zip(places, _checked(returned, len(places)), strict=True):
                 results[place] = result
         reader.release(len(items))
         yield from results
@@ -75,3 +78,13 @@ def _checked(returned: Any, count: int) -> list[Any]:
             f"function returned {len(results):,} results for {count:,} items. Return one for each, in order."
         )
     return results
+
+
+def _check_not_outputs(returned: tuple[Any, ...], count: int) -> None:
+    """Refuse a tuple such as (scores, embeddings). With as many parts as items, it would pass for their results."""
+    rows = [len(part) for part in returned if isinstance(part, list) or getattr(part, "ndim", 0) > 0]
+    if rows and set(rows) == {count}:
+        raise TypeError(
+            f"function returned a tuple of {len(returned)} outputs, with a row for each item. Return "
+            "list(zip(*outputs)) for a tuple an item, or list(outputs) if each output is one item's result."
+        )

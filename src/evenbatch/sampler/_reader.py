@@ -6,7 +6,7 @@ import math
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import replace
 from itertools import compress, islice
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -14,6 +14,8 @@ from numpy.typing import NDArray
 from evenbatch._support.errors import SampleError
 from evenbatch._support.types import Flags, Floats, Ints
 from evenbatch.planning._internal import Options, Problem, problem_of
+from evenbatch.sampler._fingerprint import fingerprint
+from evenbatch.sampler._iterables import resumes_exactly
 from evenbatch.sampler._measure import length_of
 from evenbatch.sampler._sources import OVERSIZE_REMEDY, over_budget
 
@@ -38,6 +40,15 @@ def check_arguments(options: Options, **functions: Any) -> None:
     problem_of(np.zeros((0, max(np.size(np.array(one, object)) for one in given))), options)
 
 
+class _Block(NamedTuple):
+    """Samples that were read together, and have been checked."""
+
+    samples: list[Any]
+    sizes: NDArray[Any]
+    positions: Ints
+    loads: Floats
+
+
 class Reader:
     """It holds the samples that have been read and not yet released.
 
@@ -53,7 +64,16 @@ class Reader:
         self._opened = self._had_samples = False
         self._initial: list[Any] = []  # the source's state before we first read it
         self._moved = self.ended = False
+        self._dimensions = 0  # of a size, once one has been seen
+        self.resumable = resumes_exactly(source)
+        self.released = 0  # samples, the last time
+        self.fingerprints: list[bytes | None] = []  # of the first samples that were read
+        self._least_fingerprints = self._most_fingerprints = 0
         self.rewind()
+
+    def take_fingerprints(self, least: int, most: int) -> None:
+        """Of up to `most` of the first samples. The first read takes at least `least`."""
+        self._least_fingerprints, self._most_fingerprints = least, max(least, most)
 
     def rewind(self) -> None:
         """A source with a state may go on from where it was left. `datasets` starts from any that it was ever given."""
@@ -67,20 +87,20 @@ class Reader:
         self.sizes: NDArray[Any] = np.empty((0, 1))
         self.loads: Floats = np.empty(0)
 
-    def fill(self, load: float, count: float = math.inf, size: float = math.inf) -> None:
-        """Read until more than one of these is held, in blocks too small to overshoot by more than a window."""
-        wanted = np.array([load, count, size])
-        held = np.array([self.loads.sum(), len(self.samples), self.sizes[:, 0].sum(dtype=np.float64)])
-        while not self.ended and (held <= wanted).all():
-            needed = ((wanted - held) / np.maximum(held / held[1], 1e-200)).min() if held[1] else 0
-            samples, sizes = self._next(int(min(needed + 1, self._window, _BLOCK)))
-            before = len(self.samples)
-            self.hold(samples, sizes, np.arange(self.read - len(samples), self.read))
-            held += [
-                self.loads[before:].sum(),
-                len(self.samples) - before,
-                self.sizes[before:, 0].sum(dtype=np.float64),
-            ]
+    def fill(self, load: float) -> None:
+        """Read until more than this is held, in blocks too small to overshoot by more than a window."""
+        blocks, count, total = [], len(self.samples), float(self.loads.sum())
+        while not self.ended and total <= load:
+            needed = (load - total) / total * count if count else 0
+            blocks.append(self._next(int(min(needed + 1, self._window, _BLOCK))))
+            count, total = count + len(blocks[-1].samples), total + float(blocks[-1].loads.sum())
+        self._append(blocks)
+
+    def read_more(self, count: int) -> None:
+        """Read up to `count` samples, and go on until one is kept or the source ends."""
+        before = len(self.samples)
+        while not self.ended and len(self.samples) == before:
+            self._append([self._next(min(count, self._window, _BLOCK))])
 
     def keep(self, kept: Flags) -> None:
         self.samples = list(compress(self.samples, kept.tolist()))
@@ -88,6 +108,7 @@ class Reader:
 
     def release(self, count: int) -> None:
         del self.samples[:count]
+        self.released = count
         self.positions, self.sizes, self.loads = self.positions[count:], self.sizes[count:], self.loads[count:]
 
     def save(self) -> None:
@@ -103,34 +124,48 @@ class Reader:
         oldest = self.saved(first)[0]
         self._saved = [one for one in self._saved if one[0] >= oldest]
 
-    @property
-    def resumable(self) -> bool:
-        return hasattr(self.source, "state_dict") and hasattr(self.source, "load_state_dict")
-
     def read_again(self, saved: tuple[int, Any], positions: Ints, read: int) -> tuple[list[Any], list[Any]]:
         """Go to `read`, and return the samples at `positions` with their sizes. Fewer, if the source ends first."""
-        if saved[1] is not None and self.resumable:
+        if saved[1] is None or not self.resumable:
+            samples = self._skip_to(read, positions)
+        else:
             self._initial, self._moved = self._initial or [copy.deepcopy(self.source.state_dict())], True
-            self.source.load_state_dict(copy.deepcopy(saved[1]))
-            self._iterator, self._opened, self.read, self._saved = iter(self.source), True, saved[0], [saved]
+            try:
+                self.source.load_state_dict(copy.deepcopy(saved[1]))
+                self._iterator, self._opened, self.read, self._saved = iter(self.source), True, saved[0], [saved]
+                samples = self._skip_to(read, positions)
+            except (AssertionError, AttributeError, LookupError, TypeError) as error:
+                raise ValueError(
+                    f"{self.label} cannot go on from its entry in source_states ({error!r}), which is damaged or is "
+                    "another source's. Pass what state_dict() returned, unchanged, and the source that it had."
+                ) from error
+        return samples, list(map(self._size, samples))
+
+    def distrust_state(self) -> None:
+        """Go back to the start, and never again resume from the source's own state."""
+        self.rewind()
+        self.resumable = False
+
+    def _skip_to(self, read: int, positions: Ints) -> list[Any]:
         wanted, samples = set(positions.tolist()), []
         for sample in islice(self._open(), read - self.read):
             if self.read in wanted:
                 samples.append(sample)
             self.read += 1
-        return samples, list(map(self._size, samples))
+        return samples
 
     def _open(self) -> Iterator[Any]:
         if self._iterator is None:
             if self.resumable and not self._initial:  # in a later epoch, its state would be the end of the last
                 self._initial = [copy.deepcopy(self.source.state_dict())]
                 self._saved = [(0, copy.deepcopy(self._initial[0]))]
-            elif self._opened and isinstance(self.source, Iterator) and not self.resumable:
+            elif self._opened and isinstance(self.source, Iterator) and not self._initial:
                 raise ValueError(f"{self.label} is an iterator, and has been read. Build the stream on a new one.")
             self._iterator, self._opened = iter(self.source), True
         return self._iterator
 
-    def _next(self, count: int) -> tuple[list[Any], list[Any]]:
+    def _next(self, count: int) -> _Block:
+        count = max(count, self._least_fingerprints - len(self.fingerprints))
         samples: list[Any] = []
         sizes: list[Any] = []
         iterator = self._open()
@@ -149,12 +184,25 @@ class Reader:
             raise ValueError(f"{self.label} has been read, and does not start again. Build the stream on a new one.")
         self.read, self.ended = self.read + len(samples), len(samples) < count
         self._had_samples |= bool(samples)
-        return samples, sizes
+        self.fingerprints += map(fingerprint, samples[: self._most_fingerprints - len(self.fingerprints)])
+        return self._checked(samples, sizes, np.arange(self.read - len(samples), self.read))
 
-    def hold(self, samples: list[Any], sizes: list[Any], positions: Ints, served: Flags | None = None) -> None:
+    def hold(self, samples: list[Any], sizes: list[Any], positions: Ints, served: Flags) -> None:
         """Samples that were `served` before a resume need not fit the budget."""
-        if not samples:
+        self._append([self._checked(samples, sizes, positions, served)])
+
+    def _append(self, blocks: list[_Block]) -> None:
+        if not (blocks := [block for block in blocks if block.samples]):
             return
+        self.sizes = np.concatenate([self.sizes] * bool(self.samples) + [block.sizes for block in blocks])
+        self.positions = np.concatenate([self.positions, *(block.positions for block in blocks)])
+        self.loads = np.concatenate([self.loads, *(block.loads for block in blocks)])
+        for block in blocks:
+            self.samples += block.samples
+
+    def _checked(self, samples: list[Any], sizes: list[Any], positions: Ints, served: Flags | None = None) -> _Block:
+        if not samples:
+            return _Block([], np.empty(0), positions, np.empty(0))
         problem = self._problem(sizes, positions)
         table, rooms = problem.sizes, np.array([max(one.room, 1e-200) for one in problem.dimensions])
         over = problem.over if served is None or problem.over is None else problem.over & ~served
@@ -169,19 +217,17 @@ class Reader:
             fits = ~over
             samples, table, positions = list(compress(samples, fits.tolist())), table[fits], positions[fits]
         least = max(1 / (self._options.max_samples or math.inf), self._window / MOST_HELD)
-        self.loads = np.append(self.loads, np.clip((table / rooms).max(axis=1), least, 1))
-        self.sizes = np.concatenate([self.sizes, table]) if self.samples else table
-        self.positions = np.append(self.positions, positions)
-        self.samples += samples
+        self._dimensions = table.shape[1]
+        return _Block(samples, table, positions, np.clip((table / rooms).max(axis=1), least, 1))
 
     def _problem(self, sizes: list[Any], positions: Ints) -> Problem:
         try:
             problem = problem_of(sizes, self._lenient)
-            if not self.samples or problem.sizes.shape[1] == self.sizes.shape[1]:
+            if self._dimensions in (0, problem.sizes.shape[1]):
                 return problem
         except (TypeError, ValueError):
             pass
-        shape = self.sizes.shape[1] if self.samples else np.size(np.array(sizes[0], object))
+        shape = self._dimensions or np.size(np.array(sizes[0], object))
         for position, size in zip(positions.tolist(), sizes, strict=True):  # find the first that is at fault
             try:
                 dimensions = problem_of([size], self._lenient).sizes.shape[1]

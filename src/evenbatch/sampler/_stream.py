@@ -9,7 +9,9 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any, Literal
 
-from evenbatch._support.checks import one_of, whole
+import numpy as np
+
+from evenbatch._support.checks import flag, one_of, whole
 from evenbatch._support.types import Budget, Layout, Oversize
 from evenbatch.planning import Cost
 from evenbatch.planning._internal import Options
@@ -20,10 +22,11 @@ from evenbatch.sampler._recent_targets import RecentTargets
 from evenbatch.sampler._sealed import check_seal, sealed
 from evenbatch.sampler._steps import Step, StepWeight
 from evenbatch.sampler._stream_planner import StreamPlanner, Window
-from evenbatch.sampler._stream_state import FORMAT
+from evenbatch.sampler._stream_state import FORMAT, check_source_states
 from evenbatch.sampler._weights import Weights, check_names, stages_of
 
 _log = logging.getLogger("evenbatch")
+_LEAST_PADDED_BLEND = 64  # batches in a window. Fewer would pad one source's samples to the size of another's.
 
 
 class Stream:
@@ -42,7 +45,10 @@ class Stream:
         collate: Turns a list of samples into a batch.
         weights: For a dict, as in `evenbatch.MixtureSampler`. By default they are equal. A source that ends drops out.
         by: Whether weights are shares of the summed "size", in the first dimension, or of the "samples".
-        window: The batches' worth of samples that are read ahead, and planned together.
+        window: The batches' worth of samples that are read ahead, and planned together. A padded blend takes at
+            least 64.
+        check_samples: Whether to refuse ranks or workers that begin with the same samples, and a resume that reads
+            other samples of the same sizes.
     """
 
     def __init__(
@@ -55,6 +61,7 @@ class Stream:
         weights: Weights = None,
         by: Literal["size", "samples"] = "size",
         window: int = 256,
+        check_samples: bool = True,
         layout: Layout | Sequence[Layout] = "padded",
         rank: int | None = None,
         ranks: int | None = None,
@@ -77,17 +84,21 @@ class Stream:
         self._place = find_place(rank, ranks, group)
         self._options = options = Options.among(locals(), ranks=self._place.ranks)
         check_arguments(options, size=size, collate=collate)
-        steps = max(whole("window", window, least=1, most=MOST_WINDOW) // options.accumulate, 1)
+        window = whole("window", window, least=1, most=MOST_WINDOW)
         if not isinstance(samples, Mapping) and weights is not None:
             raise ValueError("weights was given for a single iterable. Pass samples as a dict of iterables.")
         sources = samples if isinstance(samples, Mapping) else {"": samples}
         check_names("samples", sources)
+        if len(sources) > 1 and "padded" in np.ravel(layout):
+            window = max(window, _LEAST_PADDED_BLEND)
+        steps = max(window // options.accumulate, 1)
         self._readers: dict[str, Reader] = {}
         for name, source in sources.items():
             check_iterable(label := f"samples[{name!r}]" if sources is samples else "samples", source)
             self._readers[name] = Reader(label, source, size, options, steps * options.accumulate)
         stages = stages_of(dict.fromkeys(sources, 1) if weights is None else weights, list(sources))
-        self._planner = StreamPlanner(self._readers, stages, by, steps, options, self._place)
+        check_samples = flag("check_samples", check_samples)
+        self._planner = StreamPlanner(self._readers, stages, by, steps, options, self._place, check_samples)
         self._recent_targets = RecentTargets(options)
         self._window: Window | None = None
         self._loaded: dict[str, Any] | None = None  # a state from which the sources have yet to be read
@@ -139,15 +150,19 @@ class Stream:
                 yield step
 
     def set_epoch(self, epoch: int) -> None:
-        """Begin another epoch, and tell the sources that have a `set_epoch`. The current one keeps its position."""
-        if whole("epoch", epoch, least=0) < self._loaded_epoch:
+        """Begin another epoch, and tell the sources, also behind a loader. The current one keeps its position."""
+        epoch = whole("epoch", epoch, least=0)
+        self._is_finished_epoch = self._after_end and epoch == self.epoch - 1
+        if self._is_finished_epoch:
+            return
+        if epoch < self._loaded_epoch:
             raise ValueError(
                 f"epoch is {epoch}, but the loaded state is from epoch {self._loaded_epoch}, so samples would be "
                 "served again. Loop over range(stream.epoch, epochs)."
             )
         self._planner.sets_epochs = True
         if epoch != self.epoch:
-            self._begin(int(epoch), self._step)
+            self._begin(epoch, self._step)
         elif not (self._window or self._loaded):
             self._planner.tell_epoch()
 
@@ -158,6 +173,7 @@ class Stream:
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Go on from a state that this rank saved. The sources are read again when the next batch is asked for."""
         check_seal(state, "stream", FORMAT)
+        check_source_states(state)
         if state["ranks"] != self.ranks:
             raise ValueError(
                 f"state was saved on {state['ranks']} ranks, and there are {self.ranks}, so each has another share of "
@@ -178,6 +194,7 @@ class Stream:
         self._planner.sets_epochs, self._loaded_epoch = state["sets_epochs"], state["epoch"]
         self._begin(state["epoch"], state["step"] + state["done"])
         self._loaded = sealed("stream", FORMAT, {**state, "format": FORMAT}) if state["sources"] else None
+        self._after_end = state.get("after_end", False)
 
     @property
     def _step(self) -> int:
@@ -186,6 +203,8 @@ class Stream:
 
     def _begin(self, epoch: int, step: int) -> None:
         self._first_step, self._ended = step, False
+        self._after_end = False  # the state that was loaded was saved after the end of the epoch before this
+        self._is_finished_epoch = False  # `set_epoch` then named that one, of which nothing is left
         self._window = self._loaded = None
         self._planner.begin(epoch)
 
@@ -194,6 +213,9 @@ class Stream:
         loading = sys.modules.get("torch.utils.data")
         if loading and loading.get_worker_info() and self._place.connected:
             raise RuntimeError("A Stream cannot run in a loader's worker. Give it the DataLoader as its samples.")
+        if self._is_finished_epoch:
+            self._is_finished_epoch = False
+            return
         if self._ended:
             self._begin(self.epoch + 1, self._step)
         while True:
@@ -218,7 +240,7 @@ class Stream:
             if self._loaded:
                 self._window, self._loaded = self._planner.resumed(self._loaded), None
             else:
-                self._window = self._planner.following(self._window, self._step)
+                self._window, self._after_end = self._planner.following(self._window, self._step), False
         except BaseException:
             self.load_state_dict(position())
             raise
@@ -236,7 +258,8 @@ def position_of(stream: Stream) -> Callable[[], dict[str, Any]]:
 def _position(stream: Stream) -> Callable[[], dict[str, Any]]:
     if (loaded := stream._loaded) is not None:
         return partial(dict, loaded)
-    if (window := stream._window) is not None:
+    if (window := stream._window) is not None and not stream._ended:
         return partial(window.record.state, stream._step - window.record.fields["step"])
-    unread = {"done": 0, "sources": {}, "source_states": {}}
-    return partial(sealed, "stream", FORMAT, stream._planner.fields(stream._first_step) | unread)
+    unread = {"done": 0, "sources": {}, "source_states": {}, "after_end": stream._ended or stream._after_end}
+    fields = stream._planner.fields(stream._step) | {"epoch": stream.epoch + stream._ended}
+    return partial(sealed, "stream", FORMAT, fields | unread)

@@ -13,6 +13,8 @@ import numpy as np
 
 from evenbatch._support.random import key_of
 from evenbatch.planning._internal import Options, plan_one_rank
+from evenbatch.sampler._iterables import tell_epoch
+from evenbatch.sampler._overlap import Fingerprints, OverlapCheck
 from evenbatch.sampler._ranks import Place
 from evenbatch.sampler._reader import Reader
 from evenbatch.sampler._stream_state import Record, record_of, restore
@@ -32,6 +34,7 @@ class _Report(NamedTuple):
     last: bool = False
     has_filler: bool = False
     follows: bool = False  # it has made the saved window again
+    fingerprints: Fingerprints | None = None
 
 
 @dataclass(eq=False)
@@ -49,10 +52,18 @@ class StreamPlanner:
     """Makes one epoch's windows in turn, or again from a state. `steps` is a window's length."""
 
     def __init__(
-        self, readers: dict[str, Reader], stages: Stages, by: str, steps: int, options: Options, place: Place
+        self,
+        readers: dict[str, Reader],
+        stages: Stages,
+        by: str,
+        steps: int,
+        options: Options,
+        place: Place,
+        check_samples: bool,
     ) -> None:
         self._readers, self._stages, self._by, self._steps = readers, stages, by, steps
         self._options, self._place = options, place
+        self._overlap = OverlapCheck(readers, place) if check_samples else None
         self.epoch, self.sets_epochs = 0, False
         self.filler: list[Any] = []
         self._announced: set[str] = set()  # the sources that have ended
@@ -64,9 +75,9 @@ class StreamPlanner:
         self.tell_epoch()
 
     def tell_epoch(self) -> None:
-        for reader in self._readers.values():
-            if self.sets_epochs and hasattr(reader.source, "set_epoch"):
-                reader.source.set_epoch(self.epoch)
+        if self.sets_epochs:
+            for reader in self._readers.values():
+                tell_epoch(reader.source, self.epoch)
 
     def fields(self, step: int) -> dict[str, Any]:
         place = {
@@ -99,7 +110,7 @@ class StreamPlanner:
             for reader in readers:
                 reader.save()
             cut = next_cut(readers, self._options, self._by, pace, batches)
-            return cut, is_last(readers, cut) and not self._drawn_later(step, cut)
+            return cut, is_last(readers, cut.counts, cut.pace) and not self._drawn_later(step, cut)
 
         cut, reports = self._together(read, (self.epoch, step, batches))
         last = all(report.last for report in reports)
@@ -126,10 +137,10 @@ class StreamPlanner:
 
         def read() -> tuple[Cut, bool]:
             for name, reader in readers.items():
-                known = name in saved
-                waiting.append(
-                    restore(reader, saved[name], state["source_states"][name]) if known else np.zeros(0, bool)
-                )
+                if name in saved:
+                    waiting.append(restore(reader, saved[name], state["source_states"][name], bool(self._overlap)))
+                else:
+                    waiting.append(np.zeros(0, bool))
             entries = [saved.get(name, {"share": -1.0, "clock": 0.0, "taken": 0}) for name in readers]
             pace = Pace([one["share"] for one in entries], [one["clock"] for one in entries], state["reach"])
             counts = [min(one["taken"], len(held)) for one, held in zip(entries, waiting, strict=True)]
@@ -138,7 +149,7 @@ class StreamPlanner:
         def follows(cut: Cut) -> bool:
             same = cut.pace.shares == list(shares.values()) and state["by"] == self._by
             steps, rest = divmod(state["batches"], self._options.accumulate)
-            if not same or rest or steps > left or cut.batcher.count > state["batches"]:
+            if not same or rest or not state["done"] <= steps <= left or cut.batcher.count > state["batches"]:
                 return False
             made.append(self._window_of(cut, state["step"], state["batches"], state["last"], short=False))
             again = made[0].record.state(state["done"])["sources"]
@@ -161,13 +172,18 @@ class StreamPlanner:
     ) -> tuple[Cut, list[_Report]]:
         """Read on every rank. If one fails, all raise."""
         try:
+            if self._overlap:
+                self._overlap.prepare()
             cut, last = read()
+            fingerprints = self._overlap.check_workers() if self._overlap else {}
             self._note_readers()
             facts = cut.batcher.count, sum(cut.counts), last, bool(self.filler), bool(follows and follows(cut))
         except Exception as error:
             self._place.gathered(_Report(f"{type(error).__name__}: {error}"))
             raise
-        reports: list[_Report] = self._place.gathered(_Report(None, (*place, self._options.accumulate), *facts))
+        reports: list[_Report] = self._place.gathered(
+            _Report(None, (*place, self._options.accumulate), *facts, fingerprints)
+        )
         for rank, report in enumerate(reports):
             if report.failure is not None:
                 raise RuntimeError(f"The stream of rank {rank} failed, so all ranks stop. {report.failure}")
@@ -176,6 +192,8 @@ class StreamPlanner:
                 "The ranks are not at the same place in their streams. Give all the same window and accumulate, and "
                 "load states that were saved at the same step."
             )
+        if self._overlap:
+            self._overlap.check_ranks([report.fingerprints or {} for report in reports])
         return cut, reports
 
     def _note_readers(self) -> None:

@@ -1,24 +1,28 @@
 """Choose how many of each source's samples make a stream's next window.
 
 Every rank must get the same number of full batches from its window. So we search for the longest run of the next
-samples that the planner fits into that many. What was read beyond it opens the next window, so no sample waits longer.
+samples that the planner fits into that many. What was read beyond it opens the next window.
 
-Sources are merged by *due* time: a source's amount so far, in summed size or samples, divided by its share. A window
-holds what is due within its *reach*. The choice depends on the samples alone, and not on how far ahead they were read.
+Sources are merged by weighted fair queueing. A sample's *due* time is its source's amount so far, in summed size or
+samples, divided by the source's share. The choice depends on the samples alone, not on how far ahead they were read.
 """
 
-import math
+import heapq
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
+from functools import cache
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from evenbatch._support.types import Floats
+from evenbatch._support.types import Floats, Ints
 from evenbatch.planning._internal import Batcher, Options, problem_of
 from evenbatch.sampler._reader import Reader
 
-_TRIES = 8  # once the answer is bracketed
+_LENGTHS = 256  # of a window, among which the search chooses
+_MANY_BATCHES = 128  # from here on, one that is part-full is not worth another try
+_ROUNDING = 1 + 1e-9  # of summed loads
 
 
 @dataclass(frozen=True)
@@ -27,7 +31,7 @@ class Pace:
 
     shares: list[float]
     clocks: list[float]  # each source's due time so far, from the window's start
-    reach: float = 0.0  # for each batch. It is 0 until it is known
+    fill: float = 1.0  # the load of a batch, from which the next search starts
 
 
 @dataclass(frozen=True, eq=False)
@@ -38,80 +42,123 @@ class Cut:
 
 
 def cut_of(readers: list[Reader], counts: list[int], options: Options, pace: Pace) -> Cut:
-    parts: list[NDArray[Any]] = [reader.sizes[:count] for reader, count in zip(readers, counts, strict=True) if count]
-    if len({part.shape[1] for part in parts}) > 1:
-        raise ValueError("The sources' sizes differ in their dimensions. Give every size the same shape.")
-    alone = replace(options, ranks=1, accumulate=1, oversize="alone")
-    problem = problem_of(np.concatenate(parts), alone) if parts else problem_of([], Options(max_samples=1))
-    return Cut(counts, Batcher(problem), pace)
+    return Cut(counts, _batcher(_sizes(readers, counts), options), pace)
 
 
 def next_cut(readers: list[Reader], options: Options, by: str, pace: Pace, batches: int) -> Cut:
-    by = by if len(readers) > 1 else "load"
-    reach = pace.reach * batches or _first_reach(readers, by, pace.shares, batches)
-    best, fits, too_far, tries = None, 0.0, math.inf, 0
-    while best is None or tries < _TRIES:
-        amounts = [
-            _within(reader, by, (reach - clock) * share, batches) if share else np.empty(0)
-            for reader, share, clock in zip(readers, pace.shares, pace.clocks, strict=True)
-        ]
-        clocks = [
-            clock + float(taken.sum()) / share - reach if share else 0.0
-            for taken, share, clock in zip(amounts, pace.shares, pace.clocks, strict=True)
-        ]
-        cut = cut_of(readers, [len(taken) for taken in amounts], options, Pace(pace.shares, clocks, reach / batches))
-        needed = cut.batcher.count
-        if needed > batches:
-            too_far = reach
-            if too_far - fits < 1e-9 * too_far or tries > 64:  # many samples are due at once
-                return best or _one_each(readers, options, cut, batches)
-        else:
-            full = any(reader.loads[:count].sum() > batches for reader, count in zip(readers, cut.counts, strict=True))
-            if full or needed >= batches - batches // 256 or is_last(readers, cut):
-                return cut
-            best, fits = cut if needed else None, reach
-        tries += too_far < math.inf
-        reach *= min((batches - 0.5) / max(needed - 0.5, 1e-9), 2) if batches > 1 else 2
-        reach = reach if fits < reach < too_far else (fits + too_far) / 2
-    return best
+    sources, loads = _merged(readers, by, pace, batches)
+
+    def counts_in(length: int) -> list[int]:
+        return np.bincount(sources[:length], minlength=len(readers)).tolist()
+
+    if not len(sources):
+        return cut_of(readers, counts_in(0), options, pace)
+    sizes = _sizes(readers, counts_in(len(sources)))
+    places = np.argsort(np.argsort(sources, kind="stable"))  # in `sizes`, which lie source by source
+    equal, summed = bool((sizes == sizes[0]).all()), np.cumsum(loads)
+    lengths = _lengths(len(sources), batches, equal)
+
+    @cache
+    def batcher_for(choice: int) -> Batcher:
+        return _batcher(sizes[np.sort(places[: lengths[choice]])], options)
+
+    guess = int(np.searchsorted(summed[lengths - 1], pace.fill * batches * _ROUNDING, side="right")) - 1
+    if is_last(readers, counts_in(len(sources)), pace):
+        guess = len(lengths) - 1
+    enough = batches + 1 if equal or batches < _MANY_BATCHES else batches - batches // 256
+    choice = _last_that_fits(lambda choice: batcher_for(choice).count, len(lengths), max(guess, 0), batches, enough)
+    counts, fill = counts_in(lengths[choice]), float(summed[lengths[choice] - 1]) / batches
+    return Cut(counts, batcher_for(choice), Pace(pace.shares, _clocks_after(readers, counts, by, pace), fill))
 
 
-def is_last(readers: list[Reader], cut: Cut) -> bool:
-    """Whether nothing is left of the sources that have a share."""
-    drawn = zip(readers, cut.counts, cut.pace.shares, strict=True)
+def is_last(readers: list[Reader], counts: list[int], pace: Pace) -> bool:
+    """Whether nothing is left of the sources that have a share, after that many of each."""
+    drawn = zip(readers, counts, pace.shares, strict=True)
     return all(reader.ended and count == len(reader.samples) for reader, count, share in drawn if share)
 
 
-def _one_each(readers: list[Reader], options: Options, cut: Cut, batches: int) -> Cut:
-    """As many samples as batches, which always fit."""
-    counts = np.diff(np.minimum(np.cumsum([0, *cut.counts]), batches)).tolist()
-    return cut_of(readers, counts, options, Pace(cut.pace.shares, [0.0] * len(counts)))
+def _sizes(readers: list[Reader], counts: list[int]) -> NDArray[Any]:
+    parts = [reader.sizes[:count] for reader, count in zip(readers, counts, strict=True) if count]
+    if len({part.shape[1] for part in parts}) > 1:
+        raise ValueError("The sources' sizes differ in their dimensions. Give every size the same shape.")
+    return np.concatenate(parts) if parts else np.empty(0)
 
 
-def _amounts(reader: Reader, by: str) -> Floats:
-    if by == "samples":
-        return np.ones(len(reader.samples))
-    return reader.loads if by == "load" else reader.sizes[:, 0].astype(np.float64)
+def _batcher(sizes: NDArray[Any], options: Options) -> Batcher:
+    alone = replace(options, ranks=1, accumulate=1, oversize="alone")
+    return Batcher(problem_of(sizes, alone if len(sizes) else Options(max_samples=1)))
 
 
-def _within(reader: Reader, by: str, amount: float, batches: int) -> Floats:
-    """The amounts of the source's next samples that lie mostly within `amount`, or just overfill the `batches`."""
-    if by == "load":
-        reader.fill(min(amount, batches))
-    else:
-        reader.fill(batches, **{"count" if by == "samples" else "size": amount})
-    if len(reader.samples) < 2:  # a state then always has a size by which to know this source again
-        reader.fill(batches, count=1)
-    amounts = _amounts(reader, by)
-    due = np.searchsorted(np.cumsum(amounts) - amounts / 2, amount, side="right")
-    return amounts[: min(due, np.searchsorted(np.cumsum(reader.loads), batches, side="right") + 1)]
+def _lengths(most: int, batches: int, equal: bool) -> Ints:
+    """The numbers of samples to try. The first always fits. Equal sizes fill batches only in multiples of those."""
+    stride = batches if equal else max(most // _LENGTHS, 1)
+    return np.append(np.arange(batches, most, stride), most)
 
 
-def _first_reach(readers: list[Reader], by: str, shares: list[float], batches: int) -> float:
-    """A low guess, from each source's first few samples."""
-    load, few = 0.0, min(batches, 16)
-    for reader, share in zip(readers, shares, strict=True):
-        if share:
-            reader.fill(math.inf, count=few)
-            load += share * float(reader.loads[:few].sum()) / (float(_amounts(reader, by)[:few].sum()) or 1)
-    return 0.9 * batches / (load or 1)
+def _last_that_fits(needed: Callable[[int], int], choices: int, guess: int, batches: int, enough: int) -> int:
+    """Exponential search from the guess, then bisection. It stops at a choice that needs `enough` of the batches."""
+    fits, too_long, choice, jump = 0, choices, guess, 1
+    while True:
+        if needed(choice) > batches:
+            too_long, choice = choice, choice - jump
+        elif needed(choice) >= enough:
+            return choice
+        else:
+            fits, choice = choice, choice + jump
+        if too_long - fits <= 1:
+            return fits
+        jump *= 2
+        if not fits < choice < too_long:
+            choice = (fits + too_long) // 2
+
+
+def _merged(readers: list[Reader], by: str, pace: Pace, batches: int) -> tuple[Ints, Floats]:
+    """The source and the load of each next sample, in order, for as long as the loads fit the batches."""
+    room = batches * _ROUNDING
+    if len(readers) == 1:
+        readers[0].fill(room)
+        count = int(np.searchsorted(np.cumsum(readers[0].loads), room, side="right"))
+        return np.zeros(count, np.int64), readers[0].loads[:count]
+    queues = [
+        _queue(reader, source, by, pace.shares[source], pace.clocks[source])
+        for source, reader in enumerate(readers)
+        if pace.shares[source]
+    ]
+    sources, loads = [], []
+    for _, source, load in heapq.merge(*queues):
+        if (room := room - load) < 0:
+            break
+        sources.append(source)
+        loads.append(load)
+    return np.array(sources, np.int64), np.array(loads)
+
+
+def _queue(reader: Reader, source: int, by: str, share: float, clock: float) -> Iterator[tuple[float, int, float]]:
+    """Each next sample's due time, source and load. A source that is seldom due holds just its next sample."""
+    taken = 0
+    while True:
+        if taken == len(reader.samples):
+            reader.read_more(max(taken, reader.released) // 4 + 1)
+        if taken == len(reader.samples):
+            return
+        for amount, load in zip(_amounts(reader, by, taken, None).tolist(), reader.loads[taken:].tolist(), strict=True):
+            yield clock + amount / share / 2, source, load
+            clock += amount / share
+        taken = len(reader.samples)
+
+
+def _amounts(reader: Reader, by: str, start: int, stop: int | None) -> Floats:
+    sizes = reader.sizes[start:stop, 0]
+    return np.ones(len(sizes)) if by == "samples" else sizes.astype(np.float64)
+
+
+def _clocks_after(readers: list[Reader], counts: list[int], by: str, pace: Pace) -> list[float]:
+    """Each source's due time after these samples, counted from the earliest of those that go on."""
+    clocks = {
+        source: pace.clocks[source]
+        + (float(_amounts(reader, by, 0, count).sum()) / pace.shares[source] if count else 0)
+        for source, (reader, count) in enumerate(zip(readers, counts, strict=True))
+        if pace.shares[source] and count < len(reader.samples)
+    }
+    now = min(clocks.values(), default=0.0)
+    return [clocks.get(source, now) - now for source in range(len(readers))]
