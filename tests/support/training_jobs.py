@@ -64,6 +64,38 @@ def train(task_options, settings, mishap=None, at=None):
     return result, weights(task), task.served
 
 
+class Keyed(Toy):
+    """Its samples go by these keys."""
+
+    def __init__(self, keys):
+        super().__init__(samples=len(keys))
+        self.sample_key = list(keys).__getitem__
+
+
+def train_with_held_out(keys, settings, sources=None):
+    task, validation = Keyed(range(120)), None if keys is None else Keyed(keys)
+    task.sources = sources
+    if validation:
+        validation.model = task.model
+    result = fit(task, Settings(budget=64, **settings), validation=validation)
+    return result, [sample for batch in task.served for sample in batch]
+
+
+class Prior(Task):
+    """A classifier that can learn only how common each class is. The longest fifth of the samples is one class."""
+
+    def __init__(self):
+        self.sizes = np.random.default_rng(0).lognormal(4, 0.8, 4000).astype(int).clip(4, 512)
+        self.labels = torch.tensor(self.sizes >= np.quantile(self.sizes, 0.8)).long()
+        self.model = nn.ParameterList([torch.zeros(2)])
+
+    def batch(self, indices, rng):
+        return self.labels[indices]
+
+    def loss(self, batch):
+        return nn.functional.cross_entropy(self.model[0].expand(len(batch), 2), batch, reduction="sum"), len(batch)
+
+
 def evaluated(samples):
     return evaluate(Toy(samples), 20)
 

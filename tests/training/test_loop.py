@@ -30,6 +30,26 @@ def test_a_steps_gradient_is_that_of_its_samples_run_one_by_one(clip, device):
     assert result.loss == pytest.approx(mean.item())
 
 
+def test_a_later_steps_gradient_is_divided_by_the_mean_targets_and_its_logged_loss_by_its_own(tmp_path):
+    task, alone = Toy(), Toy()
+    fit(task, Settings(budget=40, steps=6, lr=0.0, out=tmp_path, device="cpu"))
+    counts = []
+    for indices, line in zip(task.served, lines_of(tmp_path), strict=True):
+        loss, targets = alone.loss(alone.batch(indices, None))
+        counts.append(int(targets))
+        gradients = torch.autograd.grad(loss / np.mean(counts), list(alone.model.parameters()))
+        expected = (loss.item() / counts[-1], float(torch.nn.utils.get_total_norm(gradients)))
+        assert (line["loss"], line["gradient_norm"]) == pytest.approx(expected)
+    assert len(set(counts)) > 1
+
+
+@pytest.mark.parametrize("slots", [1, 8])
+def test_a_class_of_long_samples_is_learnt_at_its_true_share(slots):
+    task = training_jobs.Prior()
+    fit(task, Settings(budget=2048, accumulate=slots, epochs=4, lr=0.03 * slots**0.5, weight_decay=0))
+    assert task.model[0].softmax(0)[1].item() == pytest.approx(0.2, abs=0.02)
+
+
 @pytest.mark.parametrize("task", [{"dropout": 0.3, "silent": 60}, {"samples": 3}])
 def test_the_same_steps_give_the_same_training_on_any_ranks(tmp_path, task):
     _, expected, _ = training_jobs.train(task, {"accumulate": 4, "epochs": 3, "out": tmp_path / "1"})

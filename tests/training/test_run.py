@@ -211,7 +211,7 @@ def test_a_damaged_checkpoint_gives_way_to_the_one_before(tmp_path, caplog, dama
 @pytest.mark.parametrize("damage", ["a bit in a tensor", "code", "newer"])
 def test_a_run_with_no_usable_checkpoint_is_refused_and_runs_nothing(tmp_path, damage):
     training_jobs.train({}, settings(tmp_path, steps=2))
-    DAMAGE.get(damage, lambda checkpoint: store_state(checkpoint, {"format": 3}))(tmp_path / "checkpoints/step-2")
+    DAMAGE.get(damage, lambda checkpoint: store_state(checkpoint, {"format": 4}))(tmp_path / "checkpoints/step-2")
     before = contents(tmp_path)
     with pytest.raises(ValueError, match="Upgrade" if damage == "newer" else "damaged"):
         training_jobs.train({}, settings(tmp_path))
@@ -234,7 +234,7 @@ def test_a_stored_run_resumes(tmp_path, name):
     assert 0 < len(task.served) < len(eb.BatchSampler(task.sizes, 64, layout="packed"))
     assert len(task.served) == result.steps - len(history(FIXTURES / name))
     assert all(torch.equal(stored[name], weight) for name, weight in task.model.state_dict().items())
-    assert json.loads((tmp_path / "run/settings.json").read_text())["format"] == 2
+    assert json.loads((tmp_path / "run/settings.json").read_text())["format"] == 3
 
 
 @pytest.mark.parametrize("kind", ["tensor", "code"])

@@ -8,6 +8,7 @@ import platform
 import re
 import secrets
 import shutil
+import stat
 import sys
 import time
 import zlib
@@ -54,6 +55,12 @@ def write_whole(path: Path, data: bytes) -> None:
 def check_not_special(path: Path) -> None:
     if path.exists() and not path.is_file():
         raise ValueError(f"{path} is a folder or a device. Name a file to write.")
+
+
+def check_not_read_only(path: Path) -> None:
+    """A rename would replace it all the same, and root may write to anything."""
+    if path.exists() and not (path.stat().st_mode & stat.S_IWUSR and os.access(path, os.W_OK)):
+        raise ValueError(f"{path} is read-only. Name another output, or make it writable.")
 
 
 def unwritable(path: Path, error: Exception) -> ValueError:

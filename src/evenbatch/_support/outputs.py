@@ -9,7 +9,6 @@ import ctypes
 import hashlib
 import json
 import os
-import stat
 import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
@@ -215,8 +214,7 @@ def _check_replaceable(
         if source := sources.get(_file_key(path)):
             alias = "" if Path(source) == path else f" (as {source})"
             raise ValueError(f"{path} is an input{alias}, and an input is never overwritten. Name another output.")
-        if not path.stat().st_mode & stat.S_IWUSR or not os.access(path, os.W_OK):
-            raise ValueError(f"{path} is read-only. Name another output, or make it writable.")
+        files.check_not_read_only(path)
     foreign = [path for path in existing if path.stat().st_size and not is_earlier_output(path)]
     for path in foreign:
         for parent in path.resolve().parents:

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import torch
 
-from evenbatch.training._internal import MARKS, SETTINGS
+from evenbatch.training._internal import MARKS, is_unfinished
 
 ADAPTER = MARKS[1]
 
@@ -20,5 +20,5 @@ def seeded(seed: int) -> Iterator[None]:
 
 
 def check_finished(folder: Path) -> None:
-    if (folder / SETTINGS).exists() and not any((folder / mark).exists() for mark in MARKS):
+    if is_unfinished(folder):
         raise ValueError(f"{folder} is a run that has not finished. Run its train command again to finish it.")

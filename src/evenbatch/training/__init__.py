@@ -7,7 +7,8 @@ require("train", "torch", "accelerate")
 from evenbatch.training._calibrate import calibrate
 from evenbatch.training._cost import transformer_cost
 from evenbatch.training._evaluate import evaluate
-from evenbatch.training._loop import Result, fit
+from evenbatch.training._loop import fit
+from evenbatch.training._result import Result
 from evenbatch.training._settings import Settings
 from evenbatch.training._task import Task
 

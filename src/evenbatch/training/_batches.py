@@ -5,24 +5,25 @@ before the checkpoint is saved.
 """
 
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
 import numpy as np
 
-from evenbatch._support.random import key_of
 from evenbatch.training._task import Task
 
 _THREADS = 4
 
 
-def loaded(task: Task, batches: Iterable[list[int]], key: int | None) -> Iterator[tuple[list[int], Future[Any]]]:
-    """Yield each batch's indices, and its tensors to come. Its random draws depend on `key` and its samples alone."""
+def loaded(
+    task: Task, batches: Iterable[list[int]], key: Callable[[int, list[int]], int] | None
+) -> Iterator[tuple[list[int], Future[Any]]]:
+    """Yield each batch's indices, and its tensors to come. `key` seeds its draws, from its number and its indices."""
     waiting: deque[tuple[list[int], Future[Any]]] = deque()
     with ThreadPoolExecutor(_THREADS) as pool:
-        for indices in batches:
-            rng = None if key is None else np.random.default_rng(key_of(key, indices[0]))
+        for number, indices in enumerate(batches):
+            rng = None if key is None else np.random.default_rng(key(number, indices))
             waiting.append((indices, pool.submit(task.batch, indices, rng)))
             if len(waiting) > _THREADS:
                 yield waiting.popleft()

@@ -4,7 +4,6 @@
 unpickle. The rest of the state, with an empty stand-in for each tensor, is loaded with `weights_only`.
 """
 
-import hashlib
 import json
 import pickle
 import warnings
@@ -25,9 +24,10 @@ from torch.distributed.checkpoint.state_dict_saver import save
 from torch.distributed.tensor import DTensor, distribute_tensor
 
 from evenbatch._support.files import unwritable, whole_file, write_whole
+from evenbatch._support.outputs import file_checksum
 from evenbatch.distributed._internal import gathered, rank_and_ranks, together
 
-FORMAT = 2
+FORMAT = 3
 _STATE, _CHECKSUMS = "state.pt", "checksums.json"
 _FILE = 1 << 25  # bytes of tensors. The writer copies a file's in memory.
 _EACH_RANK_ITS_OWN: dict[str, Any] = {"save_sharded" if torch.__version__ < "2.9" else "save_distributed": True}
@@ -81,7 +81,7 @@ def write_checkpoint(folder: Path, state: Mapping[str, Any]) -> None:
         save(tensors, storage_writer=writer, planner=DefaultSavePlanner(dedup_save_to_lowest_rank=True))
     # The writer names each file after its rank, which has just written it and so has it in its cache.
     own = [*folder.glob(f"shard-{rank + 1:05}-*"), *[folder / _STATE] * (rank == 0)]
-    shares = gathered(together(lambda: {path.name: _checksum(path) for path in own}))
+    shares = gathered(together(lambda: {path.name: file_checksum(path) for path in own}))
     checksums = json.dumps({name: value for share in shares for name, value in share.items()}, indent=0, sort_keys=True)
     together(lambda: write_whole(folder / _CHECKSUMS, checksums.encode()) if rank == 0 else None)
 
@@ -102,7 +102,7 @@ def verified(path: Path) -> Checkpoint | None:
 
 
 def check_format(path: Path, number: object) -> None:
-    if number not in (1, FORMAT):
+    if number not in range(1, FORMAT + 1):
         raise ValueError(f"{path} has format {number!r}, and this release reads up to {FORMAT}. Upgrade evenbatch.")
 
 
@@ -114,12 +114,7 @@ def _is_whole(path: Path) -> bool:
     checksums = json.loads((path / _CHECKSUMS).read_bytes())
     present = {_STATE, *(found.name for found in path.glob("*.safetensors"))}
     own = sorted(present)[rank::ranks]
-    return present == checksums.keys() and all(_checksum(path / name) == checksums[name] for name in own)
-
-
-def _checksum(path: Path) -> str:
-    with path.open("rb") as stored:
-        return hashlib.file_digest(stored, "sha256").hexdigest()
+    return present == checksums.keys() and all(file_checksum(path / name) == checksums[name] for name in own)
 
 
 def _write_state(path: Path, state: Mapping[str, Any]) -> None:

@@ -38,12 +38,14 @@ def identity_of(task: Task, run: Path, optimizer: Optimizer | None, schedule: LR
         "parameters": hashlib.sha256(repr(shapes).encode()).hexdigest()[:16],
         "optimizer": None if optimizer is None else type(optimizer).__name__,
         "schedule": None if schedule is None else type(schedule).__name__,
+        **_schedule_arguments(schedule),
     }
     return as_stored(identity if weights is None else identity | {_STARTING_WEIGHTS: weights})
 
 
 def validation_identity(validation: Task) -> dict[str, Any]:
-    return as_stored({**validation.identity(), "sizes": sizes_hash(validation.sizes)[:16]})
+    identity = {name: value for name, value in validation.identity().items() if name != "model"}
+    return as_stored(identity | {"sizes": sizes_hash(validation.sizes)[:16]})
 
 
 def matches_digest(validation: Task, digest: str) -> bool:
@@ -53,7 +55,7 @@ def matches_digest(validation: Task, digest: str) -> bool:
 
 
 def differences(stored: Mapping[str, Any], given: Mapping[str, Any]) -> list[str]:
-    """The names whose values differ. A name that only one side has is newer or older than the run, and is passed over."""
+    """The names whose values differ. A name that only one side has is of another release, and is passed over."""
     names = [name for name in given if name in stored and stored[name] != given[name]]
     if _STARTING_WEIGHTS in stored and _STARTING_WEIGHTS in given and _STARTING_WEIGHTS not in names:
         return [name for name in names if name != "model"]  # the same weights under another name
@@ -63,6 +65,17 @@ def differences(stored: Mapping[str, Any], given: Mapping[str, Any]) -> list[str
 def as_stored(values: Mapping[str, Any]) -> dict[str, Any]:
     """As they would be read back from JSON."""
     return dict(json.loads(json.dumps(values, default=str)))
+
+
+def _schedule_arguments(schedule: LRScheduler | None) -> dict[str, Any]:
+    """The numbers that a new schedule was built with, which a checkpoint would put back to its own."""
+    if schedule is None or getattr(schedule, "last_epoch", None) != 0:
+        return {}
+    return {
+        f"schedule's {name}": value
+        for name, value in schedule.state_dict().items()
+        if not name.startswith("_") and (name == "base_lrs" or isinstance(value, int | float))
+    }
 
 
 def _weights_digest(model: nn.Module, run: Path) -> str | None:

@@ -5,5 +5,6 @@ from evenbatch.training._devices import autocast, device_named, is_bf16, joined_
 from evenbatch.training._evaluate import predictions
 from evenbatch.training._identity import note_weight_files
 from evenbatch.training._progress import progress
-from evenbatch.training._run import MARKS, METRICS, SETTINGS, stored_identity
+from evenbatch.training._record import SETTINGS, stored_identity
+from evenbatch.training._run import MARKS, METRICS, is_unfinished
 from evenbatch.training._task import digest_of, mean_loss

@@ -1,14 +1,14 @@
 """The training loop, from top to bottom."""
 
-import hashlib
 import json
 import logging
 import math
 import time
 from collections.abc import Iterator
 from concurrent.futures import Future
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, replace
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -20,35 +20,26 @@ from evenbatch._support.random import key_of
 from evenbatch.distributed._internal import gathered, together
 from evenbatch.planning._internal import options_among
 from evenbatch.sampler import BatchSampler, MixtureSampler, Step
-from evenbatch.sampler._internal import sizes_hash
+from evenbatch.training import _resume as resume
 from evenbatch.training._batches import loaded
 from evenbatch.training._cost import cost_of
 from evenbatch.training._devices import joined_on
 from evenbatch.training._evaluate import evaluate
+from evenbatch.training._held_out import overlap_of, without
+from evenbatch.training._identity import as_stored, identity_of, validation_identity
 from evenbatch.training._progress import progress
+from evenbatch.training._record import Record
+from evenbatch.training._result import Result, after_step, is_best, with_best
 from evenbatch.training._run import Run
 from evenbatch.training._settings import Settings
 from evenbatch.training._signals import deferred_signals
 from evenbatch.training._sources import mixture_of, source_facts, source_tallies
-from evenbatch.training._task import Task, digest_of
+from evenbatch.training._task import Task
 from evenbatch.training._update import Learner
 
 _log = logging.getLogger("evenbatch")
 _Sampler = BatchSampler | MixtureSampler
 _Loading = tuple[list[int], Future[Any]]
-
-
-@dataclass(frozen=True)
-class Result:
-    """Where a run ended. `samples` and `seconds` add up its steps, over all its resumes."""
-
-    steps: int = 0
-    samples: int = 0
-    seconds: float = 0.0
-    loss: float | None = None  # of the last step
-    validation: dict[str, Any] | None = None
-    best: dict[str, Any] | None = None  # with `keep_best`, the kept model's `step`, `merit` and `validation`
-    sources: dict[str, Any] | None = None  # with `weights`, each one's `share`, `passes` and latest `loss`
 
 
 def fit(
@@ -66,7 +57,7 @@ def fit(
     Args:
         task: What to train on. Its model may have been through `fully_shard`.
         settings: How to train.
-        validation: A task with the same model and other samples, to evaluate.
+        validation: A task with the same model, to evaluate. Its samples are left out of training, by `sample_key`.
         optimizer: Replaces AdamW, with its `lr`, `warmup` and `weight_decay`.
         schedule: For that optimiser. It is stepped after each update.
     """
@@ -79,81 +70,104 @@ def fit(
     if schedule is not None and optimizer is None:
         raise ValueError("schedule was given without its optimizer. Pass both.")
     device = joined_on(settings.device)
-    own = {"layout": settings.layout or task.layout, "cost": settings.cost or cost_of(task)}
-    options, mixed = options_among(vars(settings) | own), settings.weights is not None
-    sampler = mixture_of(task, settings, options) if mixed else BatchSampler(task.sizes, **options, empty="filler")
-    if not len(sampler):
-        raise ValueError("Every sample is over the budget, and was dropped. Raise the budget.")
-    judge = validation if settings.keep_best else None
-    identity = _identity(task, judge, optimizer, schedule)
 
-    with (
-        Run(settings) as run,
-        Learner(task, settings, device, optimizer, schedule) as learner,
-        deferred_signals() as signals,
-    ):
-        if saved := run.open(identity):
-            learner.restore(saved)
-            sampler.load_state_dict(saved.state["sampler"])
-            _log.info("Resuming %s after step %d.", settings.out, saved.state["result"]["steps"])
-        described = {"identity": identity, "settings": {**asdict(settings), "ranks": sampler.ranks}}
-        run.begin(described, saved, on_cpu=device.type == "cpu")
-        result = Result(**saved.state["result"]) if saved else Result()
-        result = result if settings.keep_best else replace(result, best=None)
-        if _is_best(result):  # the run may have been killed between its checkpoint and its model
-            _export(run, learner, task)
+    with Run(settings) as run:
+        stored, overlap = run.stored(), overlap_of(task, validation)
+        identity = {} if settings.out is None else identity_of(task, Path(settings.out), optimizer, schedule)
+        record = Record(identity, {}, held_out=overlap)
+        record = resume.resumed_record(stored, record, settings) if stored else record
+        task = without(task, record.held_out or ())
+        sampler = _sampler_of(task, settings)
+        validate = partial(_scores, validation, settings, 0 if record.held_out is not None else len(overlap))
 
-        total = _last_step(sampler, settings, result.steps)
-        with progress("Training", result.steps, total) as advance:
-            clock = time.perf_counter()
-            for step, done in _steps(task, sampler, settings, result.steps, total):
-                number, batches = result.steps + 1, together(partial(_tensors, step, run))
-                tallies = partial(_tallies, task, step, signals, mixed)
-                facts, (samples, size, stopping, *sums) = learner.update(batches, step.real, number, done, tallies)
-                line = {"step": number, "epoch": _epoch(sampler), **facts, "samples": int(samples), "size": size}
-                if isinstance(sampler, MixtureSampler):
-                    line["sources"] = source_facts(sampler, sums)
-                line["seconds"] = time.perf_counter() - clock
-                if number == total or number % (settings.evaluate_every or total) == 0:
-                    learner.share_buffers()
-                    line |= _validated(validation, settings, number)
-                run.log(line)
-                result = _advanced(result, line, judge)
-                advance(_status(line, task.unit))
-                if stopping or number == total or number % settings.save_every == 0 or _is_best(result):
-                    position = {"sampler": sampler.state_dict(), "result": asdict(result)}
-                    run.save(number, learner.state_dict(number) | position)
-                if _is_best(result):
-                    _export(run, learner, task)
-                if stopping and number < total:
-                    break
+        with Learner(task, settings, device, optimizer, schedule) as learner, deferred_signals() as signals:
+            result = Result(held_out=len(record.held_out or ()) or None)
+            if saved := run.open(stored):
+                result = resume.resumed_result(saved, record, settings, validation)
+                learner.restore(saved)
+                sampler.load_state_dict(saved.state["sampler"])
+                resume.check_not_shortened(settings, "epochs", _epoch(sampler) + 1)
+                _log.info("Resuming %s after step %d.", settings.out, result.steps)
+            if result.held_out:
+                _log.info("%d samples are left out of training, as they are validation samples.", result.held_out)
+            first, total = result.steps, _last_step(sampler, settings, result.steps)
+            kept_best = bool(record.settings.get("keep_best"))
+            judge = validation if settings.keep_best or kept_best else None
+            described = asdict(settings) | {"keep_best": judge is not None, "ranks": sampler.ranks}
+            described = as_stored(described | {"optimizer": learner.hyperparameters()})
+            if first == total:
+                resume.check_same_training(record, described, settings)
+            else:
+                resume.check_can_keep_best(result, validation, settings)
+                record = resume.with_settings(record, described, first)
+            run.begin(record, saved, on_cpu=device.type == "cpu")
+
+            if saved and (first == total or (judge and not kept_best)):  # the model so far needs its scores
+                result = with_best(replace(result, validation=result.validation or validate(first)), judge)
+            if is_best(result) and not run.has_model(first):  # it may have been killed between checkpoint and model
+                _export(run, learner, task, first)
+
+            scored_on = None if validation is None or settings.out is None else validation_identity(validation)
+            with progress("Training", first, total) as advance:
                 clock = time.perf_counter()
-        if result.steps < total:
-            _log.warning("Stopped after step %d.%s", result.steps, " Run it again to resume." * bool(settings.out))
-            raise SystemExit(128 + max(gathered(max(signals, default=0))))
-        learner.finish()
-        if result.best is None:
-            _export(run, learner, task)
+                for step, done in _steps(task, sampler, settings, first, total):
+                    number = result.steps + 1
+                    line, stopping = _train_step(learner, task, sampler, step, number, done, run, signals)
+                    line["seconds"] = time.perf_counter() - clock
+                    if number == total or number % (settings.evaluate_every or total) == 0:
+                        learner.share_buffers()
+                        line |= {} if validation is None else {"validation": validate(number)}
+                    run.log(line)
+                    result = with_best(after_step(result, line), judge)
+                    advance(_status(line, task.unit))
+                    if stopping or number == total or number % settings.save_every == 0 or is_best(result):
+                        position = {"sampler": sampler.state_dict(), "result": asdict(result), "validation": scored_on}
+                        run.save(number, learner.state_dict(number) | position)
+                    if is_best(result):
+                        _export(run, learner, task, number)
+                    if stopping and number < total:
+                        break
+                    clock = time.perf_counter()
+            if result.steps < total:
+                _log.warning("Stopped after step %d.%s", result.steps, " Run it again to resume." * bool(settings.out))
+                raise SystemExit(128 + max(gathered(max(signals, default=0))))
+            learner.finish()
+            if result.best is None and (first < total or not run.has_model(total)):
+                _export(run, learner, task, total)
     return result
 
 
-def _identity(
-    task: Task, judge: Task | None, optimizer: Optimizer | None, schedule: LRScheduler | None
-) -> dict[str, Any]:
-    shapes = sorted((name, tuple(tensor.shape), tensor.requires_grad) for name, tensor in task.model.named_parameters())
-    return {
-        **task.identity(),
-        "sizes": sizes_hash(task.sizes)[:16],
-        "parameters": hashlib.sha256(repr(shapes).encode()).hexdigest()[:16],
-        "optimizer": None if optimizer is None else type(optimizer).__name__,
-        "schedule": None if schedule is None else type(schedule).__name__,
-        # Scores on other data cannot be compared with the best so far.
-        **(
-            {}
-            if judge is None
-            else {"validation": digest_of([dict(judge.identity()), np.asarray(judge.sizes).tolist()])}
-        ),
-    }
+def _sampler_of(task: Task, settings: Settings) -> _Sampler:
+    from_task = {"layout": settings.layout or task.layout, "cost": settings.cost or cost_of(task)}
+    options = options_among(vars(settings) | from_task)
+    if settings.weights is not None:
+        return mixture_of(task, settings, options)
+    sampler = BatchSampler(task.sizes, **options, empty="filler")
+    sampler.set_epoch(0)  # from here on it is the loop that moves the epoch
+    if not len(sampler):
+        raise ValueError("Every sample is over the budget, and was dropped. Raise the budget.")
+    return sampler
+
+
+def _train_step(
+    learner: Learner,
+    task: Task,
+    sampler: _Sampler,
+    step: Step[_Loading],
+    number: int,
+    done: tuple[float, float],
+    run: Run,
+    signals: list[int],
+) -> tuple[dict[str, Any], bool]:
+    """Return the step's line of the metrics, and whether any rank has been told to stop."""
+    batches = together(partial(_tensors, step, run))
+    tallies = partial(_tallies, task, step, signals, isinstance(sampler, MixtureSampler))
+    loss_scale = partial(step.loss_scale, summed=True)
+    facts, (samples, size, stopping, *sums) = learner.update(batches, step.real, number, done, tallies, loss_scale)
+    line = {"step": number, "epoch": _epoch(sampler), **facts, "samples": int(samples), "size": size}
+    if isinstance(sampler, MixtureSampler):
+        line["sources"] = source_facts(sampler, sums)
+    return line, bool(stopping)
 
 
 def _epoch(sampler: _Sampler) -> int:
@@ -180,7 +194,7 @@ def _steps(
 
     while taken < total:
         position = (_epoch(sampler) + 1) * per_epoch - sampler.remaining // settings.accumulate
-        for step in sampler.steps(loaded(task, sampler, key_of(settings.seed, _epoch(sampler)))):
+        for step in sampler.steps(loaded(task, sampler, partial(_batch_key, sampler, settings, taken))):
             yield step, (share(taken, position), share(taken + 1, position + 1))
             taken, position = taken + 1, position + 1
             if taken == total:
@@ -188,6 +202,14 @@ def _steps(
         if isinstance(sampler, MixtureSampler):
             return
         sampler.set_epoch(sampler.epoch + 1)
+
+
+def _batch_key(sampler: _Sampler, settings: Settings, taken: int, number: int, indices: list[int]) -> int:
+    """What seeds a batch's `rng`. It is this rank's batch `number` after `taken` steps."""
+    if isinstance(sampler, BatchSampler):
+        return key_of(key_of(settings.seed, sampler.epoch), indices[0])
+    steps, turn = divmod(number, settings.accumulate)  # a mixture has no epochs, and serves a sample in many passes
+    return key_of(key_of(settings.seed, taken + steps, turn * sampler.ranks + sampler.rank), indices[0])
 
 
 def _tensors(step: Step[_Loading], run: Run) -> list[Any]:
@@ -204,40 +226,20 @@ def _tallies(
     return [len(samples), sum(float(np.ravel(task.sizes[index])[0]) for index in samples), len(signals), *by_source]
 
 
-def _validated(validation: Task | None, settings: Settings, step: int) -> dict[str, Any]:
+def _scores(validation: Task | None, settings: Settings, trained_on: int, step: int) -> dict[str, Any] | None:
+    """`trained_on` counts the validation samples that a run from before format 3 has always trained on."""
     if validation is None:
-        return {}
+        return None
     how = {name: getattr(settings, name) for name in ("max_samples", "device", "precision")}
-    metric = evaluate(validation, settings.budget, **how)
+    metric = evaluate(validation, settings.budget, **how) | ({"also_trained_on": trained_on} if trained_on else {})
     _log.info("Step %d, validation: %s", step, json.dumps(metric))
-    return {"validation": metric}
+    return metric
 
 
-def _advanced(result: Result, line: dict[str, Any], judge: Task | None) -> Result:
-    """`judge` says which validation score is the best."""
-    best, metric = result.best, line.get("validation")
-    merit = None if judge is None or metric is None else judge.merit(metric)
-    if merit is not None and merit > (best["merit"] if best else -math.inf):
-        best = {"step": line["step"], "merit": float(merit), "validation": metric}
-    samples, seconds = result.samples + line["samples"], result.seconds + line["seconds"]
-    sources = line.get("sources")
-    if sources and result.sources:  # a source that this step did not draw keeps its last loss
-        before = {name: facts["loss"] for name, facts in result.sources.items()}
-        sources = {
-            name: own | {"loss": before.get(name)} if own["loss"] is None else own for name, own in sources.items()
-        }
-    metric = result.validation if metric is None else metric
-    return Result(line["step"], samples, seconds, line["loss"], metric, best, sources)
-
-
-def _is_best(result: Result) -> bool:
-    return result.best is not None and result.best["step"] == result.steps
-
-
-def _export(run: Run, learner: Learner, task: Task) -> None:
+def _export(run: Run, learner: Learner, task: Task, step: int) -> None:
     if run.folder is not None:
         with learner.whole(run.folder):
-            run.export(task.export)
+            run.export(step, task.export)
 
 
 def _status(line: dict[str, Any], unit: str) -> str:

@@ -8,23 +8,27 @@ import json
 import logging
 import os
 import shutil
+import time
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from filelock import FileLock, Timeout
 from safetensors import SafetensorError
 
-from evenbatch._support.files import DRAFT, unwritable, write_whole
+from evenbatch._support.files import DRAFT, check_not_read_only, draft_of, keep_permissions, remove, unwritable
 from evenbatch.distributed._internal import gathered, rank_and_ranks, together
-from evenbatch.training._checkpoint import FORMAT, Checkpoint, check_format, verified, write_checkpoint
+from evenbatch.training._checkpoint import Checkpoint, verified, write_checkpoint
+from evenbatch.training._record import SETTINGS, Record, read_record
 from evenbatch.training._settings import Settings
 from evenbatch.training._trackers import Trackers
 
-SETTINGS, METRICS, _CHECKPOINTS, _LOCK = "settings.json", "metrics.jsonl", "checkpoints", ".lock"
+METRICS, _CHECKPOINTS, _LOCK = "metrics.jsonl", "checkpoints", ".lock"
 _CHECKPOINT_1 = "checkpoint.pt"  # the only one of a run of format 1
 MARKS = ("config.json", "adapter_config.json")  # of a finished model, so they are put in place last
+_SECONDS_TO_APPEAR = 15  # that a network file system is given to show another machine's new file
 _log = logging.getLogger("evenbatch")
 
 
@@ -37,12 +41,18 @@ class Run(ExitStack):
         self._trackers = self.enter_context(Trackers(settings.track, self.folder))
         self._latest: Path | None = None  # the newest checkpoint that is known to be whole
         self._failure: ValueError | None = None
+        self._record = Record({}, {})
 
-    def open(self, identity: Mapping[str, Any]) -> Checkpoint | None:
+    def stored(self) -> Record | None:
+        """The record of the run in the folder, if that has saved anything. Nothing is written."""
+        return gathered(together(lambda: _begun(self.folder) if self.folder and self._first else None))[0]
+
+    def open(self, stored: Record | None) -> Checkpoint | None:
         """Claim the folder, and return its newest checkpoint that is whole, if any. Nothing in it changes yet."""
-        self._write(lambda folder: self._claim(folder, identity))
+        self._write(lambda folder: self._claim(folder, stored))
         if (folder := self.folder) is None:
             return None
+        self._check_shared(folder)
         paths = together(lambda: _checkpoints(folder))
         if len(set(gathered(tuple(path.name for path in paths)))) > 1:
             raise ValueError(f"The ranks see different checkpoints in {folder}. Put it where all machines share it.")
@@ -58,11 +68,17 @@ class Run(ExitStack):
             )
         return None
 
-    def begin(self, described: Mapping[str, Any], saved: Checkpoint | None, on_cpu: bool) -> None:
+    def begin(self, record: Record, saved: Checkpoint | None, on_cpu: bool) -> None:
+        """A resumed run's record is written with its next checkpoint or model, as it is not true of the last."""
+        self._record = record
+
         def write(folder: Path) -> None:
+            for name in (SETTINGS, METRICS, *record.model_files):
+                check_not_read_only(folder / name)
             for draft in folder.glob(f".*{DRAFT}"):
-                _remove(draft)
-            write_whole(folder / SETTINGS, json.dumps({"format": FORMAT, **described}, indent=2, default=str).encode())
+                remove(draft)
+            if saved is None:
+                record.write(folder)
             with (folder / METRICS).open("ab") as metrics:
                 metrics.truncate(min(metrics.tell(), saved.state["metrics_bytes"] if saved else 0))
 
@@ -100,7 +116,8 @@ class Run(ExitStack):
             for other in _checkpoints(folder):  # any after the latest whole one is damaged
                 if other != self._latest:
                     other.replace(unwanted := folder / f".unwanted{DRAFT}")
-                    _remove(unwanted)
+                    remove(unwanted)
+            self._record.write(folder)
             draft.replace(path)
 
         try:
@@ -113,22 +130,42 @@ class Run(ExitStack):
                 shutil.rmtree(draft, ignore_errors=True)
         self._latest = path
 
-    def export(self, export: Callable[[Path], None]) -> None:
+    def has_model(self, step: int) -> bool:
+        """Whether the folder holds all the files of that step's model."""
+        folder, record = self.folder, self._record
+        if folder is None or record.model_step != step:
+            return False
+        return gathered(all((folder / name).exists() for name in record.model_files))[0]
+
+    def export(self, step: int, export: Callable[[Path], None]) -> None:
         def write(folder: Path) -> None:
             draft = folder / f".model{DRAFT}"
             draft.mkdir()
             try:
                 export(draft)
-                for made in sorted(draft.iterdir(), key=lambda made: made.name in MARKS):
-                    for file in filter(Path.is_file, [made, *made.rglob("*")]):
-                        shutil.copymode(folder / SETTINGS, file)  # safetensors writes for the owner alone
-                        _to_disk(file)
-                    shutil.rmtree(folder / made.name, ignore_errors=True)
-                    made.replace(folder / made.name)
+                self._publish_model(folder, draft, step)
             finally:
                 shutil.rmtree(draft)
 
         self._write(write)
+        self._record = gathered(self._record)[0]
+
+    def _publish_model(self, folder: Path, draft: Path, step: int) -> None:
+        """A model has several files, so the record says that there is none until all are in place."""
+        names = sorted((entry.name for entry in draft.iterdir()), key=lambda name: (name in MARKS, name))
+        for file in filter(Path.is_file, draft.rglob("*")):
+            earlier = folder / file.relative_to(draft)
+            _to_disk(file)
+            keep_permissions(earlier if earlier.exists() else folder / SETTINGS, file)  # safetensors' mode is 0600
+        outdated = [name for name in self._record.model_files if name not in names]
+        replace(self._record, model_files=[*names, *outdated], model_step=None).write(folder)
+        for entry in folder.iterdir():
+            if entry.name in outdated or (entry.name in names and entry.is_dir()):
+                remove(entry)
+        for name in names:
+            (draft / name).replace(folder / name)
+        self._record = replace(self._record, model_files=names, model_step=step)
+        self._record.write(folder)
 
     def _write(self, write: Callable[[Path], None]) -> None:
         def on_first_rank() -> None:
@@ -145,43 +182,83 @@ class Run(ExitStack):
         except (OSError, SafetensorError) as error:
             raise unwritable(self.folder or Path(), error) from None
 
-    def _claim(self, folder: Path, identity: Mapping[str, Any]) -> None:
+    def _claim(self, folder: Path, stored: Record | None) -> None:
         folder.mkdir(parents=True, exist_ok=True)
         if not (folder / SETTINGS).exists() and any(not entry.name.startswith(".") for entry in folder.iterdir()):
             raise ValueError(f"{folder} holds other files, and is not a run. Name a new folder.")
+        in_use = ValueError(f"{folder} is in use by another training. Stop that one, or name a new folder.")
         try:
             self.enter_context(FileLock(folder / _LOCK, timeout=3))
         except Timeout:
-            raise ValueError(f"{folder} is in use by another training. Stop that one, or name a new folder.") from None
-        if (stored := stored_identity(folder)) is not None:
-            for name, value in json.loads(json.dumps(identity)).items():
-                if stored.get(name, value) != value:
-                    raise ValueError(
-                        f"{folder} is a run with other {name} ({stored[name]} there, {value} here), and was left as it "
-                        "is. Name a new folder, or run the command that made it."
-                    )
+            raise in_use from None
+        if _begun(folder) != stored:
+            raise in_use
+
+    def _check_shared(self, folder: Path) -> None:
+        """Each rank writes and reads its part of a checkpoint, so all must see a file that the first has just made."""
+        if rank_and_ranks()[1] == 1:
+            return
+        probe = folder / gathered(draft_of(folder).name)[0]
+        self._write(lambda _: probe.touch())
+        seen = gathered(_appears(probe))
+        self._write(lambda _: probe.unlink())
+        if not all(seen):
+            raise ValueError(
+                f"Rank {seen.index(False)} does not see the folder {folder} that rank 0 does. Name a folder that all "
+                "the machines share, such as one on NFS."
+            )
 
 
-def stored_identity(folder: Path) -> dict[str, Any] | None:
-    """None for a folder that is no run yet."""
+def is_unfinished(folder: Path) -> bool:
+    """Whether it is a run whose model is missing, half replaced, or older than its training."""
     if not (folder / SETTINGS).exists():
-        return None
+        return False
+    if not any((folder / mark).exists() for mark in MARKS):
+        return True
     try:
-        stored: dict[str, Any] = json.loads((folder / SETTINGS).read_bytes())
-        check_format(folder, stored["format"])
-        return dict(stored["identity"])
-    except (json.JSONDecodeError, KeyError, TypeError):
-        raise ValueError(f"{folder / SETTINGS} is not a run's. Name a new folder.") from None
+        record = read_record(folder)
+    except ValueError:  # a model's folder may have a settings.json of its own
+        return False
+    if record is None or not record.model_files:
+        return False
+    if record.model_step is None:
+        return True
+    return not record.settings["keep_best"] and max(_numbered_checkpoints(folder), default=0) > record.model_step
+
+
+def _begun(folder: Path) -> Record | None:
+    """A run that never saved anything has nothing to lose, so it counts as none."""
+    record = read_record(folder)
+    if record is None or _checkpoints(folder):
+        return record
+    if record.model_files or any((folder / name).exists() for name in (*MARKS, "model.safetensors")):
+        raise ValueError(
+            f"{folder} holds a model, and no checkpoint to go on from. Name a new folder. To train further, start that "
+            "run from this one's model."
+        )
+    return None
+
+
+def _appears(path: Path) -> bool:
+    deadline = time.monotonic() + _SECONDS_TO_APPEAR
+    while not path.exists():
+        if time.monotonic() > deadline:
+            return False
+        time.sleep(0.1)
+        for folder in reversed(path.absolute().parents):
+            with suppress(OSError):
+                os.scandir(folder).close()  # NFS remembers that a name was missing, until its folder is opened
+    return True
 
 
 def _checkpoints(folder: Path) -> list[Path]:
     """The newest is first."""
-    steps = {int(path.name[5:]): path for path in folder.glob(f"{_CHECKPOINTS}/step-*") if path.name[5:].isdecimal()}
+    steps = _numbered_checkpoints(folder)
     return [*(steps[step] for step in sorted(steps, reverse=True)), *folder.glob(_CHECKPOINT_1)]
 
 
-def _remove(path: Path) -> None:
-    shutil.rmtree(path) if path.is_dir() else path.unlink()
+def _numbered_checkpoints(folder: Path) -> dict[int, Path]:
+    return {int(path.name[5:]): path for path in folder.glob(f"{_CHECKPOINTS}/step-*") if path.name[5:].isdecimal()}
 
 
 def _to_disk(path: Path) -> None:

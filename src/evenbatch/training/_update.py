@@ -72,11 +72,13 @@ class Learner(ExitStack):
         step: int,
         done: tuple[float, float],
         tallies: Callable[[list[Tensor | None]], Sequence[float]],
+        loss_scale: Callable[[float], float],
     ) -> tuple[dict[str, Any], list[float]]:
         """Take step number `step`. `done` is the share of the run that is over before it, and after it.
 
-        The summed losses go backward as they are, and the gradient is divided by the step's targets afterwards. The
-        ranks meet once, and add up the caller's `tallies` too. Return the step's facts, and those sums.
+        The summed losses go backward as they are, and the gradient is multiplied afterwards by the `loss_scale` of all
+        ranks' targets. The ranks meet once, and add up the caller's `tallies` too. Return the step's facts, and those
+        sums.
         """
         (rank, ranks), losses, counts = rank_and_ranks(), [], []
         by_sample: list[Tensor | None] = []
@@ -98,11 +100,12 @@ class Learner(ExitStack):
             for group, decay in zip(self._optimizer.param_groups, (self._settings.weight_decay, 0.0), strict=True):
                 group.update(lr=self._settings.lr * _share_of_peak(*done, self._settings.warmup), weight_decay=decay)
         facts = {"loss": None, "targets": targets, "lr": float(self._optimizer.param_groups[0]["lr"])}
+        scale = loss_scale(targets)
         if targets:
-            norm = math.sqrt(squares) * ranks / targets
+            norm = math.sqrt(squares) * scale
             if not math.isfinite(loss + norm):
                 raise _diverged("loss" if not math.isfinite(loss) else "gradient", step)
-            torch._foreach_mul_(gradients, ranks / targets / max(1, norm / (self._settings.clip or math.inf)))
+            torch._foreach_mul_(gradients, scale / max(1, norm / (self._settings.clip or math.inf)))
             self._optimizer.step()
             if self._schedule is not None:
                 self._schedule.step()
@@ -161,9 +164,24 @@ class Learner(ExitStack):
 
         state = saved.read(room_for)
         self._model.load_state_dict(weights | state["model"])
+        wanted = self.hyperparameters() or ()
         self._optimizer.load_state_dict(state["optimizer"])
+        for group, values in zip(self._optimizer.param_groups, wanted, strict=False):
+            group.update(values)
         if self._schedule is not None:
             self._schedule.load_state_dict(state["schedule"])
+
+    def hyperparameters(self) -> list[dict[str, Any]] | None:
+        """For each group of the caller's optimiser, the values that the caller sets, and that no schedule moves."""
+        if self._own:
+            return None
+        groups = []
+        for group in self._optimizer.param_groups:
+            names = ["weight_decay", "eps"]
+            names += [] if "max_momentum" in group else ["momentum", "betas"]
+            names += [] if self._schedule else ["lr"]
+            groups.append({name: group[name] for name in names if name in group})
+        return groups
 
     def finish(self) -> None:
         """Free the state of our own optimiser, which makes room for exporting the model."""
