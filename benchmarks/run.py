@@ -17,6 +17,7 @@ import fine_tuning
 import language
 import mixing
 import one_step
+import overheads
 import pillars
 import quality
 import speed
@@ -36,6 +37,7 @@ TABLES = {
         *(asking.confidence, asking.documents, asking.folders, farm_reader.haystack),
         *(pillars.voxels, pillars.detection, pillars.learning),
         *(balancing.assignment, balancing.exchange, trainers.libraries, trainers.calibration),
+        *(overheads.output_layer, overheads.host_time),
     )
 }
 

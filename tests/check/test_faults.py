@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import evenbatch as eb
-from evenbatch.check import _batches, _machine, _planner, _training
+from evenbatch.check import _batches, _machine, _planner, _precision, _training
 from evenbatch.check._outcome import outcome_of
 from evenbatch.tensors import _attention, _spans
 from evenbatch.training._update import Learner
@@ -71,10 +71,22 @@ def test_a_resume_that_loses_the_optimisers_state(monkeypatch, tmp_path):
     assert list(tmp_path.iterdir()) == []
 
 
+def test_a_weight_that_gets_no_gradient_under_autocast(monkeypatch):
+    linear = torch.nn.functional.linear
+
+    def cached(inputs, weight, bias=None):
+        return linear(inputs, weight.detach() if torch.is_autocast_enabled("cpu") else weight, bias)
+
+    monkeypatch.setattr(torch.nn.functional, "linear", cached)
+    assert "is 100% off that in float32" in fault_of(_precision.in_bf16, "cpu", False)
+
+
 def test_on_two_ranks_the_first_reports_and_all_exit_alike():
     (status, report), other = on_ranks(2, check_jobs.check)
     assert (status, other, report["passed"], report["machine"]["ranks"]) == (0, (0, None), True, 2)
-    assert {"ranks", "collectives", "sharded resume", "resume", "speed"} < {one["name"] for one in report["checks"]}
+    assert {"ranks", "collectives", "sharded resume", "resume", "sharded bf16", "speed"} < {
+        one["name"] for one in report["checks"]
+    }
 
     (status, report), other = on_ranks(2, check_jobs.check, "with faults")
     failed = {one["name"]: one["detail"] for one in report["checks"] if not one["passed"]}

@@ -23,7 +23,9 @@ def test_it_passes_here_and_gives_what_a_bug_report_needs(cli, monkeypatch, devi
     ran = cli("check", "--json")
     assert (ran.status, ran.result["passed"], ran.result["machine"]["device"]) == (0, True, str(device))
     details = {one["name"]: one["detail"] for one in ran.result["checks"]}
-    assert {"planner", "attention", "flat", "shared prefixes", "padded", "unpad", "resume", "speed"} < set(details)
+    assert {"planner", "attention", "flat", "shared prefixes", "padded", "unpad", "resume", "bf16", "speed"} < set(
+        details
+    )
     assert "times as fast" in details["speed"] and "torch" in ran.result["versions"] and "All checks passed" in ran.err
 
 

@@ -8,6 +8,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch.distributed.fsdp import fully_shard
+from torch.distributed.fsdp._fully_shard._fsdp_state import FSDPState
 
 from evenbatch.cli import main
 from evenbatch.tasks import lm
@@ -36,6 +37,42 @@ def language(tokens, model, loading, settings, by_caller=False):
     result = fit(task, Settings(**{"budget": 128, "lr": 0.002, "evaluate_every": 2} | settings), validation=task)
     held = sum(getattr(weight, "_local_tensor", weight).numel() for weight in task.model.parameters())
     return result, evaluate(task, 128)["loss"], held / sum(weight.numel() for weight in task.model.parameters())
+
+
+def in_bf16(tokens, model, loading):
+    """The share of the blocks' weights that the graph keeps whole after a forward pass, and the run's last loss."""
+    task = lm.LanguageTask(tokens, *lm.load(model, **loading))
+    matrices = [weight.shape for block in task.blocks() for weight in block.parameters() if min(weight.shape) > 2]
+    matrices = [shape for shape in matrices if len(shape) == 2]
+    loss, shares = task.loss, []
+
+    def watched(batch):
+        saved = []
+        with torch.autograd.graph.saved_tensors_hooks(lambda tensor: saved.append(tensor) or tensor, lambda same: same):
+            result = loss(batch)
+        weights = [tensor for tensor in saved if tensor.shape in matrices or tensor.shape[::-1] in matrices]
+        alive = {tensor.untyped_storage().data_ptr(): tensor.untyped_storage().nbytes() for tensor in weights}
+        shares.append(sum(alive.values()) / sum(2 * shape.numel() for shape in matrices))
+        return result
+
+    task.loss = watched
+    slots = {"accumulate": 1 if dist.is_initialized() else 2}
+    with mock.patch.object(FSDPState, "_root_pre_forward", _needing_an_argument):
+        result = fit(task, Settings(budget=100, lr=0.002, steps=4, precision="bf16", shard=True, **slots))
+    return max(shares), result.loss, {weight.dtype for weight in task.model.parameters() if weight.requires_grad}
+
+
+def _needing_an_argument(state, module, args, kwargs, _plain=FSDPState._root_pre_forward):
+    """As it does on a GPU before PyTorch 2.13."""
+    assert args or kwargs
+    return _plain(state, module, args, kwargs)
+
+
+def with_batch_norm():
+    task = training_jobs.Toy()
+    task.model[0] = torch.nn.Sequential(task.model[0], torch.nn.BatchNorm1d(task.model[0].out_features).eval())
+    task.model[0][1].train = lambda _: None
+    return fit(task, Settings(budget=64, steps=2, precision="bf16", shard=True)).steps
 
 
 def with_momentum(settings):

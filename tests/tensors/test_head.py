@@ -64,6 +64,20 @@ def test_autocast_and_a_batch_with_no_targets():
     assert not any(held.any() for held in with_gradients(model, nothing))
 
 
+@pytest.mark.parametrize("squash", [_chunks.Squash(), _chunks.Squash(0.3), _chunks.Squash(1.0, 5.0)])
+@pytest.mark.parametrize("summed", [False, True])
+def test_in_bf16_the_softmax_is_still_taken_in_float32(squash, summed, device):
+    torch.manual_seed(0)
+    inputs = [torch.randn(shape, device=device).bfloat16().requires_grad_() for shape in ((40, 16), (999, 16))]
+    targets = torch.randint(999, (40,), device=device).index_fill(0, torch.tensor([3, 20], device=device), -100)
+    logits = squash((inputs[0] @ inputs[1].T).float())
+    expected = -torch.nn.functional.cross_entropy(logits, targets, reduction="sum" if summed else "none")
+    found = _chunks.linear_scores(*inputs, None, targets, squash, summed)
+    torch.testing.assert_close(found, expected)
+    for got, wanted in zip(*(torch.autograd.grad(scores.sum(), inputs) for scores in (found, expected)), strict=True):
+        assert (got - wanted).float().norm() < 0.005 * wanted.float().norm()
+
+
 @pytest.mark.parametrize("build", ["gemma2", with_adapter])
 def test_no_more_than_a_chunk_of_logits_is_made(build):
     class Logits(TorchDispatchMode):

@@ -125,7 +125,7 @@ def test_a_copy_for_data_parallel_runs_its_own_weights():
     assert_same(replica(**batch).loss, other(**batch).loss)
 
 
-def test_a_model_on_flash_attention_keeps_it_and_is_not_run_before_it_is_placed(monkeypatch):
+def test_a_model_on_flash_attention_keeps_it_and_is_not_run_before_it_is_placed(monkeypatch, caplog):
     def flash(module, query, key, value, mask, *, cu_seq_lens_q, cu_seq_lens_k, scaling, **_):
         calls.append(cu_seq_lens_q.tolist())
         inputs = (held[0].transpose(0, 1) for held in (query, key, value))
@@ -140,6 +140,7 @@ def test_a_model_on_flash_attention_keeps_it_and_is_not_run_before_it_is_placed(
         assert_same(model(**batch).loss, plain(**pad(samples)).loss)
     assert_same(log_probs(model, samples), log_probs(plain, samples))
     assert calls[::2] == [[0, 13, 30], [0, 13, 30, 40], [0, 13, 30], [0, 13, 30]]
+    assert sum("FlashAttention" in message for message in caplog.messages) == 1
 
 
 def test_a_model_with_no_weights_yet_is_judged_by_its_architecture():

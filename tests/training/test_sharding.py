@@ -52,6 +52,9 @@ def on_two(folder):
         "run-1": (jobs.stored, folder / "run-1", {"shard": True, "steps": 4}),
         "run-2": (jobs.stored, folder / "run-2", {"shard": True, "steps": 4}),
         "dropout": (training_jobs.train, {"dropout": 0.3, "silent": 60}, {"shard": True, "accumulate": 2}),
+        "bf16": (jobs.in_bf16, folder / "tokens", folder / "model", {}),
+        "bf16 lora": (jobs.in_bf16, folder / "tokens", folder / "model", {"lora": 2, "dtype": "auto"}),
+        "batch norm": (jobs.with_batch_norm,),
         "half": (jobs.half_sharded,),
         "twice": (jobs.calling_twice,),
     }
@@ -72,6 +75,19 @@ def test_a_sharded_language_model_trains_and_is_saved_as_on_one_process(folder, 
     saved = lm.LanguageTask(folder / "tokens", *lm.load(folder / name))
     assert evaluate(saved, 128)["loss"] == pytest.approx(expected, rel=1e-4)
     assert {path.name for path in (folder / name).iterdir()} == {path.name for path in tmp_path.iterdir()}
+
+
+@pytest.mark.parametrize(("name", "loading"), [("bf16", {}), ("bf16 lora", {"lora": 2})])
+def test_in_bf16_no_block_stays_whole_after_the_forward_pass(folder, on_two, name, loading):
+    unsharded, expected, _ = jobs.in_bf16(folder / "tokens", folder / "model", loading)
+    alive, loss, trained_in = on_two[name]
+    assert unsharded > 0.8
+    assert (alive, trained_in) == (0, {torch.float32})
+    assert loss == pytest.approx(expected, rel=0.01)
+
+
+def test_a_block_with_batch_norm_is_sharded_in_bf16_too(on_two):
+    assert on_two["batch norm"] == 2
 
 
 def test_an_adapters_checkpoint_leaves_its_base_out(folder, on_two):

@@ -58,7 +58,7 @@ class Checkup:
     def _on_device(self, name: str, folder: Path | None) -> _Checks:
         import torch
 
-        from evenbatch.check import _attention, _batches, _collectives, _training
+        from evenbatch.check import _attention, _batches, _collectives, _precision, _training
         from evenbatch.distributed._internal import gathered, rank_and_ranks
         from evenbatch.training._internal import is_bf16, joined_on
 
@@ -85,4 +85,7 @@ class Checkup:
             checks |= {"ranks": _collectives.agreement, "collectives": partial(_collectives.gradients, device)}
             checks["sharded resume"] = partial(_training.resuming, name, folder, shard=True)
         checks["resume"] = partial(_training.resuming, name, folder, shard=False)
+        if device.type == "cpu" or torch.bfloat16 in dtypes:
+            checks["bf16"] = partial(_precision.in_bf16, name, shard=False)
+            checks |= {"sharded bf16": partial(_precision.in_bf16, name, shard=True)} if ranks > 1 else {}
         return checks | {"speed": partial(_training.speed, name, device.type == "cuda")}

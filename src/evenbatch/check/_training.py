@@ -29,7 +29,7 @@ class _InterruptedError(Exception):
     pass
 
 
-class _Counting(Task):
+class Counting(Task):
     """A new Llama that learns to count. With `shuffled`, the sizes are hidden, which makes the plan a plain shuffle."""
 
     def __init__(self, lengths: Any, width: int, layers: int, shuffled: bool = False, stop_after: int = -1) -> None:
@@ -43,10 +43,13 @@ class _Counting(Task):
         if not shuffled:
             padding_free(self.model)
 
-    def batch(self, indices: list[int], rng: np.random.Generator | None) -> tuple[dict[str, Any], int]:
+    def samples(self, indices: list[int]) -> list[dict[str, Any]]:
         rows = [(index + np.arange(self._lengths[index])) % _VOCABULARY for index in indices]
-        samples = [{"input_ids": row, "labels": row} for row in rows]
-        return concat(samples) if self.layout == "packed" else pad(samples), sum(len(row) - 1 for row in rows)
+        return [{"input_ids": row, "labels": row} for row in rows]
+
+    def batch(self, indices: list[int], rng: np.random.Generator | None) -> tuple[dict[str, Any], int]:
+        collate = concat if self.layout == "packed" else pad
+        return collate(self.samples(indices)), int(self._lengths[indices].sum()) - len(indices)
 
     def loss(self, batch: tuple[dict[str, Any], int]) -> tuple[Tensor, int]:
         if self.batches_run == self._stop_after:
@@ -59,12 +62,12 @@ def resuming(device: str, folder: Path | None, shard: bool) -> str:
     """The unbroken run is never sharded. AdamW hides a gradient's scale, so the norms are compared too."""
     lengths = uneven_sizes(60 * rank_and_ranks()[1], 64)
     settings = Settings(budget=128, steps=4, save_every=2, lr=1e-3, device=device, precision="fp32", shard=shard)
-    start = torch.cat([held.flatten() for _, held in sorted(_Counting(lengths, 64, 2).model.state_dict().items())])
+    start = torch.cat([held.flatten() for _, held in sorted(Counting(lengths, 64, 2).model.state_dict().items())])
     with _shared_folder(folder) as runs:
-        fit(_Counting(lengths, 64, 2), replace(settings, out=runs / "whole", shard=False))
+        fit(Counting(lengths, 64, 2), replace(settings, out=runs / "whole", shard=False))
         with suppress(_InterruptedError):
-            fit(_Counting(lengths, 64, 2, stop_after=3), replace(settings, out=runs / "resumed"))
-        fit(task := _Counting(lengths, 64, 2), replace(settings, out=runs / "resumed"))
+            fit(Counting(lengths, 64, 2, stop_after=3), replace(settings, out=runs / "resumed"))
+        fit(task := Counting(lengths, 64, 2), replace(settings, out=runs / "resumed"))
         (whole, norms), (resumed, found) = together(lambda: [_stored(runs / name) for name in ("whole", "resumed")])
     expect(np.allclose(found, norms, rtol=0.01), f"the gradients' norms are {found}, and an unbroken run's are {norms}")
     expect(task.batches_run == 2, f"a run that was saved after 2 of 4 steps took {task.batches_run} more")
@@ -79,7 +82,7 @@ def speed(device: str, on_gpu: bool) -> str:
     lengths, seconds = uneven_sizes(_BATCH_SIZE * _STEPS * rank_and_ranks()[1], longest), []
     plan = Settings(budget=1.01 * _BATCH_SIZE * lengths.mean(), device=device)
     for settings in (plan, Settings(max_samples=_BATCH_SIZE, device=device)):
-        task = _Counting(lengths, width, layers, shuffled=settings is not plan)
+        task = Counting(lengths, width, layers, shuffled=settings is not plan)
         fit(task, replace(settings, steps=3))
         seconds.append(max(gathered(fit(task, settings).seconds)))
     planned, padded = lengths.sum() / np.array(seconds)

@@ -40,16 +40,17 @@ def log_probs(model: nn.Module, samples: Sequence[Mapping[str, Any]]) -> list[Te
         raise TypeError(
             f"model is a {type(inner).__name__}. Pass a causal language model, as from AutoModelForCausalLM."
         )
-    ids, labels = _checked(samples, inner.config.get_text_config().vocab_size)
+    vocabulary = inner.config.get_text_config().vocab_size
+    ids, labels = _checked(samples, vocabulary)
     device = inner.get_input_embeddings().weight.device
     device = torch.device("cpu") if device.type == "meta" else device  # its weights are offloaded
     inputs, places = (_flat if _runs_flat(model, inner) else _padded)(inner, ids, device)
-    scored = [np.flatnonzero(held[1:] != IGNORED) for held in labels]
-    wanted = [np.stack([at[kept], held[kept + 1]]) for at, held, kept in zip(places, labels, scored, strict=True)]
-    distinct, copies = np.unique(np.concatenate(wanted, axis=1), axis=1, return_inverse=True)
-    at, targets = sent(distinct, device)
+    # A place and its target as one number, so that what several samples share is scored once.
+    wanted = [(at[:-1] * vocabulary + row[1:])[row[1:] != IGNORED] for at, row in zip(places, labels, strict=True)]
+    distinct, copies = np.unique(np.concatenate(wanted), return_inverse=True)
+    at, targets = sent(np.stack(np.divmod(distinct, vocabulary)), device)
     scores = score_targets(model, inputs, targets, places=at).log_probs
-    return list(scores[sent(copies.ravel(), scores.device)].split(list(map(len, scored))))
+    return list(scores[sent(copies, scores.device)].split(list(map(len, wanted))))
 
 
 def _checked(samples: Sequence[Mapping[str, Any]], vocabulary: int) -> tuple[list[Ints], list[Ints]]:

@@ -3,7 +3,7 @@
 import logging
 import math
 from dataclasses import dataclass
-from functools import cache
+from itertools import chain
 from typing import Any
 
 from torch import nn
@@ -40,25 +40,31 @@ def setup_of(model: Any) -> Setup | None:
 
 
 def has_dropout(model: nn.Module, training: bool | None = None) -> bool:
-    """Whether it draws noise for each token, which shared tokens would share. By default in each part's own mode.
-
-    Adapters and rates may change between calls, so each call looks again. The device waits meanwhile, which is why
-    this does not use `modules()`: that takes several times as long.
-    """
-    parts: list[Any] = [model]
-    for part in parts:
-        fields = vars(part)
-        parts += [child for child in fields["_modules"].values() if child is not None]
-        if fields["training"] if training is None else training:
-            for name in _rate_names(type(part), tuple(fields)):
-                if fields[name] and (type(fields[name]) is float or name == "p"):
-                    return True
-    return False
+    """Whether it draws noise for each token, which shared tokens would share. By default in each part's own mode."""
+    rates = vars(model).get("_evenbatch_rates")
+    if rates is None or rates.is_outdated():
+        rates = vars(model)["_evenbatch_rates"] = _NoiseRates(model)
+    return any(getattr(part, name) and (part.training if training is None else training) for part, name in rates.places)
 
 
-@cache
-def _rate_names(kind: type, names: tuple[str, ...]) -> list[str]:
-    """The attributes of a module that may hold a rate of noise."""
-    if issubclass(kind, nn.modules.dropout._DropoutNd):
+class _NoiseRates:
+    """Where a model keeps its rates of dropout and other noise. To search in every call would leave the GPU waiting."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self.places = [(part, name) for part in model.modules() for name in _rate_names(part)]
+        self._children_by_part = [part._modules for part in model.modules()]
+        self._children = self._children_now()
+
+    def is_outdated(self) -> bool:
+        """Whether a module has been added or replaced, as an adapter does."""
+        return self._children_now() != self._children
+
+    def _children_now(self) -> list[nn.Module | None]:
+        return list(chain.from_iterable(map(dict.values, self._children_by_part)))
+
+
+def _rate_names(part: nn.Module) -> list[str]:
+    if isinstance(part, nn.modules.dropout._DropoutNd):
         return ["p"]
-    return [name for name in names if "dropout" in name or "noise" in name or "drop_prob" in name]
+    numbers = [name for name, value in vars(part).items() if type(value) is float or (type(value) is int and not value)]
+    return [name for name in numbers if "dropout" in name or "noise" in name or "drop_prob" in name]

@@ -120,9 +120,7 @@ def _position(wanted: str, names: Sequence[str]) -> int:
     matches = matches or [at for at, name in enumerate(names) if words(name) == words(wanted)]
     matches = matches or [at for at, name in enumerate(numbered(len(names))) if name == wanted]
     if len(matches) > 1:
-        raise Fault(
-            f"{len(matches)} columns are named {shown(wanted)}. Pass a number, such as {matches[0] + 1}."
-        )
+        raise Fault(f"{len(matches)} columns are named {shown(wanted)}. Pass a number, such as {matches[0] + 1}.")
     if not matches:
         raise Fault(f"there is no column {shown(wanted)}. Choose one of {_listed(names)}.")
     return matches[0]
