@@ -37,6 +37,18 @@ def test_ranks_have_nemos_length_and_repeat_a_sample_only_for_an_empty_slot():
         assert (len(served), served.total()) == (kept, max(kept, len(shares[0]) * ranks))
 
 
+def test_each_loop_has_a_new_shuffle_that_the_ranks_share_and_a_peek_has_not():
+    samplers = [nemo.SemiSortBatchSampler(rank, 2, DURATIONS[:320], 16) for rank in range(2)]
+    loops = []
+    for _ in range(3):
+        next(iter(DataLoader(np.arange(320), batch_size=None, sampler=samplers[0], num_workers=1)))
+        loops.append([batch for sampler in samplers for batch in sampler])
+        assert sorted(sample for batch in loops[-1] for sample in batch) == list(range(320))
+    assert len({frozenset(map(frozenset, loop)) for loop in loops}) == 3
+    samplers[0].set_epoch(0)
+    assert list(samplers[0]) == loops[0][:10]
+
+
 def test_the_noise_gives_the_padding_of_nemos_method():
     def paid(cut):
         return sum(len(batch) * DURATIONS[batch].max() for batch in cut)

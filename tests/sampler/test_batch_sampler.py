@@ -37,13 +37,6 @@ def test_looking_at_a_batch_changes_nothing():
     assert (served[0], served, sampler.epoch) == (first, batches_of(eb.plan(SIZES, 400)), 0)
 
 
-def test_a_second_whole_pass_is_the_same_and_warns():
-    sampler = eb.BatchSampler(SIZES, 400)
-    first = list(sampler)
-    with pytest.warns(UserWarning, match="set_epoch"):
-        assert list(sampler) == first
-
-
 def test_an_unshuffled_sampler_may_be_passed_over_again():
     sampler = eb.BatchSampler(SIZES, 400, shuffle=False)
     with warnings.catch_warnings(action="error"):

@@ -269,13 +269,6 @@ def test_workers_that_draw_ahead_do_not_move_the_state():
     assert list(second) == whole[7:]
 
 
-def test_a_second_whole_iteration_warns():
-    sampler = mixture()
-    first = list(sampler)
-    with pytest.warns(UserWarning, match="no epochs"):
-        assert list(sampler) == first
-
-
 def test_two_processes_share_the_steps_and_notice_different_weights():
     first, second = on_ranks(2, stream_jobs.mixture, SIZES, WEIGHTS)
     assert [first[0], second[0]] == [list(mixture(rank=rank, ranks=2)) for rank in range(2)]

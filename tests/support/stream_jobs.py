@@ -20,6 +20,30 @@ def mixture(sizes, weights):
     return batches, _failure(other.steps(other))
 
 
+def without_set_epoch(sizes):
+    """Each way of looping three times, with a peek on rank 0 before each loop. Then a step's loss scales."""
+    dist.init_process_group("gloo")
+    rank, outcomes = dist.get_rank(), {}
+    loops = {
+        "whole": lambda sampler, loader: list(loader),
+        "steps": lambda sampler, loader: [step.batches[0] for step in itertools.islice(sampler.steps(loader), 5)],
+        "part": lambda sampler, loader: list(itertools.islice(loader, 5)),
+    }
+    for name, loop in loops.items():
+        sampler, outcomes[name] = eb.BatchSampler(sizes, 400), []
+        loader = torch.utils.data.DataLoader(range(len(sizes)), batch_sampler=sampler, collate_fn=list)
+        try:
+            for _ in range(3):
+                if rank == 0:
+                    next(iter(loader))
+                outcomes[name].append(loop(sampler, loader))
+        except RuntimeError as error:
+            outcomes[name] = str(error)
+    sampler = eb.BatchSampler(sizes, 400)
+    steps = zip(sampler.steps(sampler), [(10, 30), (0, 20)], strict=False)
+    return outcomes | {"scales": [step.loss_scale(torch.tensor(targets[rank])) for step, targets in steps]}
+
+
 def size_of(number):
     return 1 + number * 7 % 31
 

@@ -19,10 +19,11 @@ from torch.nn.utils.rnn import pad_sequence
 from torch.utils.data import Dataset, DistributedSampler, IterableDataset, get_worker_info
 
 from evenbatch._support.checks import checked_sizes, number, one_of, whole
+from evenbatch._support.random import key_of
 from evenbatch._support.types import Source
 from evenbatch.compat._lacking import Partial, lacking
 from evenbatch.compat._refuse import refuse
-from evenbatch.sampler._internal import find_place
+from evenbatch.sampler._internal import Draws, find_place
 
 __all__ = [
     "AudioToBPEDataset",
@@ -55,7 +56,10 @@ def write_manifest(output_path: Source, target_manifest: list[dict[str, Any]], e
 
 
 class SemiSortBatchSampler(Partial, DistributedSampler[list[int]]):
-    """Batches of like duration, after noise of ± `randomization_factor` × the durations' range ÷ 2."""
+    """Batches of like duration, after noise of ± `randomization_factor` × the durations' range ÷ 2.
+
+    Each loop has new noise and a new order, with or without `set_epoch`. A peek at one batch changes nothing.
+    """
 
     def __init__(
         self,
@@ -76,16 +80,28 @@ class SemiSortBatchSampler(Partial, DistributedSampler[list[int]]):
         factor = 0.1 if randomization_factor is None else randomization_factor
         self.randomization_factor = number("randomization_factor", factor, "Pass zero or more.", least=0)
         self._dropped = len(self.durations) % self.micro_batch_size if drop_last else 0
+        self._loops, self._draws = 0, Draws()  # since `set_epoch`, and of the last
 
     def __len__(self) -> int:
         return -(-(len(self.durations) - self._dropped) // (self.micro_batch_size * self.num_replicas))
 
+    def set_epoch(self, epoch: int) -> None:
+        """Make the next loop that epoch's first, which is the same in every run."""
+        self.epoch, self._loops, self._draws = epoch, 0, Draws()
+
     def __iter__(self) -> Iterator[list[int]]:
-        epoch = self.durations, self.randomization_factor, self._dropped, self.seed, self.epoch
+        self._loops += self._draws.taken > 1 or self._draws.ended
+        self._draws = draws = Draws()
+        draws.find_loader(self)
+        seed = key_of(self.seed, self._loops) if self._loops else self.seed
+        epoch = self.durations, self.randomization_factor, self._dropped, seed, self.epoch
         batches = speech.semi_sorted(
             *epoch, max_samples=self.micro_batch_size, rank=self.rank, ranks=self.num_replicas, shuffle=self.shuffle
         )
-        return iter(batches if self.shuffle else batches[::-1])  # unshuffled, NeMo starts with the shortest
+        for batch in batches if self.shuffle else batches[::-1]:  # unshuffled, NeMo starts with the shortest
+            draws.drawn += 1
+            yield batch
+        draws.exhausted = True
 
 
 @dataclass(frozen=True, slots=True)

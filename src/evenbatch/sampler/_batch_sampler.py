@@ -1,6 +1,7 @@
 """Serve one rank's batches of a plan, and remember which samples the finished steps have served."""
 
 import sys
+import threading
 import warnings
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import cached_property, partial
@@ -14,6 +15,7 @@ from evenbatch._support.types import Budget, Layout, Oversize
 from evenbatch.planning import Cost, Plan
 from evenbatch.planning._internal import Options, plan_epoch, problem_of
 from evenbatch.sampler._epoch import Epoch, resumed
+from evenbatch.sampler._loops import Indices, Loop, Loops
 from evenbatch.sampler._mixture import MixtureSampler
 from evenbatch.sampler._ranks import find_place
 from evenbatch.sampler._recent_targets import RecentTargets
@@ -64,15 +66,20 @@ class BatchSampler:
         options = Options.among(locals(), ranks=self._place.ranks)
         self._problem, self._accumulate = problem_of(sizes, options), options.accumulate
         self._recent_targets = RecentTargets(options)
-        self._loaded_epoch = 0
+        self._loaded: Epoch | None = None
+        self._moves_on = True  # to the next epoch with each loop, as `set_epoch` has never been called
+        self._unagreed: Epoch | None = None  # one that it moved on to, after a loop that other ranks may not have run
+        self._after_whole_loop = False  # that loop was a loader's, and ran to its end
+        self._repeats = False  # a loop that is no peek has run since `set_epoch`
         self._requested_epoch: int | None = None  # by `set_epoch`, since a batch was last drawn
-        self._follow(Epoch(epoch, plan_epoch(self._problem, epoch)))
+        self._follow(self._planned(epoch))
+        self._loops: Loops[Epoch] = Loops(self._accumulate)
         self._length = self.remaining
 
     @property
     def epoch(self) -> int:
-        """The epoch that is being served. `set_epoch` and `load_state_dict` change it."""
-        return self._epoch.number
+        """The epoch that is being served. A new loop changes it, unless `set_epoch` has ever been called."""
+        return self._loops.route(self._epoch).number
 
     @property
     def rank(self) -> int:
@@ -106,41 +113,40 @@ class BatchSampler:
     def __iter__(self) -> Iterator[list[int]]:
         self._place.check_still_true()
         self._place.check_not_sharded_by(sys._getframe(1).f_locals.get("self"), len(self))
-        return _Pass(self)
+        return Indices(self)
 
     def set_epoch(self, epoch: int) -> None:
-        """Plan another epoch. For the current one, a loaded position is kept."""
-        epoch = whole("epoch", epoch, least=0)
-        if epoch < self._loaded_epoch:
-            raise ValueError(
-                f"epoch is {epoch}, but the loaded state is from epoch {self._loaded_epoch}, so samples would be "
-                "served again. Loop over range(sampler.epoch, epochs)."
-            )
-        if epoch != self.epoch:
-            self._follow(Epoch(epoch, plan_epoch(self._problem, epoch)))
-        self._requested_epoch = epoch
+        """Plan another epoch. For the current one, a loaded position is kept. From now on, only this changes it."""
+        self._go_to(whole("epoch", epoch, least=0))
+        self._requested_epoch, self._moves_on, self._repeats = int(epoch), False, False
 
     def steps(self, loader: Iterable[Batch]) -> Iterator[Step[Batch]]:
         """Group the batches of a loader over this sampler into steps. Every rank must call it.
 
         A step counts as served once it is handed out, so take `state_dict()` after its update.
         """
+        self._loops.stepping = None
         batches = in_order(loader)
-        epoch, ranks = self._epoch, self.ranks
+        self._move_on()
+        epoch, ranks, loops = self._epoch, self.ranks, self._loops
         self._check_ranks_agree()
-        for step, taken in enumerate(epoch.tally.steps(batches, self.remaining, self._accumulate), epoch.start):
+        if self._place.connected:
+            self._unagreed = None
+        for step, taken in enumerate(loops.steps(batches, epoch, self.remaining), epoch.start):
+            if step == epoch.start + 1 and loops.stepping:
+                self._check_may_go_on(loops.stepping)
             bounds = epoch.plan.offsets[step * epoch.plan.slots :][: epoch.plan.slots + 1]
             real = (bounds[self.rank + 1 :: ranks] > bounds[self.rank : -1 : ranks]).tolist()
-            yield Step(taken, real, StepWeight(self._place, partial(epoch.tally.add_targets, self._recent_targets)))
+            yield Step(taken, real, StepWeight(self._place, partial(loops.add_targets, self._recent_targets)))
 
     def state_dict(self, consumed: int | None = None) -> dict[str, Any]:
         """Which samples the finished steps have served, on all ranks. It is plain JSON, and the same on every rank.
 
         Args:
             consumed: The batches that this rank has used since the pass began, rounded down to a whole step. By
-                default, what `steps()` has handed out, or else what was drawn. Loader workers draw ahead of training.
+                default, what `steps()` has handed out, or else what the loop has taken from its loader.
         """
-        return self._state(self._epoch, self._epoch.tally.finished(consumed, self.remaining, self._accumulate))
+        return self._state(*self._loops.position(self._epoch, self.remaining, consumed))
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Go to the state's epoch and serve the rest of it, under these options, whichever ones it was saved under."""
@@ -150,7 +156,73 @@ class BatchSampler:
         counts = self._recent_targets.counts_in(state)
         self._follow(resumed(self._problem, saved, self._epoch))
         self._recent_targets.load(counts)
-        self._loaded_epoch = saved.epoch
+        self._loaded, self._loops = self._epoch, Loops(self._accumulate)
+        self._unagreed, self._repeats = None, False
+
+    def _load_for_loader(self, state: Mapping[str, Any]) -> None:
+        """The loader holds a state back until it is iterated, so a later epoch may have been asked for meanwhile."""
+        self.load_state_dict(state)
+        self._go_to(max(self.epoch, self._requested_epoch or 0))
+
+    def _go_to(self, number: int) -> None:
+        if self._loaded and number < self._loaded.number:
+            raise ValueError(
+                f"epoch is {number}, but the loaded state is from epoch {self._loaded.number}, so samples would be "
+                "served again. Loop over range(sampler.epoch, epochs)."
+            )
+        trained = self._loops.route(self._epoch)
+        known = [epoch for epoch in (trained, self._epoch, self._loaded) if epoch and epoch.number == number]
+        self._follow(known[0] if known else self._planned(number))
+        self._unagreed = None
+        if self._epoch is not trained:
+            self._loops = Loops(self._accumulate)
+
+    def _planned(self, number: int) -> Epoch:
+        return Epoch(number, plan_epoch(self._problem, number))
+
+    def _begin_loop(self) -> Loop[Epoch]:
+        self._move_on()
+        return self._loops.begin(self._epoch, self.remaining)
+
+    def _move_on(self) -> None:
+        """Take the next epoch if a loop has used this one, and nobody else will."""
+        last = self._loops.last
+        if not self._moves_on or self._loops.stepping or last is None or last.route is not self._epoch:
+            return
+        if self._differs_in_next_epoch:
+            self._follow(self._planned(self._epoch.number + 1))
+            self._unagreed = self._epoch if self.ranks > 1 and not last.by_steps else None
+            self._after_whole_loop = last.draws.ended and last.draws.through_loader
+
+    @property
+    def _differs_in_next_epoch(self) -> bool:
+        return self._problem.options.shuffle or self.remaining != len(self)
+
+    def _check_may_go_on(self, loop: Loop[Epoch]) -> None:
+        """Called once a loop turns out to be no peek."""
+        if loop.route is self._unagreed:
+            if not self._after_whole_loop or threading.current_thread() is not threading.main_thread():
+                raise RuntimeError(
+                    "This is a new loop, which needs a new shuffle, but the other ranks may not have run the last one. "
+                    "Call sampler.set_epoch(epoch) before each epoch."
+                )
+            self._check_ranks_agree()
+        if self._repeats and not self._moves_on and self._differs_in_next_epoch:
+            warnings.warn(
+                f"This is another loop over epoch {loop.route.number}, which set_epoch last asked for, so it has the "
+                "same batches. Call sampler.set_epoch(epoch) before each epoch.",
+                stacklevel=3,
+            )
+        self._repeats = True
+
+    def _indices(self, epoch: Epoch, turn: int) -> list[int]:
+        self._requested_epoch = None
+        plan, batch = epoch.plan, self._batch_at(epoch, turn)
+        return plan.indices[plan.offsets[batch] : plan.offsets[batch + 1]].tolist() or [self._filler]
+
+    @property
+    def _sample_count(self) -> int:
+        return len(self._problem.sizes)
 
     def _check_ranks_agree(self) -> None:
         epoch = self._epoch
@@ -199,72 +271,16 @@ def check_ranks_agree(sampler: BatchSampler | MixtureSampler) -> None:
 def samples_in(sampler: BatchSampler | MixtureSampler, turn: int) -> int:
     """The count in one of this pass's batches. A filler has none."""
     if isinstance(sampler, MixtureSampler):
-        return len(sampler._batch(sampler._run, turn))
+        return len(sampler._indices(sampler._run, turn))
     batch = sampler._batch_at(sampler._epoch, turn)
     return int(sampler.plan.offsets[batch + 1] - sampler.plan.offsets[batch])
 
 
 def sample_count(sampler: BatchSampler | MixtureSampler) -> int:
     """How many sizes the sampler was given, dropped ones included."""
-    if isinstance(sampler, MixtureSampler):
-        return sum(len(source.sizes) for source in sampler._mixer.sources)
-    return len(sampler._problem.sizes)
+    return sampler._sample_count
 
 
 def sizes_hash(sizes: ArrayLike) -> str:
     """The hash that an epoch's state holds."""
     return fingerprint_of(checked_sizes(array_of(sizes)))
-
-
-class _Pass:
-    """One pass over the epoch that was current when it began.
-
-    It has a state of its own for torchdata's `StatefulDataLoader`, which pairs each batch with the state at the moment
-    it was drawn. The sampler's state is not that one inside `steps()`.
-    """
-
-    def __init__(self, sampler: BatchSampler) -> None:
-        self._sampler = sampler
-        self._begin()
-
-    def _begin(self) -> None:
-        self._epoch, self._drawn, self._ended = self._sampler._epoch, 0, False
-        self._epoch.tally.begin_pass()
-
-    def __iter__(self) -> Self:
-        return self
-
-    def __next__(self) -> list[int]:
-        sampler, epoch, plan = self._sampler, self._epoch, self._epoch.plan
-        batch = sampler._batch_at(epoch, self._drawn)
-        if batch >= len(plan.offsets) - 1:
-            self._end()
-            raise StopIteration
-        sampler._requested_epoch = None
-        epoch.tally.drawn = self._drawn = self._drawn + 1
-        indices: list[int] = plan.indices[plan.offsets[batch] : plan.offsets[batch + 1]].tolist()
-        return indices or [sampler._filler]
-
-    def _end(self) -> None:
-        epoch = self._epoch
-        if self._ended:
-            return
-        self._ended = True
-        epoch.whole_passes += 1
-        if epoch.whole_passes > 1 and (self._sampler._problem.options.shuffle or self._drawn != len(self._sampler)):
-            warnings.warn(
-                f"This was another whole pass over epoch {epoch.number}, with the same batches as the last. Call "
-                "sampler.set_epoch(epoch) before each epoch.",
-                stacklevel=3,
-            )
-
-    def state_dict(self) -> dict[str, Any]:
-        steps = self._drawn // self._sampler._accumulate
-        return self._epoch.tally.keep_current(steps, self._sampler._state(self._epoch, steps))
-
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """The loader holds a state back until it is iterated, so a later epoch may have been asked for meanwhile."""
-        sampler = self._sampler
-        sampler.load_state_dict(state)
-        sampler.set_epoch(max(sampler.epoch, sampler._requested_epoch or 0))
-        self._begin()

@@ -1,7 +1,7 @@
-"""One epoch as a sampler follows it: its plan, where passes over it start, and how far they have come."""
+"""One epoch as a sampler follows it: its plan, and where loops over it start."""
 
 import hashlib
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
@@ -10,7 +10,6 @@ from evenbatch._support.types import Flags
 from evenbatch.planning import Plan
 from evenbatch.planning._internal import Problem, plan_epoch
 from evenbatch.sampler._state import Ledger, Saved
-from evenbatch.sampler._steps import Tally
 
 
 @dataclass(eq=False)
@@ -19,8 +18,6 @@ class Epoch:
     plan: Plan
     before: Flags | None = None  # the samples that the plan leaves out, because an earlier plan served them
     start: int = 0  # the step at which every pass starts
-    tally: Tally = field(default_factory=Tally)
-    whole_passes: int = 0
     ledger: Ledger | None = None
 
     @cached_property

@@ -2,12 +2,11 @@
 
 import hashlib
 import sys
-import warnings
 from bisect import bisect_right
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, Literal, Self
+from typing import Any, Literal
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -16,12 +15,13 @@ from evenbatch._support.checks import one_of, whole
 from evenbatch._support.types import Budget, Ints, Layout, Oversize
 from evenbatch.planning import Cost
 from evenbatch.planning._internal import Options
+from evenbatch.sampler._loops import Indices, Loop, Loops
 from evenbatch.sampler._mixture_state import Cursor, Progress, read_state, state_of
 from evenbatch.sampler._mixture_window import Mixer, Window
 from evenbatch.sampler._ranks import find_place
 from evenbatch.sampler._recent_targets import RecentTargets
 from evenbatch.sampler._sources import sources_of
-from evenbatch.sampler._steps import Batch, Step, StepWeight, Tally, in_order
+from evenbatch.sampler._steps import Batch, Step, StepWeight, in_order
 from evenbatch.sampler._weights import Weights, stages_of
 
 
@@ -98,6 +98,9 @@ class MixtureSampler:
             weights = weights if any(weights.values()) else dict.fromkeys(weights, 1.0)  # for `Mixer` to say why not
         self._mixer = Mixer(sources, options, stages_of(weights, list(sizes)), by, window)
         self._run = _Run(self._mixer, Progress(0, [Cursor()] * len(sources)))
+        self._loops: Loops[_Run] = Loops(self._accumulate)
+        self._unagreed: _Run | None = None  # one that follows a loop which other ranks may not have run
+        self._finished: _Run | None = None  # one that a loop has served to its end, and only a peek may see again
 
     @property
     def rank(self) -> int:
@@ -111,7 +114,7 @@ class MixtureSampler:
 
     @property
     def remaining(self) -> int:
-        """How many batches an iteration yields: fewer than `len(self)` only after a resume."""
+        """The batches from where the current loop began: fewer than `len(self)` after a resume or an earlier loop."""
         return max(self._steps - self._run.start, 0) * self._accumulate
 
     def __len__(self) -> int:
@@ -121,22 +124,29 @@ class MixtureSampler:
     def __iter__(self) -> Iterator[list[int]]:
         self._place.check_still_true()
         self._place.check_not_sharded_by(sys._getframe(1).f_locals.get("self"), len(self))
-        return _Iteration(self)
+        return Indices(self)
 
     def steps(self, loader: Iterable[Batch]) -> Iterator[Step[Batch]]:
         """Group the batches of a loader over this sampler into steps. Every rank must call it.
 
         A step counts as served once it is handed out, so take `state_dict()` after its update.
         """
-        batches, run = in_order(loader), self._run
+        self._loops.stepping = None
+        batches = in_order(loader)
+        self._move_on()
         self._check_ranks_agree()
-        for taken in run.tally.steps(batches, self.remaining, self._accumulate):
-            weight = StepWeight(self._place, partial(run.tally.add_targets, self._recent_targets))
+        loops = self._loops
+        self._check_not_finished(self._run)
+        if not self._place.connected:
+            self._check_agreed(self._run)
+        for taken in loops.steps(batches, self._run, self.remaining):
+            weight = StepWeight(self._place, partial(loops.add_targets, self._recent_targets))
             yield Step(taken, [True] * len(taken), weight)
 
     def served(self, consumed: int | None = None) -> dict[str, Served]:
         """What the finished steps have taken from each source, over all resumes. `consumed` is as in `state_dict`."""
-        cursors = self._run.progress(self._finished(consumed))[1].cursors
+        run, steps = self._loops.position(self._run, self.remaining, consumed)
+        cursors = run.progress(run.start + steps)[1].cursors
         amounts = [cursor.size if self._mixer.by == "size" else cursor.samples for cursor in cursors]
         total = sum(amounts) or 1
         return {
@@ -148,31 +158,71 @@ class MixtureSampler:
         """Which samples the finished steps have served, on all ranks. It is plain JSON, and the same on every rank.
 
         Args:
-            consumed: The batches that this rank has used since the iteration began, rounded down to a whole step. By
-                default, what `steps()` has handed out, or else what was drawn. Loader workers draw ahead of training.
+            consumed: The batches that this rank has used since the loop began, rounded down to a whole step. By
+                default, what `steps()` has handed out, or else what the loop has taken from its loader.
         """
-        return self._state(self._run, self._finished(consumed))
+        return self._state(*self._loops.position(self._run, self.remaining, consumed))
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Go on from the state's step, with these sources, weights and options, whichever it was saved under."""
         mixer = self._mixer
         start, now = read_state(state, mixer.sources, mixer.options.seed, mixer.by)
         self._recent_targets.load(self._recent_targets.counts_in(state))
-        self._run = _Run(mixer, now)
+        self._run, self._loops = _Run(mixer, now), Loops(self._accumulate)
         if now.step > start.step:  # the saved window is followed if these settings make its first steps again
             window, done = mixer.window(start), now.step - start.step
             if done <= window.steps and window.after(done).fields() == now.fields():
                 self._run = _Run(mixer, now, window)
 
-    def _batch(self, run: "_Run", turn: int) -> list[int]:
+    def _load_for_loader(self, state: Mapping[str, Any]) -> None:
+        self.load_state_dict(state)
+
+    def _begin_loop(self) -> "Loop[_Run]":
+        self._move_on()
+        return self._loops.begin(self._run, self.remaining)
+
+    def _move_on(self) -> None:
+        """Go on from the finished steps of the last loop."""
+        last = self._loops.last
+        if self._loops.stepping or last is None or last.route is not self._run or not last.length:
+            return
+        if last.draws.ended:
+            self._finished = self._run
+            return
+        _, steps = self._loops.position(self._run, self.remaining, None)
+        self._run = self._run.after(steps)
+        self._unagreed = self._run if self.ranks > 1 and not last.by_steps else None
+
+    def _check_may_go_on(self, loop: "Loop[_Run]") -> None:
+        if loop.route is self._finished:
+            loop.peek = loop.length  # so that it does not take the position back
+        self._check_not_finished(loop.route)
+        self._check_agreed(loop.route)
+
+    def _check_not_finished(self, run: "_Run") -> None:
+        if run is self._finished:
+            raise RuntimeError(
+                "The mixture has served all its steps, and has no epochs. Loop over it once, and raise steps for more. "
+                "To serve the same batches again, build a new sampler."
+            )
+
+    def _check_agreed(self, run: "_Run") -> None:
+        if run is self._unagreed:
+            raise RuntimeError(
+                "This is a new loop, which goes on from the last, but the other ranks may not have run that one. Loop "
+                "over sampler.steps(loader) each time, or keep one iter(loader) for the whole run."
+            )
+
+    @property
+    def _sample_count(self) -> int:
+        return sum(len(source.sizes) for source in self._mixer.sources)
+
+    def _indices(self, run: "_Run", turn: int) -> list[int]:
         window = run.window_at(run.start + turn // self._accumulate)
         return window.batch(((run.start - window.start.step) * self._accumulate + turn) * self.ranks + self.rank)
 
-    def _state(self, run: "_Run", step: int) -> dict[str, Any]:
-        return run.state(step) | {"recent_targets": self._recent_targets.state()}
-
-    def _finished(self, consumed: int | None) -> int:
-        return self._run.start + self._run.tally.finished(consumed, self.remaining, self._accumulate)
+    def _state(self, run: "_Run", steps: int) -> dict[str, Any]:
+        return run.state(run.start + steps) | {"recent_targets": self._recent_targets.state()}
 
     def _check_ranks_agree(self) -> None:
         mixer, window = self._mixer, self._run.window_at(self._run.start)
@@ -199,7 +249,12 @@ class _Run:
     def __init__(self, mixer: Mixer, now: Progress, window: Window | None = None) -> None:
         self._mixer, self._now, self.start = mixer, now, now.step
         self._starts, self._recent = ([window.start], [window]) if window else ([now], [])
-        self.tally, self.ended = Tally(), False
+
+    def after(self, steps: int) -> "_Run":
+        """The same windows, from that many steps later."""
+        if not steps:
+            return _Run(self._mixer, self._now, self.window_at(self.start))
+        return _Run(self._mixer, self.progress(self.start + steps)[1], self.window_at(self.start + steps - 1))
 
     def window_at(self, step: int) -> Window:
         while True:
@@ -221,42 +276,3 @@ class _Run:
 
     def state(self, step: int) -> dict[str, Any]:
         return state_of(self._mixer.sources, self._mixer.options.seed, self._mixer.by, *self.progress(step))
-
-
-class _Iteration:
-    """It has a state of its own for torchdata's `StatefulDataLoader`, which saves one as each batch is drawn."""
-
-    def __init__(self, sampler: MixtureSampler) -> None:
-        self._sampler = sampler
-        self._begin()
-
-    def _begin(self) -> None:
-        self._run, self._drawn, self._length = self._sampler._run, 0, self._sampler.remaining
-        self._run.tally.begin_pass()
-
-    def __iter__(self) -> Self:
-        return self
-
-    def __next__(self) -> list[int]:
-        sampler, run = self._sampler, self._run
-        if self._drawn == self._length:
-            raise StopIteration
-        batch = sampler._batch(run, self._drawn)
-        run.tally.drawn = self._drawn = self._drawn + 1
-        if self._drawn == self._length:
-            if run.ended:
-                warnings.warn(
-                    "This was another whole iteration over the mixture, with the same batches as the last. A mixture "
-                    "has no epochs: raise its steps instead.",
-                    stacklevel=2,
-                )
-            run.ended = True
-        return batch
-
-    def state_dict(self) -> dict[str, Any]:
-        run, steps = self._run, self._drawn // self._sampler._accumulate
-        return run.tally.keep_current(steps, self._sampler._state(run, run.start + steps))
-
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        self._sampler.load_state_dict(state)
-        self._begin()

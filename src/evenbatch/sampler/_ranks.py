@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from evenbatch._support.checks import whole
+from evenbatch._support.launch import check_is_alone, process_group
 
 
 @dataclass(frozen=True)
@@ -85,7 +86,7 @@ class Place:
 
 
 def find_place(rank: int | None, ranks: int | None, group: Any) -> Place:
-    if group is not None:
+    if (group := process_group(group)) is not None:
         if rank is not None or ranks is not None:
             raise ValueError("group decides rank and ranks. Pass either group, or rank and ranks.")
         if _in_default_group() is None:
@@ -94,7 +95,9 @@ def find_place(rank: int | None, ranks: int | None, group: Any) -> Place:
             raise ValueError("This process is not a member of group. Pass its own data-parallel group.")
         return Place(rank, _distributed().get_world_size(group), group)
     if rank is None and ranks is None:
-        return Place(*(_in_default_group() or _from_launcher() or (0, 1)), assumed=True)
+        if not (launched := _in_default_group() or _from_launcher()):
+            check_is_alone()
+        return Place(*(launched or (0, 1)), assumed=True)
     if rank is None or ranks is None:
         raise ValueError("rank and ranks come together. Pass both, or neither to take them from the process group.")
     place = Place(whole("rank", rank, least=0), whole("ranks", ranks, least=1))

@@ -96,6 +96,13 @@ def read_state(state: Mapping[str, Any], samples: int, fingerprint: str) -> Save
     return saved
 
 
+def with_fingerprint(state: Mapping[str, Any], fingerprint: str) -> dict[str, Any]:
+    """The same position for sizes that have been measured anew. A damaged state is refused, and not sealed again."""
+    read_state(state, state["samples"], state["sizes"])
+    renewed = {**state, "sizes": fingerprint}
+    return renewed | {"checksum": _checksum(_hash_of(renewed), state["step"], state["taken"])}
+
+
 def _decoded(state: Mapping[str, Any]) -> Saved:
     for name in ("samples", "epoch", "step", "taken"):
         if not isinstance(state[name], int) or state[name] < 0:

@@ -1,17 +1,12 @@
-"""Group a loader's batches into steps, and count those that are finished."""
+"""A step as the user gets it, with its loss scale."""
 
-from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
-from itertools import islice
-from typing import Any, Generic, SupportsFloat, TypeVar
+from typing import Generic, SupportsFloat, TypeVar
 
-from evenbatch._support.checks import whole
 from evenbatch.sampler._ranks import Place
-from evenbatch.sampler._recent_targets import RecentTargets
 
 Batch = TypeVar("Batch")
-_MOST_AHEAD = 1024  # batches that a loader draws before the first step
 
 
 class StepWeight:
@@ -67,70 +62,3 @@ def in_order(loader: Iterable[Batch]) -> Iterator[Batch]:
     if not getattr(loader, "in_order", True):
         raise ValueError("The loader has in_order=False, which mixes up the steps. Build it with in_order=True.")
     return iter(loader)
-
-
-class Tally:
-    """How far the latest pass over a sampler has come: by `steps` if it runs the pass, as loader workers draw ahead."""
-
-    def __init__(self) -> None:
-        self.drawn = 0  # batches
-        self._stepped: int | None = None  # what `steps` has handed out, if the latest pass is its own
-        self._stepping = False
-        self._drawn_ahead: deque[tuple[int, dict[str, Any]]] = deque()  # a step, and the recent targets in its state
-
-    def begin_pass(self) -> None:
-        self.drawn = 0
-        if not self._stepping:
-            self._stepped = None
-            self._drawn_ahead.clear()
-
-    def steps(self, batches: Iterator[Batch], remaining: int, accumulate: int) -> Iterator[list[Batch]]:
-        """Group the `remaining` batches of a pass. A step is finished once it is handed out."""
-        self._stepped, self._stepping = 0, True
-        try:
-            for step in range(remaining // accumulate):
-                if len(taken := list(islice(batches, accumulate))) < accumulate:
-                    raise _other_loader("fewer", remaining)
-                self._stepped = step + 1
-                yield taken
-            for _ in batches:
-                raise _other_loader("more", remaining)
-        finally:
-            self._stepping = False
-
-    def keep_current(self, step: int, state: dict[str, Any]) -> dict[str, Any]:
-        """A `StatefulDataLoader` takes a step's state as its workers draw it, before its targets are known."""
-        while self._drawn_ahead and self._drawn_ahead[0][0] < (self._stepped or 0):
-            self._drawn_ahead.popleft()
-        self._drawn_ahead.append((step, state["recent_targets"]))
-        if self._stepped is None and len(self._drawn_ahead) > _MOST_AHEAD:
-            self._drawn_ahead.popleft()
-        return state
-
-    def add_targets(self, recent: RecentTargets, targets: float) -> float:
-        """Add the current step to `recent`, and to the states that were taken ahead of it."""
-        mean = recent.add(targets)
-        if self._drawn_ahead:
-            now = recent.state()
-            for step, saved in self._drawn_ahead:
-                if step >= (self._stepped or 0):
-                    saved.update(now)
-        return mean
-
-    def finished(self, consumed: int | None, remaining: int, accumulate: int) -> int:
-        """The whole steps of this pass, by the caller's count of `consumed` batches if there is one."""
-        if consumed is None:
-            return self.drawn // accumulate if self._stepped is None else self._stepped
-        if whole("consumed", consumed, least=0) > remaining:
-            raise ValueError(
-                f"consumed is {consumed}, but this pass has only {remaining} batches. Count this rank's batches since "
-                "the pass began, not since the epoch or the run did."
-            )
-        return int(consumed) // accumulate
-
-
-def _other_loader(how_many: str, remaining: int) -> RuntimeError:
-    return RuntimeError(
-        f"The loader gave {how_many} than the sampler's {remaining:,} batches. Build it with batch_sampler=sampler, "
-        "and do not shard it again, as accelerator.prepare does."
-    )
