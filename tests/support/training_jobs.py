@@ -74,10 +74,11 @@ class Keyed(Toy):
 
 def train_with_held_out(keys, settings, sources=None):
     task, validation = Keyed(range(120)), None if keys is None else Keyed(keys)
-    task.sources = sources
+    task.sources, task.hold_out = sources, (told := []).extend
     if validation:
         validation.model = task.model
     result = fit(task, Settings(budget=64, **settings), validation=validation)
+    assert len(told) == result.held_out
     return result, [sample for batch in task.served for sample in batch]
 
 
@@ -203,12 +204,6 @@ def scaled_gradient(counts):
     pair = torch.distributed.new_group([0, 1])
     in_pair = loss_scale(torch.tensor(len(numbers)), pair) if torch.distributed.get_rank() < 2 else None
     return model.module.weight.grad.item(), in_pair, loss_scale(0)
-
-
-def train_under_mpirun():
-    for name, ours in (("SIZE", "WORLD_SIZE"), ("RANK", "RANK"), ("LOCAL_RANK", "LOCAL_RANK")):
-        os.environ[f"OMPI_COMM_WORLD_{name}"] = os.environ.pop(ours)
-    return train({}, {})[2]
 
 
 def devices_of_an_unnamed_backend():

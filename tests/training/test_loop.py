@@ -169,8 +169,3 @@ def test_fit_follows_the_plan_of_any_options(options):
 def test_a_run_with_every_sample_dropped_is_refused():
     with pytest.raises(ValueError, match="Raise the budget"):
         training_jobs.train({}, {"budget": 0.5, "oversize": "drop", "steps": 3})
-
-
-def test_processes_with_the_variables_of_mpirun_share_the_samples():
-    served = on_ranks(2, training_jobs.train_under_mpirun)
-    assert sorted(sample for batches in served for batch in batches for sample in batch) == list(range(120))

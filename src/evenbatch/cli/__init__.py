@@ -18,24 +18,31 @@ from evenbatch.cli._common import OVERSIZE, is_first_rank
 
 __all__ = ["main"]
 
+_PICKS_DATA = {"--validation", "--split", "--tsv", "--column", "--channel", "--results"}
+
 
 class _Commands(TyperGroup):
-    """Says when a flag of any command is given twice, as the parser keeps only its last value.
+    """Looks for a flag of any command that is given twice, as the parser keeps only its last value.
 
-    That is no error, since scripts put a flag after their defaults in order to override one.
+    Scripts put a flag after their defaults in order to override one, so that is allowed, unless it would drop data.
     """
 
     def resolve_command(self, ctx: Any, args: list[str]) -> Any:
         resolved = super().resolve_command(ctx, args)
-        _warn_of_repeats(ctx, *resolved)
+        _check_repeats(ctx, *resolved)
         return resolved
 
 
-def _warn_of_repeats(parent: Any, name: str | None, command: Any, words: list[str]) -> None:
+def _check_repeats(parent: Any, name: str | None, command: Any, words: list[str]) -> None:
     context = command.context_class(command, parent, name, resilient_parsing=True)  # faults are reported later
     values, rest, order = command.make_parser(context).parse_args(list(words))
     for flag, count in Counter(order).items():
         if count > 1 and not (flag.multiple or flag.count) and (flag.secondary_opts or not flag.is_flag):
+            if _PICKS_DATA.intersection(flag.opts):
+                raise ValueError(
+                    f"{flag.opts[0]} is given {count} times, and takes one value, so all but the last would be left "
+                    "out. Give it once: join the data into one file, or run the command for each."
+                )
             last = values[flag.name]
             logging.getLogger("evenbatch").warning(
                 "%s is given %d times, and takes one value. Only the last is used: %s",
@@ -44,7 +51,7 @@ def _warn_of_repeats(parent: Any, name: str | None, command: Any, words: list[st
                 (flag.opts if last else flag.secondary_opts)[0] if flag.is_flag else last,
             )
     if rest and rest[0] in getattr(command, "commands", ()):
-        _warn_of_repeats(context, rest[0], command.commands[rest[0]], rest[1:])
+        _check_repeats(context, rest[0], command.commands[rest[0]], rest[1:])
 
 
 _app = typer.Typer(

@@ -3,6 +3,7 @@
 import json
 import os
 import sys
+import unicodedata
 from collections.abc import Mapping
 from dataclasses import fields
 from typing import Any
@@ -32,7 +33,13 @@ def settings_of(flags: Mapping[str, Any], **resolved: Any) -> Any:
 
 
 def printable(text: str) -> str:
-    return "".join(letter if letter.isprintable() else "?" for letter in text)
+    """The text as it was typed, but for what would steer a terminal, break a line, or fail to encode."""
+    return "".join("?" if _is_control(letter) else letter for letter in text)
+
+
+def _is_control(letter: str) -> bool:
+    is_override = unicodedata.bidirectional(letter) in ("LRO", "RLO")  # it would show what follows in another order
+    return is_override or unicodedata.category(letter) in ("Cc", "Cs", "Zl", "Zp")
 
 
 def report(result: Mapping[str, Any], as_json: bool, text: str | None = None) -> None:

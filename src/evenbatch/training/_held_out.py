@@ -32,6 +32,7 @@ def without(task: Task, held_out: Sequence[int]) -> Task:
             "Every training sample is a validation sample too, so none is left to train on. Validate on other data. "
             "To score a model on its training data, evaluate it after training."
         )
+    task.hold_out(held_out)
     return _Subset(task, np.delete(np.arange(len(task.sizes)), list(held_out)).tolist()) if held_out else task
 
 

@@ -75,6 +75,9 @@ class Task:
         """
         return None
 
+    def hold_out(self, indices: Sequence[int]) -> None:
+        """`fit` will not ask for these samples. A task that mixes samples into each other must not draw on them."""
+
     def export(self, folder: Path) -> None:
         """Write the finished model's files into an empty folder."""
         save_model(self.model, str(folder / "model.safetensors"))

@@ -1,0 +1,56 @@
+"""The flags that every `train` command has."""
+
+import inspect
+from collections.abc import Callable
+from dataclasses import dataclass, fields
+from functools import wraps
+from typing import Any
+
+from evenbatch.cli import _options as options
+
+
+@dataclass(frozen=True, kw_only=True)
+class TrainingFlags:
+    out: options.RunOption
+    max_samples: options.MaxSamplesOption = None
+    accumulate: options.AccumulateOption = 1
+    epochs: options.EpochsOption = None
+    steps: options.StepsOption = None
+    save_every: options.SaveEveryOption = 500
+    validation: options.ValidationOption = None
+    evaluate_every: options.EvaluateEveryOption = None
+    keep_best: options.KeepBestOption = False
+    track: options.TrackOption = None
+    shard: options.ShardOption = False
+    precision: options.PrecisionOption = options.Precision.auto
+    compile: options.CompileOption = False
+    seed: options.SeedOption = 0
+    device: options.DeviceOption = "auto"
+    as_json: options.JsonOption = False
+
+    def settings(self, **of_the_task: Any) -> Any:
+        """The `Settings` of these flags, and of those that differ by task, such as `budget` and `lr`."""
+        from evenbatch.training import Settings
+
+        shared = {field.name: getattr(self, field.name) for field in fields(Settings) if hasattr(self, field.name)}
+        return Settings(**shared | {"precision": self.precision.value} | of_the_task)
+
+
+def with_training_flags(train: Callable[..., None]) -> Callable[..., None]:
+    """Add the flags to a command, whose first parameter gets their values.
+
+    The command may declare one of them too, to give it another default or help.
+    """
+    shared = inspect.signature(TrainingFlags).parameters
+    _, *declared = inspect.signature(train).parameters.values()
+    parameters = {parameter.name: parameter for parameter in declared}
+
+    @wraps(train)
+    def command(**values: Any) -> None:
+        flags = TrainingFlags(**{name: values[name] for name in shared})
+        train(flags, **{name: values[name] for name in parameters})
+
+    every = [*declared, *(parameter for name, parameter in shared.items() if name not in parameters)]
+    vars(command)["__signature__"] = inspect.Signature(every)
+    command.__annotations__ = {parameter.name: parameter.annotation for parameter in every}
+    return command
