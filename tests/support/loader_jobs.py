@@ -52,7 +52,7 @@ def sharded_twice():
     accelerator.even_batches = False  # an older Accelerate raises first, and asks for this
     with pytest.raises(RuntimeError, match=r"integrations\.accelerate\.prepare"):
         list(accelerator.prepare(DataLoader(range(COUNT), batch_sampler=eb.BatchSampler(SIZES, 60))))
-    loader = for_accelerate.prepare(accelerator, plain(1), [5], 60, empty="filler")
+    loader = for_accelerate.prepare(accelerator, plain(1), [5], 60)
     return [(batch.tolist(), loader.real) for batch in loader]
 
 
@@ -73,7 +73,7 @@ class Recorder(lightning.LightningModule):
         if len(self.seen) == self.fails_at:
             raise KeyError
         self.seen.append(batch.tolist())
-        return -self.weight.sum() * len(batch)
+        return -self.weight.sum()
 
     def validation_step(self, batch):
         pass
@@ -116,7 +116,7 @@ def lightning_runs(folder):
     with pytest.raises(KeyError):
         lit(fails_at=5, callbacks=[lightning.pytorch.callbacks.OnExceptionCheckpoint(folder, "failed")])
     assert rest("failed") == whole[4:]
-    assert lit(count=3)[0].weight.item() == 2 * 3 / 4  # the filler adds nothing
+    assert lit(count=3)[0].weight.item() == pytest.approx(2)  # the filler adds nothing to either epoch's mean
     return {"whole": whole, "length": length, "served": 4, "same": rest("step=2"), "other": rest("step=2", budget=40)}
 
 

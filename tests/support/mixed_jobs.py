@@ -46,7 +46,8 @@ class Model(torch.nn.Module):
         self.weight, self.seen = torch.nn.Parameter(torch.zeros(1)), []
 
     def forward(self, numbers):
-        self.seen.append(numbers.tolist())
+        if self.training:
+            self.seen.append(numbers.tolist())
         return {"loss": self.weight.sum()}
 
 

@@ -1,91 +1,145 @@
-"""A user's `DataLoader`, made to follow a plan. Every integration serves its batches through this.
+"""A user's `DataLoader`, made to follow an epoch's plan, a mixture or a stream. Every integration serves through this.
 
-It is not a `DataLoader` itself, so no library shards it again or swaps its sampler.
+It is not a `DataLoader` itself, so no library shards it again or swaps its sampler. Trainers draw ahead, so its saved
+position moves only when its adapter says that a step is finished.
 """
 
+from collections import deque
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any
+from itertools import count
+from typing import Any, Literal
 
-import numpy as np
 from numpy.typing import ArrayLike
-from torch.utils import data
 
 from evenbatch._support.types import Budget
-from evenbatch.sampler import BatchSampler, MixtureSampler
-from evenbatch.sampler._internal import check_ranks_agree, sample_count, samples_in
+from evenbatch.integrations._indexed import IndexedSource
+from evenbatch.integrations._iterable import IterableSource
+from evenbatch.integrations._loader_checks import is_iterable
+from evenbatch.integrations._old_loader import Planned, check_dataset, check_sampler, sampler_for  # noqa: F401
+from evenbatch.integrations._size_check import SizeCheck
+from evenbatch.integrations._source import Batch as Batch
+from evenbatch.integrations._source import Position, Source
+from evenbatch.sampler._internal import recent_targets
 
 Sizes = ArrayLike | Mapping[str, ArrayLike] | Callable[[Any], Any] | None  # a plan's, a mixture's or a stream's
-KEPT = (
-    *("num_workers", "pin_memory", "timeout", "worker_init_fn", "multiprocessing_context"),
-    *("generator", "prefetch_factor", "persistent_workers"),
-)
-_ONCE_EACH = (
-    "SequentialSampler",
-    "RandomSampler",
-    "DistributedSampler",
-    "LengthGroupedSampler",
-    "BatchRebalanceSampler",
-)
+Kind = Literal["epoch", "mixture", "stream"]
 
 
-class OneEpoch(MixtureSampler):
-    """A mixture as a trainer sees it: one epoch that lasts the whole run, whatever number the trainer gives it."""
+class Loader:
+    """Serves this rank's steps. `owner` names the library's object that decides `rank`, `ranks` and `accumulate`.
 
-    epoch = 0
+    Attributes:
+        sampler: The `BatchSampler`, `MixtureSampler` or `Stream`.
+        consumed: The batches of the finished steps, since the epoch began or a state was loaded.
+    """
 
-    def set_epoch(self, epoch: int) -> None:
-        pass
+    def __init__(
+        self,
+        plain: Any,
+        sizes: Sizes,
+        budget: Budget,
+        options: Mapping[str, Any],
+        owner: str,
+        *,
+        rank: int,
+        ranks: int,
+        accumulate: int,
+        dataset: Any = None,
+        collate: Callable[[list[Any]], Any] | None = None,
+        check_sizes: bool = True,
+    ) -> None:
+        self.dataset = plain.dataset if dataset is None else dataset
+        self.kind, self.ranks, self.accumulate = kind_of(self.dataset, sizes), ranks, accumulate
+        options = with_fixed(options, owner, {"rank": rank, "ranks": ranks, "accumulate": accumulate})
+        source = IterableSource if self.kind == "stream" else IndexedSource
+        collate = collate or options.pop("collate", plain.collate_fn)
+        size_check = SizeCheck(collate, budget, options.get("layout", "padded")) if check_sizes else None
+        self._source: Source = source(plain, self.dataset, collate, sizes, budget, options, size_check)
+        self.sampler = self._source.sampler
+        self._begin()
 
+    @property
+    def epoch(self) -> int:
+        """A mixture is one epoch, which lasts the whole run."""
+        return 0 if self.kind == "mixture" else self._epoch
 
-class Planned:
-    """`taken` counts this pass's batches so far. `samples` is the last one's count, or 0 for a filler."""
-
-    def __init__(self, loader: Any, sampler: BatchSampler | OneEpoch, collate: Any = None) -> None:
-        if len(loader.dataset) != (count := sample_count(sampler)):
-            raise ValueError(
-                f"There are {count:,} sizes for {len(loader.dataset):,} samples. Give each sample of the dataset a "
-                "size, in its order."
-            )
-        if not len(sampler):
-            raise ValueError("The plan has no steps. Give the dataset samples that fit the budget.")
-        check_ranks_agree(sampler)
-        self.sampler, self.dataset, self.taken, self.samples = sampler, loader.dataset, 0, 1
-        kept = {name: getattr(loader, name) for name in KEPT}
-        self._loader = data.DataLoader(
-            self.dataset, batch_sampler=sampler, collate_fn=collate or loader.collate_fn, **kept
-        )
-
-    def __len__(self) -> int:
-        return len(self.sampler)
-
-    def __iter__(self) -> Iterator[Any]:
-        self.taken = 0
-        for turn, batch in enumerate(self._loader):
-            self.taken, self.samples = turn + 1, samples_in(self.sampler, turn)
-            yield batch
+    @property
+    def length(self) -> int | None:
+        """This rank's batches in a whole epoch. A stream does not know."""
+        return None if self.kind == "stream" else len(self.sampler)
 
     @property
     def start(self) -> int:
-        """The batch at which a trainer, which counts to `len(self)`, must begin in order to end with the epoch."""
-        if self.sampler.remaining > len(self):
+        """The batch at which a trainer, which counts to `length`, must begin in order to end with the epoch."""
+        if self.length is None:
+            return 0
+        if self.sampler.remaining > self.length:
             raise ValueError("The rest of the epoch needs more steps than all of it. Resume with the budget it had.")
-        return len(self) - self.sampler.remaining
+        return self.length - self.sampler.remaining
+
+    def steps(self) -> Iterator[list[Batch]]:
+        """The rest of the epoch, from the last finished step. Steps that were drawn and not finished come again."""
+        for number in count(self.consumed // self.accumulate):
+            ahead = number - self.consumed // self.accumulate
+            if ahead == len(self._unfinished) and not self._draw():
+                return
+            yield self._unfinished[ahead][0]
+
+    def exhausted(self) -> bool:
+        """Whether every step of the epoch is finished. It may draw one to find out."""
+        return not self._unfinished and not self._draw()
+
+    def same_samples(self, other: "Loader") -> bool:
+        """Whether the state of `other` is a position in this loader's data."""
+        if self.kind == other.kind == "epoch":
+            return self._position()["sizes"] == other._position()["sizes"]
+        return self.dataset is other.dataset
+
+    def finish_step(self) -> None:
+        """Move the saved position past the oldest step that was drawn."""
+        _, self._position = self._unfinished.popleft()
+        self.consumed += self.accumulate
+
+    def set_epoch(self, epoch: int) -> None:
+        """Begin another epoch. The current one keeps its position."""
+        if self.kind != "mixture" and epoch != self.epoch:
+            self.sampler.set_epoch(epoch)
+            self._begin()
+
+    def state_dict(self) -> dict[str, Any]:
+        """The position after the finished steps. For a stream, every process must call it."""
+        return self._source.to_checkpoint(self._position())
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self.sampler.load_state_dict(self._source.from_checkpoint(state))
+        self._begin()
+
+    def load_recent_targets(self, state: Mapping[str, Any]) -> None:
+        """Take only the mean by which steps are weighed, from a state that may be another dataset's."""
+        recent = recent_targets(self.sampler)
+        recent.load(recent.counts_in(self._source.from_checkpoint(state)))
+
+    def _begin(self) -> None:
+        self.consumed, self._epoch = 0, getattr(self.sampler, "epoch", 0)
+        self._position = self._source.position()
+        self._unfinished: deque[tuple[list[Batch], Position]] = deque()
+        self._rest = self._source.steps()
+
+    def _draw(self) -> bool:
+        """After a failure, the next loop reads again from the last finished step."""
+        try:
+            drawn = next(self._rest, None)
+        except BaseException:
+            self.sampler.load_state_dict(self._position())
+            self._begin()
+            raise
+        if drawn:
+            self._unfinished.append(drawn)
+        return drawn is not None
 
 
-def sampler_for(
-    sizes: Sizes, budget: Budget, options: Mapping[str, Any], owner: str, **fixed: int
-) -> BatchSampler | OneEpoch:
-    """`fixed` holds the options that `owner` decides. A dict of sizes makes a mixture."""
-    everything = with_fixed(options, owner, fixed)
-    if isinstance(sizes, Mapping):
-        if "steps" not in everything:
-            raise ValueError("A mixture has no epochs. Pass steps=, the length of the run.")
-        return OneEpoch(sizes, budget, **{name: value for name, value in everything.items() if name != "epoch"})
-    if sizes is None or callable(sizes):
-        raise TypeError("The dataset can be indexed, so its sizes are needed beforehand. Pass one for each sample.")
-    if everything.pop("weights", None) is not None:
-        raise ValueError("weights needs the sources. Pass sizes as a dict, with each source's name and its sizes.")
-    return BatchSampler(np.asarray(sizes), budget, **everything)
+def kind_of(dataset: Any, sizes: Sizes) -> Kind:
+    return "stream" if is_iterable(dataset) else "mixture" if isinstance(sizes, Mapping) else "epoch"
 
 
 def with_fixed(options: Mapping[str, Any], owner: str, fixed: Mapping[str, int]) -> dict[str, Any]:
@@ -93,41 +147,3 @@ def with_fixed(options: Mapping[str, Any], owner: str, fixed: Mapping[str, int])
         if options.get(name, value) != value:
             raise ValueError(f"{name} is {options[name]!r}, but the {owner}'s is {value}. Set it there, and not here.")
     return {**options, **fixed}
-
-
-def check_loader(loader: Any) -> None:
-    if not isinstance(loader, data.DataLoader) or getattr(loader, "_is_accelerate_prepared", False):
-        raise TypeError(f"loader is a {type(loader).__name__}. Pass a plain DataLoader that has not been prepared.")
-    if is_iterable(loader.dataset):
-        if loader.batch_size is None:
-            raise ValueError("The loader has batch_size=None, so it does not collate samples. Leave batch_size out.")
-        return
-    check_dataset(loader.dataset)
-    if not isinstance(loader.batch_sampler, data.BatchSampler):
-        raise ValueError(
-            "The loader makes its batches in its own way, which the plan would replace. Leave its batch_sampler "
-            "and batch_size out."
-        )
-    check_sampler(loader.batch_sampler.sampler, loader.dataset)
-
-
-def is_iterable(dataset: Any) -> bool:
-    return isinstance(dataset, data.IterableDataset)
-
-
-def check_dataset(dataset: Any) -> None:
-    if not hasattr(dataset, "__len__"):
-        raise TypeError(
-            f"The dataset is a {type(dataset).__name__}. Pass one that can be indexed, or an IterableDataset."
-        )
-
-
-def check_sampler(sampler: Any, dataset: Any) -> None:
-    """The plan replaces the order. It cannot stand in for a sampler that chooses or weighs the samples."""
-    known = any(kind.__name__ in _ONCE_EACH for kind in type(sampler).__mro__)
-    chooses = isinstance(sampler, data.RandomSampler) and (sampler.replacement or len(sampler) != len(dataset))
-    if chooses or not known:
-        raise ValueError(
-            f"A plan serves each sample once, and would replace this {type(sampler).__name__}. Remove it, and choose "
-            "or repeat samples in the dataset, as torch.utils.data.Subset does."
-        )

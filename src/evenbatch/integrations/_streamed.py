@@ -13,7 +13,7 @@ from torch.utils import data
 
 from evenbatch._support.checks import flag
 from evenbatch._support.types import Budget
-from evenbatch.integrations._loader import KEPT, with_fixed
+from evenbatch.integrations._old_loader import KEPT, with_fixed
 from evenbatch.sampler import Stream
 from evenbatch.sampler._internal import find_place, position_of
 

@@ -1,117 +1,218 @@
 """evenbatch for a loop on Accelerate."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
 from typing import Any, NoReturn
 
 from evenbatch._support.extras import require
 
 require("train", "torch", "accelerate")
 
+import torch
 from accelerate.utils import send_to_device
+from torch import Tensor
 
 from evenbatch._support.types import Budget
-from evenbatch.integrations._loader import OneEpoch, Planned, Sizes, check_loader, is_iterable, sampler_for
-from evenbatch.integrations._streamed import Streamed, stream_options
+from evenbatch.integrations._loader import Batch, Loader, Sizes
+from evenbatch.integrations._loader_checks import check_loader
+from evenbatch.integrations._loss_weights import LossWeights
+from evenbatch.integrations._targets import Targets
 
 __all__ = ["prepare"]
 
 
-def prepare(accelerator: Any, loader: Any, sizes: Sizes = None, budget: Budget = None, **options: Any) -> Any:
+def prepare(
+    accelerator: Any,
+    loader: Any,
+    sizes: Sizes = None,
+    budget: Budget = None,
+    *,
+    targets: Targets = None,
+    **options: Any,
+) -> Any:
     """Use this in place of `accelerator.prepare(loader)`. Every process must call it.
 
-    The loader keeps its dataset, collator and workers, and its batches come from a plan. `accelerator.save_state` and
-    `load_state` carry its position. `options` are the sampler's, but the accelerator sets ranks and `accumulate`.
+    The loader keeps its dataset, collator and workers, and its batches come from a plan. Give `accelerator.backward`
+    each batch's plain mean loss, which is then weighed by its targets. `accelerator.save_state` and `load_state` carry
+    the loader's position.
 
-    A dict of `sizes` makes a mixture, which takes `weights` and `steps`. An iterable dataset becomes a stream, which
-    takes `size`, and `sharded=True` if each process has only its own share.
+    Args:
+        accelerator: Its ranks and `gradient_accumulation_steps` hold.
+        loader: A plain `DataLoader`. One over an iterable dataset becomes a stream, which takes `size`, and
+            `sharded=True` if each process has only its own share.
+        sizes: Each sample's size. A dict makes a mixture, which takes `weights` and `steps`.
+        budget: The most that one batch may occupy.
+        targets: What the loss is a mean over: "tokens", "samples", "sum", or a function of a batch that gives the
+            count. By default it is read from the first losses.
+        options: The sampler's.
     """
     check_loader(loader)
+    _fill_deepspeed_config(accelerator)
     place = {**_data_parallel(accelerator), "accumulate": accelerator.gradient_accumulation_steps}
-    prepared: _Loader | _StreamLoader
-    if is_iterable(loader.dataset):
-        streamed = Streamed(loader, loader.dataset, budget, stream_options(sizes, options), "accelerator", **place)
-        prepared = _StreamLoader(accelerator, streamed)
-    else:
-        prepared = _Loader(accelerator, Planned(loader, sampler_for(sizes, budget, options, "accelerator", **place)))
+    planned = Loader(loader, sizes, budget, {"empty": "filler", **options}, "accelerator", **place)  # type: ignore[arg-type]
+    prepared = (_Prepared if planned.length is None else _SizedPrepared)(accelerator, planned, targets)
     accelerator.register_for_checkpointing(prepared)
     return prepared
 
 
-class _Loader:
+@dataclass
+class _Turn:
+    """The batch that the user's loop has now."""
+
+    step: list[Batch]
+    batch: Batch
+    finished: bool = False  # its step is
+
+
+class _Prepared:
     """What `prepare` returns. It yields this rank's batches on its device, and then moves to the next epoch."""
 
-    def __init__(self, accelerator: Any, planned: Planned) -> None:
-        self._accelerator, self._planned = accelerator, planned
-        self.dataset: Any = planned.dataset
-        self.sampler = planned.sampler
+    def __init__(self, accelerator: Any, loader: Loader, targets: Targets) -> None:
+        self._accelerator, self._loader = accelerator, loader
+        self.dataset, self.sampler = loader.dataset, loader.sampler
+        self._weights = LossWeights(loader, targets, self._summed, lambda: accelerator._models)
+        self._turn: _Turn | None = None
+        self._real = True
+        self._drawn = 0  # real batches, in the latest loop
+        self._has_weighed = False
+        self._epoch_is_set = False  # by the user, since the latest loop began
+        self._plain_backward, accelerator.backward = accelerator.backward, self._backward
 
     @property
     def epoch(self) -> int:
-        return self.sampler.epoch
+        return self._loader.epoch
 
     @property
     def real(self) -> bool:
-        """False if the last batch was a filler, whose loss must be multiplied by zero."""
-        return self._planned.samples > 0
+        """False if the last batch was a filler. Its loss weighs nothing, and a metric should leave it out."""
+        return self._real
 
     @property
     def batch_sampler(self) -> NoReturn:
         """`skip_first_batches` asks for this."""
         raise RuntimeError("After accelerator.load_state this loader is at its place. Remove skip_first_batches.")
 
-    def __len__(self) -> int:
-        return len(self._planned)
-
     def __iter__(self) -> Iterator[Any]:
-        if self._planned.taken == self.sampler.remaining > 0 and isinstance(self.sampler, OneEpoch):
-            raise RuntimeError("The mixture has served all its steps. Loop over it once, and raise steps for more.")
-        yield from _placed(self._accelerator, self._planned)
-        self.set_epoch(self.epoch + 1)
+        accelerator, loader = self._accelerator, self._loader
+        self._begin_loop()
+        hooks = [wrapper.optimizer.register_step_pre_hook(self._check_weighed) for wrapper in self._optimizers()]
+        turn, turns = None, 0
+        try:
+            for step in loader.steps():
+                for batch in step:
+                    self._turn = turn = _Turn(step, batch)
+                    self._real, turns = batch.samples > 0, turns + 1
+                    self._drawn += self._real
+                    self._weights.begin_batch()
+                    data = batch.copy_of_data()
+                    if accelerator.device_placement:
+                        data = send_to_device(data, accelerator.device, accelerator.non_blocking)
+                    yield data
+                    if self._turn is not turn:
+                        raise RuntimeError(
+                            "The loader was moved, or another loop over it began, inside this loop. Finish one loop "
+                            "first, and evaluate with a loader of its own."
+                        )
+                    self._finish_turn()
+            self.set_epoch(self.epoch + 1)
+        finally:
+            for hook in hooks:
+                hook.remove()
+            if self._turn is turn:
+                if turns > 1 and not self._trains:  # one batch is a peek
+                    self._finish_turn()
+                self._turn = None
 
     def set_epoch(self, epoch: int) -> None:
-        if not isinstance(self.sampler, OneEpoch):
-            self.sampler.set_epoch(epoch)
-            self._planned.taken = 0
+        if self._loader.kind != "mixture" and epoch != self.epoch:
+            self._loader.set_epoch(epoch)
+            self._turn = None
+        self._epoch_is_set = True
 
     def state_dict(self) -> dict[str, Any]:
-        """The sampler's state, after the whole steps that have been handed out."""
-        return self.sampler.state_dict(self._planned.taken)
+        """The position after the whole steps that are done. For a stream, every process must call it."""
+        if not self._trains:
+            self._finish_turn()
+        return self._loader.state_dict()
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        self.sampler.load_state_dict(state)
-        self._planned.taken = 0
-
-
-class _StreamLoader:
-    """The same for a stream. It has no length, and every process must call `state_dict`, as `save_state` does."""
-
-    batch_sampler = _Loader.batch_sampler
-
-    def __init__(self, accelerator: Any, streamed: Streamed) -> None:
-        self._accelerator, self._streamed, self.dataset = accelerator, streamed, streamed.dataset
-        self.state_dict, self.load_state_dict = streamed.state_dict, streamed.load_state_dict
-        self.set_epoch = streamed.stream.set_epoch
+        self._loader.load_state_dict(state)
+        self._turn = None
 
     @property
-    def epoch(self) -> int:
-        return self._streamed.stream.epoch
+    def _trains(self) -> bool:
+        """In a loop that trains, a batch is done at its backward pass. In any other, when it is handed out."""
+        return self._has_weighed or bool(self._accelerator._optimizers)
 
-    @property
-    def real(self) -> bool:
-        return self._streamed.samples > 0
+    def _begin_loop(self) -> None:
+        accelerator, loader = self._accelerator, self._loader
+        if accelerator.gradient_accumulation_steps != loader.accumulate:
+            raise ValueError(
+                f"The plan was made for {loader.accumulate} batches a step, but gradient_accumulation_steps is now "
+                f"{accelerator.gradient_accumulation_steps}. Set it before the loader is prepared."
+            )
+        if loader.kind == "mixture" and loader.consumed == self.sampler.remaining > 0:
+            raise RuntimeError("The mixture has served all its steps. Loop over it once, and raise steps for more.")
+        if loader.kind == "epoch" and loader.consumed and not self._epoch_is_set:  # the last loop was left early
+            loader.set_epoch(loader.epoch + 1)
+        accelerator.step = 0  # a loop starts with a whole step, even from a state that was saved inside one
+        self._drawn, self._epoch_is_set = 0, False
 
-    def __iter__(self) -> Iterator[Any]:
-        return _placed(self._accelerator, self._streamed)
+    def _finish_turn(self) -> None:
+        turn = self._turn
+        if turn and turn.batch is turn.step[-1] and not turn.finished:
+            turn.finished = True
+            self._weights.finish_step(turn.step)
+
+    def _backward(self, loss: Tensor, **options: Any) -> None:
+        """Stands in for the accelerator's, which divides by the number of batches in a step."""
+        if (turn := self._turn) is not None:
+            if not self._has_weighed and self._drawn > 1:
+                raise RuntimeError(
+                    f"The loop took {self._drawn} batches before its first backward pass, so it is not known which one "
+                    "this loss is of. Take one batch at a time, and give its plain mean loss to accelerator.backward: "
+                    "prepare weighs it by the step's targets, and load_state skips the batches that are done."
+                )
+            weight = self._weights.weight(turn.step, turn.batch, loss.grad_fn) * self._loader.accumulate
+            loss = loss * weight if weight else loss.nan_to_num() * 0  # the mean of no targets is not a number
+            self._has_weighed = True
+        self._plain_backward(loss, **options)
+        self._finish_turn()
+
+    def _optimizers(self) -> list[Any]:
+        """DeepSpeed's own make their update inside `accelerator.backward`."""
+        return [each for each in self._accelerator._optimizers if hasattr(each.optimizer, "register_step_pre_hook")]
+
+    def _check_weighed(self, optimizer: Any, *_: Any) -> None:
+        parameters = (parameter for group in optimizer.param_groups for parameter in group["params"])
+        if not self._has_weighed and any(parameter.grad is not None for parameter in parameters):
+            raise RuntimeError(
+                "The loss was not weighed. Call accelerator.backward(loss), in place of loss.backward()."
+            )
+
+    def _summed(self, count: float) -> float:
+        """Peers under tensor or context parallelism count the same batch."""
+        accelerator = self._accelerator
+        if self._loader.ranks == 1:
+            return count
+        total = accelerator.reduce(torch.tensor(float(count), device=accelerator.device), "sum")
+        return float(total) * self._loader.ranks / accelerator.num_processes
 
 
-def _placed(accelerator: Any, batches: Iterable[Any]) -> Iterator[Any]:
-    accelerator.step = 0  # a pass starts with a whole step, even from a state that was saved inside one
-    for batch in batches:
-        yield (
-            send_to_device(batch, accelerator.device, accelerator.non_blocking)
-            if accelerator.device_placement
-            else batch
-        )
+class _SizedPrepared(_Prepared):
+    def __len__(self) -> int:
+        return len(self.sampler)
+
+
+def _fill_deepspeed_config(accelerator: Any) -> None:
+    """Accelerate takes the batch size from a loader that it prepares. DeepSpeed only reports by it, so any will do."""
+    plugin = getattr(accelerator.state, "deepspeed_plugin", None)
+    if plugin is None:
+        return
+    if plugin.is_auto("train_micro_batch_size_per_gpu"):
+        plugin.deepspeed_config["train_micro_batch_size_per_gpu"] = 1
+    if isinstance(accumulate := plugin.get_value("gradient_accumulation_steps"), int):
+        accelerator.gradient_accumulation_steps = accumulate  # as `accelerator.prepare` does, which may come later
 
 
 def _data_parallel(accelerator: Any) -> dict[str, int]:

@@ -1,8 +1,9 @@
 """evenbatch for Lightning's `Trainer`, from `lightning.pytorch` or `pytorch_lightning`."""
 
+import math
 from collections import deque
 from collections.abc import Iterable, Iterator, Mapping
-from functools import cached_property, partial
+from functools import cached_property
 from typing import Any
 
 from evenbatch._support.extras import require
@@ -13,172 +14,221 @@ import torch
 from torch import Tensor
 
 from evenbatch._support.types import Budget
-from evenbatch.integrations._loader import Planned, Sizes, check_loader, is_iterable, sampler_for, with_fixed
-from evenbatch.integrations._streamed import Position, Streamed, stream_options
+from evenbatch.integrations._lightning_progress import FitLoop
+from evenbatch.integrations._lightning_resume import Place, resume, take_over
+from evenbatch.integrations._loader import Batch, Loader, Sizes, kind_of, with_fixed
+from evenbatch.integrations._loader_checks import check_loader
+from evenbatch.integrations._loss_weights import LossWeights
+from evenbatch.integrations._targets import Targets
 
 __all__ = ["prepare"]
 
+_ONE_LOADER = (
+    "A planned loader must be the one training loader of the trainer that it was prepared for. Join datasets with "
+    "ConcatDataset, and evaluate with a plain loader."
+)
 
-def prepare(trainer: Any, loader: Any, sizes: Sizes = None, budget: Budget = None, **options: Any) -> Iterable[Any]:
+
+def prepare(
+    trainer: Any, loader: Any, sizes: Sizes = None, budget: Budget = None, *, targets: Targets = None, **options: Any
+) -> Iterable[Any]:
     """Return the training loader to give to `trainer.fit`, or to return from `train_dataloader`.
 
-    It keeps the dataset, collator and workers of `loader`, and its batches come from a plan. The trainer's checkpoints
-    carry its position. `options` are the plan's, but the ranks and `accumulate` are the trainer's.
+    It keeps the dataset, collator and workers of `loader`, and its batches come from a plan. `training_step` returns
+    each batch's plain mean loss, which is then weighed by its targets. The trainer's checkpoints carry the position.
 
-    A dict of `sizes` makes a mixture, which takes `weights`, and lasts the trainer's `max_steps`. An iterable dataset
-    becomes a stream, which takes `size`, and `sharded=True` if each process has only its own share.
+    Args:
+        trainer: Its ranks and `accumulate_grad_batches` hold.
+        loader: A plain `DataLoader`. One over an iterable dataset becomes a stream, which takes `size`, and
+            `sharded=True` if each process has only its own share.
+        sizes: Each sample's size. A dict makes a mixture, which takes `weights`, and lasts the trainer's `max_steps`.
+        budget: The most that one batch may occupy.
+        targets: What the loss is a mean over: "tokens", "samples", "sum", or a function of a batch that gives the
+            count. By default it is read from the first losses.
+        options: The plan's.
     """
     check_loader(loader)
-    options = {"empty": "filler", **options}
-    if is_iterable(loader.dataset):
-        return _StreamLoader(trainer, loader, budget, stream_options(sizes, options))
-    if not isinstance(sizes, Mapping):
-        return _Loader(trainer, loader, sizes, budget, options)
-    if trainer.max_steps < 0 and "steps" not in options:
-        raise ValueError("A mixture has no epochs. Give the trainer max_steps.")
-    if trainer.max_steps < 0:
-        trainer.fit_loop.epoch_loop.max_steps = options["steps"]
-    return _MixtureLoader(trainer, loader, sizes, budget, with_fixed(options, "trainer", {"steps": trainer.max_steps}))
+    kind, options = kind_of(loader.dataset, sizes), {"empty": "filler", **options}
+    if kind == "mixture" and trainer.max_steps < 0:
+        if "steps" not in options:
+            raise ValueError("A mixture has no epochs. Give the trainer max_steps.")
+        FitLoop(trainer).set_max_steps(options["steps"])
+    if not isinstance(getattr(trainer.strategy.pre_backward, "__self__", None), _Hooks):
+        _Hooks(trainer)
+    return (_Prepared if kind == "stream" else _SizedPrepared)(trainer, (loader, sizes, budget, options), targets)
 
 
-class _Loader:
-    """Lightning counts the batches of an epoch itself. That count is the position, so the two cannot drift apart."""
+class _Prepared:
+    """What `prepare` returns. Lightning may draw a batch ahead, so a batch is done when Lightning has counted it."""
 
-    def __init__(self, trainer: Any, loader: Any, sizes: Sizes, budget: Budget, options: dict[str, Any]) -> None:
-        self._trainer, self._loader, self._request = trainer, loader, (sizes, budget, options)
+    def __init__(self, trainer: Any, request: tuple[Any, Sizes, Budget, dict[str, Any]], targets: Targets) -> None:
+        self._trainer, self._loop, self._request, self._targets = trainer, FitLoop(trainer), request, targets
+        self._handed_out: deque[tuple[list[Batch], Batch]] = deque()  # not yet trained, each with its step
+        self._trained = 0  # Lightning's count of batches before the first of those
+        self._place: Place = "start"  # at which the next loop begins
+
+    @property
+    def real(self) -> bool:
+        """False if the batch in training is a filler. Its loss weighs nothing, and a metric should leave it out."""
+        self._catch_up()
+        return not self._handed_out or self._handed_out[0][1].samples > 0
+
+    def __iter__(self) -> Iterator[Any]:
+        self._catch_up()
+        self._handed_out.clear()
+        place, self._place = self._place, "start"
+        return self._batches(place)
+
+    def state_dict(self) -> dict[str, Any]:
+        self._catch_up()
+        return self._loader.state_dict()
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Lightning saves the state only of a loader that has this method."""
+        self._loader.load_state_dict(state)
+        self._handed_out.clear()
+
+    def _begin(self, earlier: "_Prepared | None") -> None:
+        """Go on from the checkpoint, or else from the loader that the trainer had before."""
+        loop, loader = self._loop, self._loader
+        if loader.kind != "epoch" and loop.limit < math.inf:  # the next epoch goes on from here, with a whole step
+            loop.limit += -loop.limit % loader.accumulate
+        state = earlier.state_dict() if earlier is not None else loop.take_saved_state()
+        self._handed_out.clear()
+        if earlier is not None and loop.has_had_data:
+            if earlier is not self:
+                take_over(loader, state)
+            return
+        if earlier is not None and not loader.same_samples(earlier._loader):  # `fit` is called again, with other data
+            state = None
+        self._place = resume(loop, loader, state)
+
+    def _forget(self) -> None:
+        """Drop all that it has served, as a checkpoint replaces that."""
+        self._handed_out.clear()
+        for name in ("_loader", "_weights"):
+            vars(self).pop(name, None)
+
+    def _weight(self, loss: Tensor) -> float:
+        """Under automatic optimisation, Lightning has divided the loss by the number of batches in a step."""
+        self._catch_up()
+        if not self._handed_out:
+            return 1.0
+        automatic = self._trainer.lightning_module.automatic_optimization
+        grad_fn = loss.grad_fn.next_functions[0][0] if automatic and loss.grad_fn else loss.grad_fn
+        return self._weights.weight(*self._handed_out[0], grad_fn) * self._loader.accumulate
 
     @cached_property
-    def _planned(self) -> Planned:
+    def _loader(self) -> Loader:
         """Made on first use, as the other processes do not exist before `fit`."""
-        return Planned(self._loader, sampler_for(*self._request, "trainer", **_place(self._trainer)))
-
-    @property
-    def real(self) -> bool:
-        return self._planned.samples > 0
-
-    def __len__(self) -> int:
-        return len(self._planned)
-
-    def __iter__(self) -> Iterator[Any]:
-        """A generator, so that nothing happens until Lightning has settled which epoch this is."""
-        trainer, planned = self._trainer, self._planned
-        _take_charge(trainer, self, trainer.training)
-        if not (done := self._progress.ready):
-            planned.sampler.set_epoch(trainer.current_epoch)
-        if done != planned.start:
-            raise ValueError(
-                "The checkpoint is from inside an epoch that followed no plan. Resume from one made at an epoch's end."
+        trainer, (plain, sizes, budget, options) = self._trainer, self._request
+        if trainer.state.fn != "fit":
+            raise RuntimeError(
+                "This loader is for trainer.fit, and has no length before it. Use trainer.estimated_stepping_batches."
             )
-        yield from planned
-
-    def state_dict(self) -> dict[str, Any]:
-        planned = self._planned
-        return planned.sampler.state_dict(min(max(self._progress.processed - planned.start, 0), planned.taken))
-
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Under other ranks or another budget the rest has another length, so Lightning's count is moved to fit."""
-        self._planned.sampler.load_state_dict(state)
-        progress = self._progress
-        shift = self._planned.start - progress.processed
-        for stage in ("ready", "started", "processed", "completed"):
-            setattr(progress, stage, getattr(progress, stage) + shift)
-
-    @property
-    def _progress(self) -> Any:
-        return self._trainer.fit_loop.epoch_loop.batch_progress.current
-
-
-class _MixtureLoader(_Loader):
-    """It goes on through Lightning's epochs, which `limit_train_batches` or a longer run may begin."""
-
-    _first: int | None = None  # Lightning's count of batches when this iteration began
-
-    def __iter__(self) -> Iterator[Any]:
-        _take_charge(self._trainer, self, self._trainer.training)
-        if self._first is not None:
-            self._planned.sampler.load_state_dict(self.state_dict())
-        self._first = _processed(self._trainer)
-        yield from self._planned
-
-    def state_dict(self) -> dict[str, Any]:
-        done = 0 if self._first is None else _processed(self._trainer) - self._first
-        return self._planned.sampler.state_dict(min(done, self._planned.taken))
-
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        super().load_state_dict(state)
-        self._first = None
-
-
-class _StreamLoader:
-    """With no length to go by, Lightning draws a batch ahead. So each batch is kept until it has been processed."""
-
-    def __init__(self, trainer: Any, loader: Any, budget: Budget, options: dict[str, Any]) -> None:
-        self._trainer, self._request = trainer, (loader, loader.dataset, budget, options)
-        self._drawn: deque[tuple[Any, bool, Position]] = deque()  # a batch, whether it is real, and the state before it
-        self._first: int | None = None  # Lightning's count of batches before the first of those
+        if kind_of(plain.dataset, sizes) == "mixture":
+            options = {"steps": trainer.max_steps, **options}
+            if trainer.lightning_module.automatic_optimization:
+                options = with_fixed(options, "trainer", {"steps": trainer.max_steps})
+        place = trainer.distributed_sampler_kwargs or {"rank": 0, "num_replicas": 1}  # the data-parallel ranks
+        rank, ranks, accumulate = place["rank"], place["num_replicas"], trainer.accumulate_grad_batches
+        return Loader(plain, sizes, budget, options, "trainer", rank=rank, ranks=ranks, accumulate=accumulate)
 
     @cached_property
-    def _streamed(self) -> Streamed:
-        return Streamed(*self._request, "trainer", **_place(self._trainer))
+    def _weights(self) -> LossWeights:
+        return LossWeights(self._loader, self._targets, self._summed, lambda: [self._trainer.lightning_module])
 
-    @property
-    def real(self) -> bool:
-        return self._unprocessed()[0][1]
+    def _batches(self, place: Place) -> Iterator[Any]:
+        """A generator, so that nothing happens until Lightning has settled which epoch this is."""
+        trainer = self._trainer
+        if trainer.train_dataloader is not self or trainer.evaluating or trainer.sanity_checking:
+            raise ValueError(_ONE_LOADER)
+        if place == "end":
+            return
+        self._trained = self._loop.batches_trained
+        for step in self._steps(place):
+            for batch in step:
+                self._catch_up()
+                self._handed_out.append((step, batch))
+                self._weights.begin_batch()
+                yield batch.copy_of_data()
+        self._weights.begin_batch()
+        self._catch_up()
+        if not self._handed_out:  # a stream ended before `limit_train_batches`, where Lightning draws nothing ahead
+            self._loop.mark_last_batch()
 
-    def __iter__(self) -> Iterator[Any]:
-        trainer, streamed = self._trainer, self._streamed
-        _take_charge(trainer, self, not trainer.validating)
-        left = [batch for batch, _, _ in self._unprocessed()]
-        self._first = _processed(trainer)
-        yield from left
-        drew, behind = bool(left), streamed.stream.epoch < trainer.current_epoch
-        for _ in range(1 + behind):  # a state from an epoch's end has nothing left of it
-            position = streamed.position()
-            for batch in streamed:
-                self._unprocessed().append((batch, streamed.samples > 0, position))
-                drew, position = True, streamed.position()
-                yield batch
-            if drew:
-                return
+    def _steps(self, place: Place) -> Iterator[list[Batch]]:
+        """A mixture and a stream go on through Lightning's epochs, which `limit_train_batches` may end early."""
+        loader = self._loader
+        if loader.kind == "epoch":
+            loader.set_epoch(self._trainer.current_epoch)
+        if place == "start" and loader.exhausted():
+            if loader.kind == "mixture":
+                raise RuntimeError("The mixture has served all its steps. Pass prepare a larger number as steps.")
+            loader.set_epoch(loader.epoch + 1)
+            if loader.exhausted():
+                raise ValueError("The dataset has no samples that fit the budget. Give it some.")
+        return loader.steps()
 
-    def state_dict(self) -> dict[str, Any]:
-        return self._streamed.state_dict(left[0][2] if (left := self._unprocessed()) else None)
+    def _catch_up(self) -> None:
+        while self._handed_out and self._trained < self._loop.batches_trained:
+            step, batch = self._handed_out.popleft()
+            self._trained += 1
+            if batch is step[-1]:
+                self._weights.finish_step(step)
 
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        self._streamed.load_state_dict(state)
-        self._drawn.clear()
-
-    def _unprocessed(self) -> deque[tuple[Any, bool, Position]]:
-        while self._drawn and self._first is not None and self._first < _processed(self._trainer):
-            self._drawn.popleft()
-            self._first += 1
-        return self._drawn
-
-
-def _place(trainer: Any) -> dict[str, Any]:
-    if trainer.state.fn != "fit":
-        raise RuntimeError(
-            "This loader is for trainer.fit, and has no length before it. Use trainer.estimated_stepping_batches."
-        )
-    place = trainer.distributed_sampler_kwargs or {"rank": 0, "num_replicas": 1}  # the data-parallel ranks
-    return {"rank": place["rank"], "ranks": place["num_replicas"], "accumulate": trainer.accumulate_grad_batches}
-
-
-def _processed(trainer: Any) -> int:
-    return int(trainer.fit_loop.epoch_loop.batch_progress.total.processed)
-
-
-def _take_charge(trainer: Any, loader: _Loader | _StreamLoader, training: bool) -> None:
-    if not training or trainer.train_dataloader is not loader:
-        raise ValueError(
-            "A planned loader must be the one training loader of the trainer that it was prepared for. Join datasets "
-            "with ConcatDataset, and evaluate with a plain loader."
-        )
-    trainer.strategy.pre_backward = partial(_pre_backward, trainer)
+    def _summed(self, count: float) -> float:
+        """Peers under tensor parallelism count the same batch."""
+        strategy = self._trainer.strategy
+        if self._loader.ranks == 1:
+            return count
+        total = strategy.reduce(torch.tensor(float(count), device=strategy.root_device), reduce_op="sum")
+        return float(total) * self._loader.ranks / self._trainer.world_size
 
 
-def _pre_backward(trainer: Any, loss: Tensor) -> None:
-    """Stands in for the strategy's, and makes a filler's gradient zero."""
-    if isinstance(loader := trainer.train_dataloader, _Loader | _StreamLoader) and not loader.real:
-        loss.register_hook(torch.zeros_like)
-    type(trainer.strategy).pre_backward(trainer.strategy, loss)
+class _SizedPrepared(_Prepared):
+    def __len__(self) -> int:
+        return len(self._loader.sampler)
+
+
+class _Hooks:
+    """Set on a trainer once. They serve whichever prepared loader it trains on, which may change with the epoch."""
+
+    def __init__(self, trainer: Any) -> None:
+        self._trainer, self._loop = trainer, FitLoop(trainer)
+        self._prepared: _Prepared | None = None
+        self._loop.listen(self.on_restore, self.on_new_loader)
+        trainer.strategy.pre_backward = self.pre_backward
+
+    def on_restore(self) -> None:
+        if self._prepared is not None:
+            self._prepared._forget()
+        self._prepared = None
+
+    def on_new_loader(self) -> bool:
+        earlier, self._prepared = self._prepared, None
+        if not any(isinstance(loader, _Prepared) for loader in self._loop.loaders):
+            return False
+        prepared = self._trainer.train_dataloader
+        if not isinstance(prepared, _Prepared) or prepared._trainer is not self._trainer:
+            raise ValueError(_ONE_LOADER)
+        prepared._begin(earlier)
+        self._prepared = prepared
+        return True
+
+    def pre_backward(self, loss: Tensor) -> None:
+        """Stands in for the strategy's. It weighs the gradient, so the loss that is logged stays a plain mean."""
+        if self._prepared is not None:
+            _scale_next_gradient(loss, self._prepared._weight(loss))
+        strategy = self._trainer.strategy
+        type(strategy).pre_backward(strategy, loss)
+
+
+def _scale_next_gradient(loss: Tensor, weight: float) -> None:
+    """Only the next, since a manual step may go backward through one loss twice."""
+
+    def scaled(gradient: Tensor) -> Tensor:
+        hook.remove()
+        return gradient * weight
+
+    hook = loss.register_hook(scaled)

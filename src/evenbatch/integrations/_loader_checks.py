@@ -1,0 +1,93 @@
+"""Refuse a loader whose own choice of samples or batches a plan would undo."""
+
+import copy
+from collections.abc import Iterable
+from itertools import chain, islice
+from typing import Any
+
+import numpy as np
+from torch.utils import data
+
+from evenbatch._support.types import Ints
+from evenbatch.integrations._random_state import keeping_random_state
+
+_MOST_RANKS = 8  # whose shares are compared
+
+
+def is_iterable(dataset: Any) -> bool:
+    return isinstance(dataset, data.IterableDataset)
+
+
+def check_loader(loader: Any) -> None:
+    if not isinstance(loader, data.DataLoader) or getattr(loader, "_is_accelerate_prepared", False):
+        raise TypeError(f"loader is a {type(loader).__name__}. Pass a plain DataLoader that has not been prepared.")
+    if is_iterable(loader.dataset):
+        if loader.batch_size is None:
+            raise ValueError("The loader has batch_size=None, so it does not collate samples. Leave batch_size out.")
+        return
+    check_dataset(loader.dataset)
+    if not isinstance(loader.batch_sampler, data.BatchSampler):
+        raise ValueError(
+            "The loader makes its batches in its own way, which the plan would replace. Leave its batch_sampler "
+            "and batch_size out."
+        )
+    makes_plain_batches = type(loader.batch_sampler).__iter__ is data.BatchSampler.__iter__
+    check_sampler(loader.batch_sampler.sampler if makes_plain_batches else loader.batch_sampler, loader.dataset)
+
+
+def check_dataset(dataset: Any) -> None:
+    if not hasattr(dataset, "__len__"):
+        raise TypeError(
+            f"The dataset is a {type(dataset).__name__}. Pass one that can be indexed, or an IterableDataset."
+        )
+
+
+def check_sampler(sampler: Any, dataset: Any) -> None:
+    """The plan replaces the order. It cannot stand in for a sampler that chooses or weighs the samples."""
+    with keeping_random_state():
+        once_each = _yields_each_once(sampler, len(dataset))
+    if not once_each:
+        raise ValueError(
+            f"This {type(sampler).__name__} repeats samples or leaves some out, and a plan would replace it with one "
+            "that serves each once. Remove it, and choose or repeat samples in the dataset, as torch.utils.data.Subset "
+            "does."
+        )
+
+
+def _yields_each_once(sampler: Any, samples: int) -> bool:
+    """Over all ranks, but for the few samples that are added or dropped to fill the last step."""
+    if type(sampler) is data.SequentialSampler or (type(sampler) is data.RandomSampler and not sampler.replacement):
+        return len(sampler) == samples
+    ranks = next(filter(None, (getattr(sampler, name, 0) for name in ("num_replicas", "world_size", "dp_size"))), 1)
+    step = getattr(sampler, "effective_batch_size", None) or ranks * (getattr(sampler, "batch_size", None) or 1)
+    slack = step - 1
+    shares = _shares(sampler, ranks, samples + slack + 1)
+    served = np.concatenate(shares)
+    distinct = np.unique(served)
+    if len(served) - len(distinct) > slack or not np.all((distinct >= 0) & (distinct < samples)):
+        return False
+    if len(shares) == ranks:
+        return len(distinct) >= samples - slack
+    # Only some ranks' shares are known, and those of a sampler of batches may be uneven.
+    unevenness = 0.1 * samples if hasattr(sampler, "effective_batch_size") else 0
+    return abs(len(served) * ranks / len(shares) - samples) <= slack + unevenness
+
+
+def _shares(sampler: Any, ranks: int, most: int) -> list[Ints]:
+    """What the first few ranks would yield. Only this rank's, if the sampler's draws cannot be made again."""
+    this_share = _indices(sampler, most)
+    if ranks == 1 or not hasattr(sampler, "rank") or not np.array_equal(this_share, _indices(sampler, most)):
+        return [this_share]
+    shares = []
+    for rank in range(min(ranks, _MOST_RANKS)):
+        on_rank = copy.copy(sampler)
+        vars(on_rank)["rank"] = rank
+        shares.append(_indices(on_rank, most))
+    fixed_when_built = all(np.array_equal(share, this_share) for share in shares)
+    return [this_share] if fixed_when_built else shares
+
+
+def _indices(sampler: Iterable[Any], most: int) -> Ints:
+    """Sorted. A sampler may yield batches, and may never end."""
+    yielded = chain.from_iterable(entry if isinstance(entry, list) else (entry,) for entry in sampler)
+    return np.sort(np.fromiter(islice(yielded, most), np.int64))

@@ -1,0 +1,88 @@
+"""Read from a loss's autograd graph what it is a mean over.
+
+`prepare` sees no model and cannot make a trial, but PyTorch keeps each divisor for the backward pass. The walk goes
+from the loss through the arithmetic on scalars, down to the terms that reduced a batch to one number.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+_MEAN, _SUM = 1, 2  # PyTorch's codes for a loss's reduction
+_CROSS_ENTROPY = ("NllLossBackward0", "NllLoss2DBackward0")
+_SAME_VALUE = ("ToCopy", "Clone", "Alias", "View", "Squeeze", "Unsqueeze", "Neg", "NanToNum")
+
+
+@dataclass(frozen=True)
+class Reduction:
+    """How one term of a loss reduced a batch.
+
+    Attributes:
+        summed: It is a sum, which nothing has divided or scaled.
+        divisor: What it was divided by, if that is known.
+        of_all_entries: It is the mean of a whole tensor.
+        ignored: For a cross-entropy, the label that is no target.
+        class_weights: For a cross-entropy, what each class counts for.
+        precision: The divisor's relative error. A loss in half precision rounds its count.
+    """
+
+    summed: bool = False
+    divisor: float | None = None
+    of_all_entries: bool = False
+    ignored: int | None = None
+    class_weights: Tensor | None = None
+    precision: float = 1e-5
+
+
+def reduction_of(node: Any) -> Reduction:
+    """Of the loss whose `grad_fn` is `node`. Among several terms, a cross-entropy is taken for the main one."""
+    terms = list(_terms(node))
+    if len(terms) == 1:
+        return terms[0]
+    cross_entropies = [term for term in terms if term.ignored is not None]
+    if len({term.divisor for term in cross_entropies}) == 1 and not cross_entropies[0].summed:
+        return cross_entropies[0]
+    return Reduction(summed=bool(terms) and all(term.summed for term in terms))
+
+
+def _terms(node: Any, output: int = 0) -> Iterator[Reduction]:
+    if node is None:  # a constant
+        return
+    name, inputs = type(node).__name__, node.next_functions
+    if name == "_DDPSinkBackward":
+        yield from _terms(*inputs[output])
+    elif name.startswith(_SAME_VALUE) or _reduces_a_scalar(node):
+        yield from _terms(*inputs[0])
+    elif name.startswith(("AddBackward", "SubBackward")):
+        for addend in inputs:
+            yield from _terms(*addend)
+    elif name.startswith("MulBackward"):
+        for factor in inputs:
+            yield from (replace(term, summed=False) for term in _terms(*factor))
+    elif name.startswith("DivBackward"):
+        for term in _terms(*inputs[0]):
+            yield replace(term, summed=False, divisor=float(node._saved_other)) if term.summed else term
+    else:
+        yield _term(node)
+
+
+def _reduces_a_scalar(node: Any) -> bool:
+    return type(node).__name__ in ("MeanBackward0", "SumBackward0") and not node._saved_self_sym_sizes
+
+
+def _term(node: Any) -> Reduction:
+    name, reduction = type(node).__name__, getattr(node, "_saved_reduction", None)
+    if name in _CROSS_ENTROPY:
+        ignored = (node._saved_ignore_index + 2**63) % 2**64 - 2**63  # it is given as an unsigned number
+        divisor = float(node._saved_total_weight) if reduction == _MEAN else None
+        precision = max(torch.finfo(node._saved_total_weight.dtype).eps, Reduction.precision)
+        return Reduction(reduction == _SUM, divisor, False, ignored, node._saved_weight, precision)
+    if name == "MeanBackward0":
+        return Reduction(divisor=float(node._saved_self_sym_numel), of_all_entries=True)
+    if name == "SumBackward0":
+        addends = type(node.next_functions[0][0]).__name__  # they may have been divided already
+        return Reduction(summed=max(node._saved_self_sym_sizes) > 1 and not addends.startswith("DivBackward"))
+    return Reduction(summed=reduction == _SUM)

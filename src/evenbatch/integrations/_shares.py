@@ -1,0 +1,142 @@
+"""Give each rank its share of an iterable dataset, after checking that all ranks hold the same one."""
+
+import copy
+import sys
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from importlib import import_module
+from itertools import islice
+from typing import Any
+
+from torch.utils import data
+
+from evenbatch.integrations._random_state import keeping_random_state
+from evenbatch.integrations._source import worker_options
+from evenbatch.sampler._internal import fingerprint
+
+_COMPARED = 32  # of the first samples
+_SIZE = ("size",)  # a key among a sample's fields that none of them has
+_DIFFERENT = (
+    "The ranks' datasets begin with different samples, so dividing them among the ranks would lose some and repeat "
+    "others. If each holds only its own share, pass sharded=True. Otherwise shuffle with one seed on all ranks."
+)
+_Fields = dict[Any, list[Any]]  # for each field of some samples, what identifies its value in each
+
+
+def share_of(plain: Any, dataset: Any, size: Callable[[Any], Any], place: Any, sharded: bool) -> "Share":
+    """This rank's samples, decoded by the workers of `plain`. If they are `sharded`, that is all of the dataset."""
+    library = sys.modules.get("datasets")
+    if place.ranks > 1 and library and isinstance(dataset, library.IterableDataset):
+        dataset, sharded = _split_by_node(dataset, size, place, sharded), True
+    if plain.num_workers:
+        base = getattr(plain, "base_dataloader", plain)
+        kind: Any = type(base) if hasattr(base, "load_state_dict") else data.DataLoader  # torchdata's keeps states
+        dataset = kind(dataset, batch_size=None, collate_fn=_unchanged, **worker_options(plain) | {"pin_memory": False})
+    resumable = hasattr(dataset, "state_dict") and hasattr(dataset, "load_state_dict")
+    return (_ResumableShare if resumable else Share)(dataset, size, place, 1 if sharded else place.ranks)
+
+
+class Share:
+    """One sample in every `parts` of a dataset that every rank reads."""
+
+    def __init__(self, dataset: Any, size: Callable[[Any], Any], place: Any, parts: int) -> None:
+        self.dataset, self._size, self._place, self._parts = dataset, size, place, parts
+        self._start = self._read = 0
+        self._first_samples: list[dict[Any, Any]] = []
+
+    def __iter__(self) -> Iterator[Any]:
+        self._read, self._start = self._start, 0
+        self._first_samples = []
+        for sample in self.dataset:
+            if self._parts > 1 and self._read == len(self._first_samples) < _COMPARED:
+                self._first_samples.append(_identity(sample, self._size))
+            self._read += 1
+            if (self._read - 1) % self._parts == self._place.rank % self._parts:
+                yield sample
+        self._read = 0
+
+    def check_ranks_agree(self) -> None:
+        """By the sizes of the samples read so far. Contents count only if those are all alike, as they may be noisy."""
+        if self._parts == 1:
+            return
+        on_ranks = [samples for samples in self._place.gathered(self._first_samples) if samples]
+        count = min(map(len, on_ranks), default=0)
+        fields = [_by_field(samples[:count]) for samples in on_ranks]
+        if any(_varies(of_rank[_SIZE]) for of_rank in fields):
+            fields = [{_SIZE: of_rank[_SIZE]} for of_rank in fields]
+        if any(of_rank != fields[0] for of_rank in fields):
+            raise ValueError(_DIFFERENT)
+
+
+class _ResumableShare(Share):
+    def state_dict(self) -> dict[str, Any]:
+        return {"read": self._read, "source": self.dataset.state_dict()}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self._start = self._read = state["read"]
+        self.dataset.load_state_dict(state["source"])
+
+
+def _split_by_node(dataset: Any, size: Callable[[Any], Any], place: Any, sharded: bool) -> Any:
+    """`datasets` gives each rank some of the files where it can, so that none reads all of them."""
+    split = dataset._distributed  # it does not say in public whether it has been split
+    splits = place.gathered(split and (split.rank, split.world_size))
+    if len(set(splits)) == 1:
+        if sharded:
+            return dataset
+        _check_same_stream(dataset, size, place, trusted=False)
+        return import_module("datasets.distributed").split_dataset_by_node(dataset, place.rank, place.ranks)
+    if len(set(splits)) < place.ranks:
+        if sharded:
+            return dataset
+        raise ValueError(
+            f"The ranks hold the parts {splits} of the dataset, so some hold the same one. Remove "
+            "split_dataset_by_node, or give it each process's own rank."
+        )
+    whole = copy.copy(dataset)
+    whole._distributed = None
+    _check_same_stream(whole, size, place, trusted=sharded)
+    return dataset
+
+
+def _check_same_stream(dataset: Any, size: Callable[[Any], Any], place: Any, trusted: bool) -> None:
+    """A field that changes from one reading to the next, as an augmented one does, says nothing of the order."""
+    with keeping_random_state():
+        first = place.gathered(_first_fields(dataset, size))
+        if all(of_rank == first[0] for of_rank in first):
+            return
+        second = place.gathered(_first_fields(dataset, size))
+    steady = [
+        name
+        for name in first[0]
+        if all(before.get(name) == after.get(name) for before, after in zip(first, second, strict=True))
+    ]
+    differs = any(of_rank.get(name) != first[0][name] for name in steady for of_rank in first)
+    shows_order = any(_varies(first[0][name]) for name in steady)
+    if differs or not (shows_order or trusted):
+        raise ValueError(_DIFFERENT)
+
+
+def _first_fields(dataset: Any, size: Callable[[Any], Any]) -> _Fields:
+    """Reading a copy leaves the dataset's own state as it was."""
+    return _by_field(_identity(sample, size) for sample in islice(copy.copy(dataset), _COMPARED))
+
+
+def _identity(sample: Any, size: Callable[[Any], Any]) -> dict[Any, Any]:
+    fields = sample if isinstance(sample, Mapping) else dict(enumerate(sample if type(sample) is tuple else [sample]))
+    return {_SIZE: repr(size(sample))} | {name: fingerprint(value) for name, value in fields.items()}
+
+
+def _by_field(identities: Iterable[dict[Any, Any]]) -> _Fields:
+    fields: _Fields = {_SIZE: []}
+    for identity in identities:
+        for name, value in identity.items():
+            fields.setdefault(name, []).append(value)
+    return fields
+
+
+def _varies(values: list[Any]) -> bool:
+    return len(set(values)) > 1
+
+
+def _unchanged(sample: Any) -> Any:
+    return sample

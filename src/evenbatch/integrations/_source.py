@@ -1,0 +1,54 @@
+"""What the loader asks of the place that its batches come from: an epoch's plan, a mixture or a stream."""
+
+import copy
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+from evenbatch._support.types import Floats
+
+Position = Callable[[], dict[str, Any]]  # gives this rank's state at some step, and costs little until it is called
+_WORKER_OPTIONS = (
+    *("num_workers", "pin_memory", "timeout", "worker_init_fn", "multiprocessing_context"),
+    *("generator", "prefetch_factor", "persistent_workers"),
+)
+
+
+@dataclass(frozen=True, eq=False)
+class Batch:
+    """One batch of a step.
+
+    Attributes:
+        data: What the collator made.
+        samples: Their count, which is 0 for a filler.
+        sizes: Their planned sizes, of shape (samples, dimensions). A filler's is its one sample's.
+    """
+
+    data: Any
+    samples: int
+    sizes: Floats
+
+    def copy_of_data(self) -> Any:
+        """For a user's code, which may pop the labels that are still to be counted."""
+        return copy.copy(self.data) if isinstance(self.data, Mapping | list) else self.data
+
+
+class Source(Protocol):
+    sampler: Any
+
+    def steps(self) -> Iterator[tuple[list[Batch], Position]]:
+        """The rest of the epoch: each step's batches, and the position after it."""
+
+    def position(self) -> Position:
+        """Where `steps` would begin. It is asked before any is drawn."""
+
+    def to_checkpoint(self, state: dict[str, Any]) -> dict[str, Any]:
+        """What the first rank writes for all of them."""
+
+    def from_checkpoint(self, saved: Mapping[str, Any]) -> Mapping[str, Any]:
+        """This rank's state."""
+
+
+def worker_options(loader: Any) -> dict[str, Any]:
+    """The arguments of a user's `DataLoader` that ours keep."""
+    return {name: getattr(loader, name) for name in _WORKER_OPTIONS}
