@@ -1,6 +1,7 @@
 import gzip
 import json
 import os
+from importlib.resources import files
 from pathlib import Path
 
 import pytest
@@ -28,14 +29,19 @@ def _tokens(cli):
         cli("lm", "prepare", "chat.jsonl", "--tokenizer", "bytes", "--out", "tokens", "--json").result["documents"]
         == 36
     )
+    Path("held.jsonl").write_text(
+        json.dumps([{"role": "user", "content": "Peru?"}, {"role": "assistant", "content": "Lima"}])
+    )
+    lm.prepare("held.jsonl", "bytes", "held")
 
 
 @pytest.mark.usefixtures("device")
 def test_tiny_learns_its_answers_and_loads_with_transformers(cli):
-    trained = cli(*TRAIN, "--out", "run", "--steps", 90, "--validation", "tokens").result
+    trained = cli(*TRAIN, "--out", "run", "--steps", 90, "--validation", "held").result
+    validated = cli("lm", "evaluate", "held", "--model", "run", "--json").result
     evaluated = cli("lm", "evaluate", "tokens", "--model", "run", "--json").result
     assert (trained["steps"], len(losses("run")), evaluated["targets"]) == (90, 90, 12 * (6 + 5 + 12))
-    assert trained["validation"]["loss"] == pytest.approx(evaluated["loss"], abs=1e-5) and evaluated["loss"] < 0.2
+    assert trained["validation"]["loss"] == pytest.approx(validated["loss"], abs=1e-5) and evaluated["loss"] < 0.2
     assert cli("lm", "generate", "Burkina Faso", "--chat", "--model", "run").out == "Ouagadougou\n"
     model, tokenizer = (
         kind.from_pretrained("run") for kind in (transformers.AutoModelForCausalLM, transformers.AutoTokenizer)
@@ -57,20 +63,45 @@ def test_show_marks_the_targets(cli):
     Path("text.txt").write_text("猫\x1b[2J and more", encoding="utf-8")
     cli("lm", "prepare", "text.txt", "--tokenizer", "bytes", "--out", "text")
     assert cli("lm", "show", "text", "--max-tokens", 7).out.endswith("of which 7 are shown\n⟦猫?[2J⟧\n")
+    Path("text.txt").write_text(typed := "10\u00a0km, \u0645\u06cc\u200c\u0631\u0648\u0645", encoding="utf-8")
+    cli("lm", "prepare", "text.txt", "--tokenizer", "bytes", "--out", "text")
+    assert typed[1:] in cli("lm", "show", "text").out
+
+
+def test_held_out_chats_are_left_out_of_training(cli):
+    Path("held.jsonl").write_text(Path("chat.jsonl").read_text().splitlines()[1])
+    cli("lm", "prepare", "held.jsonl", "--tokenizer", "bytes", "--out", "held")
+    result = cli(*TRAIN, "--out", "run", "--validation", "held").result
+    assert (result["samples"], result["held_out"]) == (24, 12)
+
+
+def test_a_long_chat_is_whole_unless_a_stored_run_cut_it(cli):
+    Path("long.jsonl").write_text(
+        "\n".join(json.dumps({"prompt": "q" * size, "completion": "a"}) for size in (9, 4200))
+    )
+    cli("lm", "prepare", "long.jsonl", "--tokenizer", "bytes", "--out", "long")
+    train = ("lm", "train", "long", "--model", "tiny", "--json")
+    assert cli(*train, "--out", "run").result["samples"] == 2
+    assert "Pass --budget 4201, or --context 4096" in cli(*train, "--out", "small", "--budget", 4096).status
+    task = lm.LanguageTask("long", *lm.load("tiny"), context=2048)
+    identity = {name: value for name, value in task.identity().items() if name != "chats cut"}
+    task.identity = lambda: identity
+    fit(task, Settings(budget=4096, lr=0.002, out="old"))
+    assert [cli(*train, "--out", "old", "--epochs", epochs).result["left_out"] for epochs in (2, 3)] == [1, 1]
 
 
 @pytest.mark.parametrize("base", ["tiny", "base"])
 def test_an_adapter_is_trained_resumed_and_loaded(cli, base):
     cli(*TRAIN, "--out", "base", "--steps", 2)
-    train = (*TRAIN[:4], base, *TRAIN[5:], "--lora", 4, "--lr", 0.01, "--recompute", "--validation", "tokens")
+    train = (*TRAIN[:4], base, *TRAIN[5:], "--lora", 4, "--lr", 0.01, "--recompute", "--validation", "held")
     cli(*train, "--out", "run", "--steps", 2)
     trained = cli(*train, "--out", "run", "--steps", 6, "--keep-best").result
     assert trained["best"]["step"] == 6 and losses("run")[-1] < losses("run")[0] - 0.1
     assert not Path("run/model.safetensors").exists()
-    evaluated = cli("lm", "evaluate", "tokens", "--model", "run", "--json").result
+    evaluated = cli("lm", "evaluate", "held", "--model", "run", "--json").result
     assert evaluated["loss"] == pytest.approx(trained["validation"]["loss"], abs=1e-5)
     assert cli("lm", "train", "tokens", "--model", "run", "--out", "more", "--steps", 1).status == 0
-    assert cli("lm", "evaluate", "tokens", "--model", "more", "--json").result["loss"] < evaluated["loss"]
+    assert cli("lm", "evaluate", "held", "--model", "more", "--json").result["loss"] < evaluated["loss"]
     assert "of rank 4, not 8" in cli("lm", "train", "tokens", "--model", "run", "--out", "x", "--lora", 8).status
 
     plain = transformers.AutoModelForCausalLM.from_pretrained({"tiny": "run/base", "base": "base"}[base])
@@ -85,7 +116,7 @@ def test_long_chats_are_counted_but_a_run_that_split_them_goes_on(cli):
     result = cli(*TRAIN, "--out", "run", "--context", 32, "--steps", 1).result
     assert (result["shortened"], result["left_out"]) == (0, 12)
     task = lm.LanguageTask("tokens", *lm.load("tiny"), context=32, whole_turns=False)
-    identity = {name: value for name, value in task.identity().items() if name != "whole_turns"}
+    identity = {name: value for name, value in task.identity().items() if name not in ("whole_turns", "chats cut")}
     task.identity = lambda: identity
     fit(task, Settings(budget=256, steps=1, out="old"))
     assert cli(*TRAIN, "--out", "old", "--context", 32).result["samples"] == 48
@@ -101,12 +132,16 @@ def test_compiled_training_has_the_same_losses(cli):
 @pytest.mark.long
 def test_a_real_chat_model_learns_tool_calls_with_lora(cli, data):
     name = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    tokenizer = transformers.AutoTokenizer.from_pretrained(name)
+    tokenizer.chat_template = files("trl").joinpath("chat_templates/qwen2_5.jinja").read_text(encoding="utf-8")
+    tokenizer.save_pretrained("tools")  # its own template cannot write tools
     records = json.loads(gzip.decompress((data / "text/tool-calls.sharegpt.json.gz").read_bytes()))
     for part, own in {"train": records[:24], "held": records[90:]}.items():
         Path(f"{part}.json").write_text(json.dumps(own))
-        cli("lm", "prepare", f"{part}.json", "--tokenizer", name, "--out", part)
+        cli("lm", "prepare", f"{part}.json", "--tokenizer", "tools", "--out", part)
     before = cli("lm", "evaluate", "held", "--model", name, "--context", 512, "--json").result["loss"]
-    cli("lm", "train", "train", "--model", name, "--lora", 8, "--lr", 0.001, "--budget", 512, "--out", "run")
+    flags = ("--tokenizer", "tools", "--lora", 8, "--lr", 0.001, "--budget", 512, "--context", 512)
+    cli("lm", "train", "train", "--model", name, *flags, "--out", "run")
     assert cli("lm", "evaluate", "held", "--model", "run", "--context", 512, "--json").result["loss"] < 0.9 * before
     assert any(
         one.any() for key, one in AutoPeftModelForCausalLM.from_pretrained("run").named_parameters() if "lora_B" in key
@@ -149,7 +184,7 @@ def test_a_run_of_other_tokens_with_the_same_sizes_is_refused(cli):
 )
 def test_a_mistake_gets_one_message_and_leaves_nothing(cli, arguments, message):
     assert message in cli("lm", *arguments.split()).status
-    assert sorted(os.listdir()) == ["chat.jsonl", "tokens"]  # noqa: PTH208
+    assert sorted(os.listdir()) == ["chat.jsonl", "held", "held.jsonl", "tokens"]  # noqa: PTH208
 
 
 def test_without_torch_the_message_says_what_to_install():

@@ -79,7 +79,7 @@ def test_odd_sizes_still_give_a_report(cli, text, flags):
         ("sizes.txt --budget nan", "--budget is nan"),
         ("sizes.txt --ranks 0", "ranks is 0"),
         ("sizes.txt --column tokens", "no column 'tokens'"),
-        ("sizes.txt --html sizes.txt", "would overwrite the sizes"),
+        ("sizes.txt --html sizes.txt", "sizes.txt"),
         ("sizes.txt --html missing/page.html", "cannot be written"),
     ],
 )
@@ -101,3 +101,14 @@ def test_a_sample_over_the_budget_is_named_by_its_line(tmp_path):
 def test_real_lists_are_read_whole(cli, real, name):
     result = cli("plan", corpora.folder() / f"{name}.txt.gz", "--ranks", 8, "--json").result
     assert asdict(eb.plan(real(name), result["budget"], ranks=8).stats()).items() <= result.items()
+
+
+def test_the_json_names_the_column_and_a_page_replaces_only_a_page(cli):
+    Path("a.csv").write_text("stars,length\n5,30\n1,70\n")
+    Path("b.txt").write_text("4\n9\n")
+    assert cli("plan", "a.csv", "--json", "--html", "page.html").result["column"] == "length"
+    mixed = cli("plan", "a.csv", "b.txt", "--json", "--html", "page.html").result
+    assert mixed["columns"] == {"a.csv": "length", "b.txt": None}
+    assert "--overwrite" in cli("plan", "a.csv", "--html", "b.txt").status
+    assert cli("plan", "a.csv", "--html", "a.csv", "--overwrite").status != 0
+    assert cli("plan", "a.csv", "--html", "b.txt", "--overwrite").status == 0

@@ -12,7 +12,7 @@ import typer
 
 from evenbatch.cli import _options as options
 from evenbatch.cli._common import quieten, report
-from evenbatch.cli._show import progress, show
+from evenbatch.cli._show import guard_page, progress, show
 
 _NOT_THE_LIBRARY = {"site-packages", "dist-packages", "test", "tests", "idle_test", "__pycache__"}
 _TRAINED_ON = 300
@@ -28,17 +28,19 @@ def demo(
     layout: options.LayoutOption = options.Layout.padded,
     ranks: options.RanksOption = 8,
     html: options.HtmlOption = None,
+    overwrite: options.OverwriteOption = False,
     train: Annotated[bool, typer.Option(help="Also train a tiny model both ways, for about a minute.")] = True,
     as_json: options.JsonOption = False,
 ) -> None:
     """Plan the functions in Python's standard library, and train on some of them with and without the plan."""
+    page = guard_page(html, [], overwrite)
     root = Path(sysconfig.get_path("stdlib"))
     with progress("Measuring the standard library's functions."):
         functions = [function for source in _sources(root) for function in _functions(source.read_bytes())]
     if not functions:
         raise ValueError(f"{root} has no Python source to measure. Run evenbatch plan on a file of sizes instead.")
     title, sizes = "The functions in Python's standard library, by length in bytes", np.array([*map(len, functions)])
-    result = show(title, sizes, budget, html, as_json, layout=layout.value, ranks=ranks)
+    result = show(title, sizes, budget, page, as_json, layout=layout.value, ranks=ranks)
     raced = _raced(functions[:: len(functions) // _TRAINED_ON + 1]) if train else None
     if as_json or raced:
         report({**result, "training": raced}, as_json, _RACE.format(**raced) if raced else None)

@@ -1,6 +1,6 @@
 """`evenbatch lm`. Each command imports the task itself, as that takes seconds and may not be installed."""
 
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -22,11 +22,11 @@ _Tokenizer = Annotated[
     str | None, typer.Option(metavar="NAME", help="For a model that has no tokenizer: a hub name, a folder or bytes.")
 ]
 _Budget = Annotated[
-    int | None, typer.Option(metavar="B", min=1, help="Tokens in a batch. By default 4096, or the context if more.")
+    int | None, typer.Option(metavar="B", min=1, help="Tokens in a batch. By default 4096, or the longest chat.")
 ]
 _Context = Annotated[
     int | None,
-    typer.Option(metavar="N", help="Longer texts are split, and chats lose turns. By default up to 2048."),
+    typer.Option(metavar="N", help="Longer texts are split, and chats lose turns. By default texts are split at 2048."),
 ]
 
 
@@ -34,7 +34,7 @@ _Context = Annotated[
 def prepare(
     files: Annotated[
         list[Path],
-        typer.Argument(metavar="FILE...", help="Text, or records as JSON Lines, Parquet or CSV."),
+        typer.Argument(metavar="FILE...", help="Text, or records as JSON Lines, Parquet, Arrow or CSV."),
     ],
     tokenizer: Annotated[str, typer.Option(metavar="NAME", help="A hub name, a folder or bytes.")],
     out: Annotated[Path, typer.Option(metavar="TOKENS", help="The token file to write.")],
@@ -46,6 +46,11 @@ def prepare(
     chat: Annotated[
         bool, typer.Option("--chat", help="Put instructions and prompts through the tokenizer's chat template.")
     ] = False,
+    ignore: Annotated[
+        list[str] | None,
+        typer.Option(metavar="FIELD", help="Pass over a field that looks like a mark or a part of the prompt."),
+    ] = None,
+    overwrite: options.OverwriteOption = False,
     as_json: options.JsonOption = False,
 ) -> None:
     """Tokenize documents into a token file."""
@@ -54,7 +59,16 @@ def prepare(
     quieten()
     separator = separator and separator.replace(r"\n", "\n")
     with progress("Tokenizing."):
-        prepared = lm.prepare(files, tokenizer, out, column=column, separator=separator, chat=chat)
+        prepared = lm.prepare(
+            files,
+            tokenizer,
+            out,
+            column=column,
+            separator=separator,
+            chat=chat,
+            ignore=ignore or (),
+            overwrite=overwrite,
+        )
     report(asdict(prepared), as_json)
 
 
@@ -70,13 +84,13 @@ def show(
     from evenbatch.tasks.lm._internal import documents_of
 
     quieten()
-    found, pages = documents_of(tokens, tokenizer, documents, max_tokens), []
-    for number, document in enumerate(found, 1):
+    shown, pages = documents_of(tokens, tokenizer, documents, max_tokens), []
+    for number, document in enumerate(shown, 1):
         text = "".join(f"⟦{part['text']}⟧" if part["target"] else part["text"] for part in document["parts"])
         cut = f", of which {document['shown']:,} are shown" * (document["shown"] < document["tokens"])
         lines = map(printable, text.expandtabs().rstrip("\n").split("\n"))
         pages.append("\n".join([f"--- Document {number}: {document['tokens']:,} tokens{cut}", *lines]))
-    report({"documents": found}, as_json, "\n\n".join(pages))
+    report({"documents": shown}, as_json, "\n\n".join(pages))
 
 
 @app.command()
@@ -118,7 +132,7 @@ def train(
     """Train on whole documents, packed with no padding. --lr is 0.00005, 0.0002 for LoRA and 0.002 for tiny."""
     from evenbatch.tasks import lm  # isort: skip - first, so that a missing package names this extra
     from evenbatch import training
-    from evenbatch.tasks.lm._internal import usual_context
+    from evenbatch.tasks.lm._internal import CHATS_CUT, usual_context
     from evenbatch.training._internal import device_named, is_bf16, stored_identity
 
     quieten()
@@ -132,12 +146,21 @@ def train(
     )
     dtype = "auto" if shard else "bfloat16" if lora and is_bf16(device_named(device), precision) else "float32"
     loaded = lm.load(model, tokenizer=tokenizer, tokens=tokens[0], seed=seed, lora=lora, dtype=dtype)
-    context = min(usual_context(loaded[0]), budget or defaults.TOKENS) if context is None else context
-    begun = stored_identity(out)  # a run that split its long chats must go on with the same samples
+    begun = stored_identity(out)  # a run that split or cut its long chats must go on with the same samples
     whole_turns = begun is None or begun.get("whole_turns", False)
+    usual = usual_context(loaded[0], budget)
+    if context is None and begun and begun.get(CHATS_CUT, True) and begun.get("context") == usual:
+        context = usual
     files = tokens[0] if len(tokens) == 1 and weights is None else dict(zip(names_of(tokens), tokens, strict=True))
-    task = lm.LanguageTask(files, *loaded, context=context, recompute=recompute, whole_turns=whole_turns)
-    held_out = None if validation is None else lm.LanguageTask(validation, *loaded, context=context)
+    task = lm.LanguageTask(files, *loaded, context=context, budget=budget, recompute=recompute, whole_turns=whole_turns)
+    if (longest := int(task.sizes.max())) > settings.budget:
+        if budget:
+            raise ValueError(
+                f"A chat has {longest:,} tokens, and --budget is {budget:,}. Pass --budget {longest}, or --context "
+                f"{budget} to keep only the turns that fit."
+            )
+        settings = replace(settings, budget=longest)
+    held_out = None if validation is None else lm.LanguageTask(validation, *loaded, context=context, budget=budget)
     report(asdict(training.fit(task, settings, validation=held_out)) | _long_chats(task), as_json)
 
 

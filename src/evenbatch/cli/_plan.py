@@ -10,7 +10,7 @@ from evenbatch._support.reading.sizes import read_file
 from evenbatch.cli import _options as options
 from evenbatch.cli._common import OVERSIZE, report
 from evenbatch.cli._mixtures import WeightsOption, names_of, weights_of
-from evenbatch.cli._show import progress, show, show_mixture
+from evenbatch.cli._show import guard_page, progress, show, show_mixture
 from evenbatch.planning import Cost
 
 
@@ -51,11 +51,11 @@ def plan(
         int | None, typer.Option(metavar="N", min=1, help="A mixture's steps. By default as many as one epoch of all.")
     ] = None,
     html: options.HtmlOption = None,
+    overwrite: options.OverwriteOption = False,
     as_json: options.JsonOption = False,
 ) -> None:
     """Plan an epoch from a file of sizes, or a mixture from several, beside fixed-size batches."""
-    if html is not None and html.exists() and any(html.samefile(path) for path in file):
-        raise ValueError(f"--html {html} would overwrite the sizes. Name another file.")
+    page = guard_page(html, file, overwrite)
     names, shares = names_of(file), None if weights is None else weights_of(weights, file)
     with progress("Reading the sizes."):
         read = [read_file(path, column, counts) for path in file]
@@ -74,10 +74,10 @@ def plan(
     }
     try:
         if len(file) == 1 and weights is None and steps is None:
-            result = show(title, read[0].sizes, budget, html, as_json, **chosen) | {"column": columns[names[0]]}
+            result = show(title, read[0].sizes, budget, page, as_json, **chosen) | {"column": columns[names[0]]}
         else:
             sources = {name: source.sizes for name, source in zip(names, read, strict=True)}
-            result = show_mixture(title, sources, shares, steps, budget, html, as_json, **chosen) | {"columns": columns}
+            result = show_mixture(title, sources, shares, steps, budget, page, as_json, **chosen) | {"columns": columns}
     except OversizeError as error:
         sample = error.sample
         while sample >= len(read[0].sizes):

@@ -13,7 +13,7 @@ from rich.status import Status
 from rich.table import Column, Table
 
 from evenbatch._support.checks import whole
-from evenbatch._support.files import write_whole
+from evenbatch._support.outputs import OutputFile, guard_file, is_our_page
 from evenbatch.cli._common import printable
 from evenbatch.planning import Plan
 from evenbatch.planning._internal import Options, plan_epoch, problem_of
@@ -29,8 +29,14 @@ def progress(doing: str) -> Status:
     return Console(stderr=True).status(doing)
 
 
+def guard_page(html: Path | None, inputs: list[Path], overwrite: bool) -> OutputFile | None:
+    if html is None:
+        return None
+    return guard_file(html, "plan", inputs=inputs, overwrite=overwrite, is_earlier_output=is_our_page)
+
+
 def show(
-    title: str, sizes: NDArray[Any], budget: float | None, html: Path | None, as_json: bool, **options: Any
+    title: str, sizes: NDArray[Any], budget: float | None, html: OutputFile | None, as_json: bool, **options: Any
 ) -> dict[str, Any]:
     """Print the table, unless the result is wanted `as_json`, and return that result."""
     problem = problem_of(sizes, Options(budget=_budget(budget, sizes, options), **options))
@@ -45,7 +51,7 @@ def show_mixture(
     weights: dict[str, float] | None,
     steps: int | None,
     budget: float | None,
-    html: Path | None,
+    html: OutputFile | None,
     as_json: bool,
     **options: Any,
 ) -> dict[str, Any]:
@@ -79,11 +85,11 @@ def _budget(budget: float | None, sizes: NDArray[Any], options: dict[str, Any]) 
     return budget
 
 
-def _shown(title: str, comparison: Comparison, html: Path | None, as_json: bool) -> dict[str, Any]:
+def _shown(title: str, comparison: Comparison, html: OutputFile | None, as_json: bool) -> dict[str, Any]:
     title = printable(title)
     if html is not None:
-        write_whole(html, page(comparison, title).encode())
-        Console(stderr=True).out(f"Wrote {html}", highlight=False)
+        html.write(page(comparison, title).encode())
+        Console(stderr=True).out(f"Wrote {html.path}", highlight=False)
     if not as_json:
         _print(title, comparison)
     return summary.as_json(comparison)

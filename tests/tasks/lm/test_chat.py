@@ -5,9 +5,11 @@ import json
 import re
 from importlib.resources import files
 
+import jinja2
 import numpy as np
 import pytest
 
+from evenbatch._support.reading.text import Fault
 from evenbatch.tasks import lm
 from evenbatch.tasks.lm._chat import Chat
 from evenbatch.tasks.lm._messages import messages_in
@@ -25,6 +27,7 @@ TOOLS = [{"type": "function", "function": {"name": "add", "description": "Adds."
 PLAIN = chat("Q1", "A1", "Q2", "A2")
 REPLY = {"role": "tool", "content": "T1", "tool_call_id": "call00000", "name": "add"}
 CALLING = [PLAIN[0], {"role": "assistant", "content": "", "tool_calls": [CALL]}, REPLY, PLAIN[3]]
+UNNAMED_REPLY = [*CALLING[:2], REPLY | {"name": "other"}, CALLING[3]]
 REASONED = [PLAIN[0], PLAIN[1] | dict.fromkeys(("reasoning_content", "reasoning", "thinking"), "R1")]
 # TRL and we differ on whether the tags around reasoning are prompted. We follow the generation prompt.
 OTHER_TAGS = ("nemotron", "deepseekv4", "gemma4_v10")
@@ -42,6 +45,13 @@ def tokenizer():
 def under(tokenizer, template):
     tokenizer.chat_template = TEMPLATES.get(template, template)
     return Chat(tokenizer)
+
+
+def rendered(tokenizer, messages, tools=None):
+    try:
+        return tokenizer.apply_chat_template(messages, tools=tools, tokenize=False)
+    except (jinja2.TemplateError, TypeError):
+        return ""
 
 
 def targets_of(finder, messages, tools=()):
@@ -63,6 +73,8 @@ def test_the_targets_are_those_of_trls_training_template(tokenizer, name):
             given = [one | {"content": [{"type": "text", "text": one["content"]}]} for one in messages]
         if (tools and not finder.template.takes_calls) or (needed == "R1" and name in MASK_REASONING):
             continue
+        if tools and "Adds." not in tokenizer.apply_chat_template(given, tools=tools, tokenize=False):
+            tools = None
         marked = tokenizer.apply_chat_template(given, tools=tools, return_dict=True, return_assistant_tokens_mask=True)
         if needed in (text := tokenizer.decode(marked["input_ids"])):
             theirs = tokenizer.decode(np.compress(marked["assistant_masks"], marked["input_ids"]))
@@ -76,10 +88,22 @@ def test_under_any_template_all_that_the_assistant_writes_is_a_target_once_and_n
     finder = under(tokenizer, name)
     in_field = [one | {"reasoning_content": f"R{at}"} if at % 2 else one for at, one in enumerate(PLAIN)]
     inline = chat("Q1", "<think>\nR1\n</think>\n\nA1", "Q2", "<think>\nR3\n</think>\n\nA2")
-    for messages, tools, expected in ((in_field, [], "A1 A2 R1 R3"), (CALLING, TOOLS, "A2")):
-        found = " ".join(targets_of(finder, messages, tools))
-        assert sorted(re.findall(r"[AQRT]\d", found)) == expected.split() and ("add" in found) == bool(tools)
-    assert targets_of(finder, inline) == targets_of(finder, in_field) and not finder.dropped
+    cases = [
+        (inline, [], "A1 A2 R1 R3", True),
+        (in_field, [], "A1 A2 R1 R3", "R1" in rendered(tokenizer, REASONED)),
+        (CALLING, [], "A2", bool(re.search(r"(?s)\badd\b.*T1", rendered(tokenizer, UNNAMED_REPLY)))),
+        (CALLING, TOOLS, "A2", bool(re.search(r"(?s)Adds\..*\badd\b.*T1", rendered(tokenizer, UNNAMED_REPLY, TOOLS)))),
+    ]
+    for messages, tools, expected, is_written in cases:
+        try:
+            targets = " ".join(targets_of(finder, messages, tools))
+        except Fault as refusal:
+            assert "the chat template cannot write" in str(refusal) and not is_written
+            continue
+        assert sorted(re.findall(r"[AQRT]\d", targets)) == expected.split()
+        assert ("add" in targets) == (messages is CALLING)
+        if messages is in_field:
+            assert targets_of(finder, inline) == targets_of(finder, in_field)
     if f"{name}_training" in TEMPLATES:  # the last answer ends with the same token
         endings = [
             targets_of(one, PLAIN)[-1].split("A2")[1].strip() for one in (finder, under(tokenizer, f"{name}_training"))
@@ -95,10 +119,10 @@ def test_under_any_template_all_that_the_assistant_writes_is_a_target_once_and_n
         ("glm4moe", {"content": "4"}, "\n<think></think>\n4<|user|>"),
         (
             "deepseek_r1_distill",
-            {"reasoning": "add", "content": "4"},
+            {"content": "<think>\nadd\n</think>\n\n4"},
             "add\n</think>\n\n4<\uff5cend▁of▁sentence\uff5c>",
         ),
-        ("smollm2", {"thinking": "add", "content": "4"}, "<think>\nadd\n</think>\n\n4<|im_end|>"),
+        (None, {"thinking": "add", "content": "4"}, "<think>\nadd\n</think>\n\n4<|endoftext|>"),
         ("smollm2", {"content": ""}, "<|im_end|>"),
         ("{% for m in messages %}{{ m.role }}: {{ m.content }}\n{% endfor %}", {"content": "4"}, "4<|endoftext|>"),
     ],
@@ -128,13 +152,34 @@ def test_system_messages_in_the_middle_and_answers_in_a_row_keep_to_their_own_te
     assert [re.findall(r"[AQS]\d", found) for found in targets_of(under(tokenizer, name), messages)] == [["A1"], ["A2"]]
 
 
-def test_what_a_template_leaves_out_is_counted(tokenizer):
-    finder = under(tokenizer, "llama3_1")
-    targets_of(finder, [CALLING[0], CALLING[1] | {"content": "Wait."}, *CALLING[2:]], TOOLS)
-    assert finder.dropped == {"text beside a tool call": 1}
+@pytest.mark.parametrize(
+    ("template", "messages", "tools", "problem"),
+    [
+        ("llama3_1", [CALLING[0], CALLING[1] | {"content": "Wait."}, *CALLING[2:]], TOOLS, "text beside a tool call"),
+        ("qwen2_5", [{"role": "context", "content": "C1"}, *PLAIN], [], "message of the role 'context'"),
+        ("qwen2_5", REASONED, [], "cannot write reasoning"),
+        ("smollm2", CALLING, [], "cannot write tool calls"),
+        ("smollm2", PLAIN, TOOLS, "cannot write tools"),
+    ],
+)
+def test_what_a_template_cannot_write_is_refused(tokenizer, template, messages, tools, problem):
+    with pytest.raises(Fault, match=problem):
+        targets_of(under(tokenizer, template), messages, tools)
 
 
-@pytest.mark.parametrize("name", ["qwen3", "smollm2", "gemma4"])
+def test_text_beside_a_call_that_only_the_latest_turn_shows_is_learnt_from_a_further_document(tokenizer):
+    messages = [CALLING[0], CALLING[1] | {"content": "Wait."}, *CALLING[2:]]
+    assert "".join(targets_of(under(tokenizer, "gptoss"), messages, TOOLS)).count("Wait.") == 1
+
+
+@pytest.mark.parametrize("key", ["text", "value"])
+def test_a_part_of_reasoning_goes_into_the_think_block(tokenizer, key):
+    parts = [{"type": "reasoning", key: "add them"}, {"type": "text", key: "seven"}]
+    expected = "<think>\nadd them\n</think>\n\nseven<|im_end|>"
+    assert targets_of(under(tokenizer, "qwen3"), chat("3+4?", parts)) == [expected]
+
+
+@pytest.mark.parametrize("name", ["qwen3", None, "gemma4"])
 def test_real_tool_calls_are_targets_and_their_replies_are_not(tokenizer, data, name):
     finder = under(tokenizer, name)
     for record in json.loads(gzip.decompress((data / "text/tool-calls.sharegpt.json.gz").read_bytes())):

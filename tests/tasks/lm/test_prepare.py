@@ -1,7 +1,6 @@
 import gzip
 import tracemalloc
 
-import duckdb
 import numpy as np
 import pytest
 import tokenizers
@@ -11,6 +10,7 @@ from evenbatch.tasks import lm
 from evenbatch.tasks.lm import _documents
 
 from support.chats import END, chat
+from support.columnar import parquet
 
 
 def test_each_kind_of_record_marks_only_its_answers(prepared):
@@ -52,9 +52,8 @@ def test_a_column_a_json_list_and_empty_documents(prepared, tmp_path, caplog):
 
 
 def test_parquet_and_a_column_of_csv_give_the_tokens_of_json_lines(prepared, tmp_path):
-    expected = prepared([{"text": "a, b"}, {"messages": chat("Hi", "Yo")}])
-    duckdb.read_json(str(tmp_path / "in.jsonl")).write_parquet(str(tmp_path / "made"))
-    assert prepared((tmp_path / "made").read_bytes(), "in.parquet") == expected
+    expected = prepared(records := [{"text": "a, b"}, {"messages": chat("Hi", "Yo")}])
+    assert prepared(parquet(records), "in.parquet") == expected
     assert prepared('id,Body\n1,"a, b"\n', "in.csv", column="body") == expected[:1]
 
 
@@ -138,10 +137,15 @@ def test_memory_does_not_grow_with_the_file(tmp_path):
 def test_bad_input_is_named_and_the_old_file_kept(prepared, tmp_path, content, message):
     (tmp_path / "out").write_text("old")
     with pytest.raises(ValueError, match=message):
-        prepared(content, "in")
+        prepared(content, "in", overwrite=True)
     assert ({path.name for path in tmp_path.iterdir()}, (tmp_path / "out").read_text()) == ({"in", "out"}, "old")
 
 
-def test_an_input_is_not_overwritten(prepared):
-    with pytest.raises(ValueError, match="one of the files to read"):
-        prepared("text", "out")
+def test_only_a_token_file_is_replaced_unasked_and_an_input_never(prepared, tmp_path):
+    with pytest.raises(ValueError, match=r"input|reads"):
+        prepared("text", "out", overwrite=True)
+    with pytest.raises(ValueError, match="--overwrite"):
+        prepared("first", "in.txt")
+    assert (tmp_path / "out").read_text() == "text"
+    prepared("first", "in.txt", overwrite=True)
+    assert prepared("second", "in.txt")[0][0] == f"second{END}"

@@ -2,12 +2,10 @@ import csv
 import io
 import json
 
-import duckdb
 import pytest
 
-from evenbatch.tasks import lm
-
 from support.chats import END, chat
+from support.columnar import parquet
 
 ALPACA = {"system": "Be brief.", "history": [["Name one.", "Six"]], "instruction": "Add", "input": "1", "output": "7"}
 CALL = '<tool_call>\n{"name": "add", "arguments": {"a": 2}}\n</tool_call>'
@@ -27,28 +25,6 @@ def as_csv(records, **dialect):
     return out.getvalue()
 
 
-def test_a_turn_of_weight_0_is_read_but_not_learnt(prepared):
-    messages = chat("2+2?", "five", "Again.", "four")
-    messages[1]["weight"], messages[3]["weight"] = 0, 1.0
-    ((text, targets),) = prepared([{"messages": messages}])
-    assert "five" in text and targets == f"four{END}"
-
-
-def test_a_rejected_record_is_left_out_and_counted_but_a_class_of_0_is_not(prepared, tmp_path, caplog):
-    records = [
-        {"messages": chat("a", "no"), "label": False},
-        {"prompt": "a", "completion": "no", "Label": "False"},
-        {"messages": [*chat("a"), {"role": "assistant", "content": "no", "weight": 0}]},
-        {"prompt": "a", "completion": "yes", "label": True},
-        {"text": "review", "label": 0},
-    ]
-    assert [targets for _, targets in prepared(records)] == [f"yes{END}", f"review{END}"]
-    assert "no target: 3" in caplog.text and "not used: 'label'" in caplog.text
-    assert lm.prepare(tmp_path / "in.jsonl", "bytes", tmp_path / "out").left_out == 3
-    with pytest.raises(ValueError, match="All 3 records were left out"):
-        prepared(records[:3])
-
-
 def test_openais_and_sharegpts_tool_calls_are_the_same_targets(prepared, caplog):
     turns = {"human": "2?", "function_call": CALL.split("\n")[1], "observation": "reply", "gpt": "Two"}
     sharegpt = {"conversations": [{"from": who, "value": text} for who, text in turns.items()]}
@@ -60,7 +36,7 @@ def test_openais_and_sharegpts_tool_calls_are_the_same_targets(prepared, caplog)
     )
     assert one == other and one[1] == f"{CALL}{END}Two{END}"
     assert "reply" in one[0] and "Adds." in one[0]
-    assert "written as <tool_call> text" in caplog.text and "not used" not in caplog.text
+    assert "not used" not in caplog.text
 
 
 def test_alpacas_system_and_history_are_kept(prepared, caplog):
@@ -102,15 +78,29 @@ def test_a_table_may_have_a_title_and_one_column(prepared):
 
 
 def test_parquet_does_not_give_one_call_the_arguments_of_another(prepared, tmp_path):
-    expected = prepared([RECORDS[0], {"messages": openai("add", {"a": 2})}, *RECORDS[2:]])
-    duckdb.read_json(str(tmp_path / "in.jsonl")).write_parquet(str(tmp_path / "made"))
-    assert prepared((tmp_path / "made").read_bytes(), "in.parquet") == expected
+    records = [RECORDS[0], {"messages": openai("add", {"a": 2})}, *RECORDS[2:]]
+    assert prepared(parquet(records), "in.parquet") == prepared(records)
+
+
+def test_a_line_or_a_file_may_be_a_bare_list_of_messages(prepared):
+    chats = [chat("3+4?", "seven"), chat("2+6?", "eight")]
+    expected = prepared([{"messages": messages} for messages in chats])
+    assert prepared(chats) == prepared(chats, "in.txt") == prepared(json.dumps(chats, indent=1)) == expected
+    assert prepared(chats[:1]) == expected[:1]
+
+
+def test_parts_of_a_call_and_of_a_reply_are_read_but_a_reply_that_is_data_is_kept_whole(prepared):
+    call = {"type": "tool_call", "value": '{"name": "add", "arguments": {"a": 2}}'}
+    reply = {"role": "tool", "content": [{"type": "text", "value": "reply"}]}
+    assert prepared([[*chat("2?", [call]), reply, chat("", "Two")[1]]]) == prepared([{"messages": openai()}])
+    hits = [{"title": "Tides", "text": "High"}]
+    assert json.dumps(hits) in prepared([[*chat("2?", [call]), reply | {"content": hits}]])[0][0]
 
 
 def test_each_unused_field_is_named_once(prepared, caplog):
-    messages = [*chat("a"), {"role": "assistant", "content": "b", "train": False}]
+    messages = [*chat("a"), {"role": "assistant", "content": "b", "model": "m"}]
     prepared([{"messages": messages, "id": number, "rejected": "c", "note": None} for number in range(3)])
-    assert caplog.messages == ["These fields were not used: 'messages.train', 'id', 'rejected'."]
+    assert caplog.messages == ["These fields were not used: 'messages.model', 'id', 'rejected'."]
 
 
 @pytest.mark.parametrize(
@@ -119,7 +109,9 @@ def test_each_unused_field_is_named_once(prepared, caplog):
         ({"messages": [{"role": "assistant", "content": "a", "weight": 0.5}]}, '"weight" is 0.5'),
         ({"messages": openai(arguments="{broken")}, "that are a JSON object"),
         ({"messages": chat("a", "b"), "tools": "none"}, '"tools" is'),
-        ({"messages": [{"role": "user", "content": [{"type": "image"}]}]}, "that are text"),
+        ({"messages": [{"role": "user", "content": [{"type": "image"}]}]}, "has the type 'image'"),
+        ({"messages": chat("a", [{"type": "refusal", "text": "b"}])}, "has the type 'refusal'"),
+        ({"messages": chat("a", ["b", {"type": "thinking", "thinking": "c"}])}, "in that order"),
         ({"instruction": "a", "output": "b", "history": ["c"]}, "list of pairs"),
         ({"input_ids": [1, 300]}, "has 300, which the tokenizer lacks"),
         ({"input_ids": [[1, 2]]}, "one list of whole numbers"),

@@ -9,6 +9,7 @@ import torch
 import transformers as hf
 
 from evenbatch.tasks import lm
+from evenbatch.tasks.lm._formats import open_tokens
 from evenbatch.training import Settings, evaluate, fit
 
 IDS = np.array([5, 6, 7, 256, 8, 9, 256, 1, 2, 3, 4, 256])
@@ -93,6 +94,29 @@ def test_a_long_chat_keeps_the_whole_turns_that_fit(tmp_path, tiny, seed):
     assert (task.shortened, task.left_out) == (shortened, left_out) and min(shortened, left_out) > 0
 
 
+def test_by_default_a_chat_that_fits_the_model_is_whole_and_a_longer_one_is_refused(tmp_path, tiny):
+    def task_of(prompt, **options):
+        records = [{"prompt": "q" * prompt, "completion": "a"}, {"text": "t" * 3000}]
+        return lm.LanguageTask(tokens_of(tmp_path, records), *tiny, **options)
+
+    assert task_of(8191).sizes.tolist() == [8192, 2048, 952]
+    assert task_of(3000, budget=1500).sizes.tolist() == [3001, 1500, 1500]
+    with pytest.raises(ValueError, match=r"more than the 8,192 tokens.*Pass --context 8192"):
+        task_of(8192)
+    assert task_of(8192, context=8192).left_out == 1
+
+
+def test_held_out_documents_are_known_in_any_format_but_not_by_a_common_ending(tmp_path, tiny):
+    def keys(path):
+        task = lm.LanguageTask(path, *tiny, context=8)
+        return [task.sample_key(index) for index in range(len(task.sizes))]
+
+    training = keys(tokens_of(tmp_path, [{"text": text} for text in ("one", "12345678.", "abcdefgh.", "two")]))
+    np.array([*b"two", 256, *b"one", 256], "<u4").tofile(tmp_path / "held.bin")
+    held_out = {*keys(tmp_path / "held.bin"), *keys(tokens_of(tmp_path, [{"text": "abcdefgh."}]))}
+    assert [key in held_out for key in training] == [True, False, False, True, True, True]
+
+
 def test_an_answer_is_split_from_its_prompt_only_on_request(tmp_path):
     tokens = tokens_of(tmp_path, [{"prompt": "q" * 30, "completion": "a"}])
     with pytest.raises(ValueError, match="Raise the context"):
@@ -149,7 +173,13 @@ def test_compiled_blocks_give_the_same_training_and_are_not_compiled_for_each_ba
 
 
 @pytest.mark.parametrize(
-    "content", [IDS.astype("<u2").tobytes(), llm_c(20240520, 1, "<u2"), llm_c(20240801, 7, "<u4"), None]
+    "content",
+    [
+        *(IDS.astype(kind).tobytes() for kind in ("<u2", "<u4", "<i8")),
+        llm_c(20240520, 1, "<u2"),
+        llm_c(20240801, 7, "<u4"),
+        None,
+    ],
 )
 def test_a_stream_is_cut_at_its_end_tokens_and_loses_none(tmp_path, tiny, content):
     with (tmp_path / "train.bin").open("wb") as out:
@@ -175,6 +205,54 @@ def test_the_rows_of_an_array_are_documents(tmp_path, tiny):
     assert samples_of(lm.LanguageTask(tmp_path / "rows.npy", *tiny))[1] == ([256, 8], [8, 9])
 
 
+@pytest.mark.parametrize(
+    ("vocabulary", "kind"),
+    [
+        (4, "<u2"),
+        (17, "<u2"),
+        (257, "<u2"),
+        (65_536, "<u2"),
+        (4, "<u4"),
+        (50_257, "<u4"),
+        (262_144, "<u4"),
+        (151_936, "<i8"),
+    ],
+)
+def test_a_bare_file_is_read_in_its_own_width(tmp_path, vocabulary, kind):
+    for count in (20, 21, 5000):
+        (ids := np.random.default_rng(count).integers(vocabulary, size=count)).astype(kind).tofile(
+            tmp_path / f"{count}.bin"
+        )
+        assert open_tokens(tmp_path / f"{count}.bin").ids.tolist() == ids.tolist()
+
+
+@pytest.mark.parametrize("filler", [256, 0, 1])
+@pytest.mark.parametrize("side", ["right", "left"])
+def test_the_padding_of_rows_is_no_target(tmp_path, filler, side):
+    model, tokenizer = lm.load("tiny")
+    if filler == 1:
+        tokenizer.pad_token = tokenizer.convert_ids_to_tokens(1)
+    documents = [[*range(10, 10 + length), 256] for length in (2, 15, 7, 4)]
+    padding = [[filler] * (16 - len(ids)) for ids in documents]
+    rows = [ids + pads if side == "right" else pads + ids for ids, pads in zip(documents, padding, strict=True)]
+    np.save(tmp_path / "rows.npy", [*rows, [filler] * 16])
+    opened = side == "left" and filler == 256  # an end token opens a document too, as in a stream
+    expected = [ids[0 if opened and len(ids) < 16 else 1 :] for ids in documents]
+    for given in (tokenizer, None) if filler != 1 else (tokenizer,):
+        task = lm.LanguageTask(tmp_path / "rows.npy", model, given)
+        assert [targets for _, targets in samples_of(task)] == expected
+    tokenizer.save_pretrained(tmp_path / "tokenizer")
+    (tmp_path / "rows.jsonl").write_text("\n".join(json.dumps({"input_ids": row}) for row in rows))
+    lm.prepare(tmp_path / "rows.jsonl", tmp_path / "tokenizer", tmp_path / "tokens")
+    assert [targets for _, targets in samples_of(lm.LanguageTask(tmp_path / "tokens", model))] == expected
+
+
+@pytest.mark.parametrize(("ends", "targets"), [(7, 10), (8, 4)])
+def test_a_long_run_of_end_tokens_in_a_stream_is_padding(tmp_path, tiny, ends, targets):
+    np.save(tmp_path / "flat.npy", [5, 6, *[256] * ends, 7, 256])
+    assert lm.LanguageTask(tmp_path / "flat.npy", *tiny).sizes.sum() == targets
+
+
 def test_a_stored_token_file_of_format_1_opens(tiny):
     task = lm.LanguageTask(Path(__file__).parents[2] / "fixtures/tokens-1", *tiny)
     assert samples_of(task) == [([*b"even"], [*b"ven", 256]), ([*b"2+2=4"], [*b"4", 256])]
@@ -188,7 +266,7 @@ def test_a_stored_token_file_of_format_1_opens(tiny):
         ("tokens", lambda stored: stored[:8] + b"\2" + stored[9:], "format 2.*Upgrade"),
         ("tokens", lambda _: b"", "is empty"),
         ("text.txt", lambda _: b"some text!", "run lm prepare"),
-        ("odd.bin", lambda _: b"\1\0\2", "whole uint16"),
+        ("odd.bin", lambda _: b"\1\0\2", "whole tokens"),
         ("large.bin", lambda _: b"\1\0\2\2", "has token 514, and the model knows 257"),
         ("one.bin", lambda _: b"\1\0", "gives 0 samples"),
         ("cut.bin", lambda _: llm_c(20240520, 1, "<u2", 13), "13 tokens"),
@@ -206,6 +284,35 @@ def test_an_encoder_is_refused(tmp_path):
     hf.BertForMaskedLM(hf.BertConfig(**SMALL)).save_pretrained(tmp_path)
     with pytest.raises(ValueError, match="not a causal model"):
         lm.load(tmp_path)
+
+
+def test_a_model_with_no_head_is_neither_used_nor_frozen_but_may_be_trained(tmp_path, tiny):
+    hf.LlamaModel(hf.LlamaConfig(**SMALL, intermediate_size=8)).save_pretrained(tmp_path / "body")
+    model, tokenizer = lm.load(tmp_path / "body", tokenizer="bytes")
+    task = lm.LanguageTask(tokens_of(tmp_path, [{"text": "even"}]), model, tokenizer)
+    uses = (
+        lambda: evaluate(task, 8),
+        lambda: lm.generate(model, tokenizer, "a"),
+        lambda: lm.load(tmp_path / "body", lora=2),
+    )
+    for use in uses:
+        with pytest.raises(ValueError, match="its results would be random"):
+            use()
+    fit(task, Settings(budget=8, steps=2, lr=0.01))
+    assert evaluate(task, 8)["targets"] == 4
+
+
+def test_an_adapter_is_refused_on_a_base_that_differs_in_one_weight(tmp_path):
+    base = lm.load("tiny")[0]
+    base.save_pretrained(tmp_path / "base")
+    task = lm.LanguageTask(tokens_of(tmp_path, [{"text": "even"}]), *lm.load(tmp_path / "base", lora=2))
+    fit(task, Settings(budget=8, out=tmp_path / "run"))
+    base.save_pretrained(tmp_path / "base", max_shard_size="1MB")
+    assert hasattr(lm.load(tmp_path / "run", dtype="bfloat16")[0], "peft_config")
+    base.model.layers[1].mlp.up_proj.weight.data[-1, -1] += 1
+    base.save_pretrained(tmp_path / "base")
+    with pytest.raises(ValueError, match="trained on other base weights"):
+        lm.load(tmp_path / "run")
 
 
 def test_tokens_of_another_tokenizer_are_refused(tmp_path, data):

@@ -1,6 +1,8 @@
 """LoRA adapters, through PEFT."""
 
+import hashlib
 import json
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -12,9 +14,11 @@ from evenbatch._support.extras import require
 from evenbatch._support.types import Source
 from evenbatch.tasks._pretrained import local_folder
 from evenbatch.tasks._weights import ADAPTER, seeded
-from evenbatch.training._internal import digest_of
+from evenbatch.training._internal import digest_of, note_weight_files, stored_identity
 
 _BASE = "base"  # the folder, beside an adapter, of a base model that exists nowhere else
+_BASE_SAMPLE, _BASE_CONTENT = "base weights", "base content"  # in a run's identity
+_KNOWN_BASE = "_evenbatch_base_identity"
 
 
 def base_named(source: Source) -> Source | None:
@@ -34,16 +38,28 @@ def base_named(source: Source) -> Source | None:
 
 
 def with_stored(base: Any, source: Source, rank: int | None) -> Any:
+    folder = local_folder(source) or Path(source)
     try:
-        model = _peft().PeftModel.from_pretrained(
-            base, str(local_folder(source)), is_trainable=True, torch_device="cpu"
-        )
+        model = _peft().PeftModel.from_pretrained(base, str(folder), is_trainable=True, torch_device="cpu")
     except (OSError, ValueError, KeyError, TypeError, RuntimeError, SafetensorError) as error:
         reason = str(error).strip().split("\n")[0].rstrip(".:")
         raise ValueError(f"The adapter in {source} cannot be loaded ({reason}). Check it and its base model.") from None
     if rank not in (None, stored := getattr(model.active_peft_config, "r", None)):
         raise ValueError(f"{source} is an adapter of rank {stored}, not {rank}. Pass that, or pass its base model.")
+    _check_base(model, folder)
+    note_weight_files(model, sorted(folder.glob("adapter_model.*")))
     return _located(model).eval()
+
+
+def _check_base(model: Any, run: Path) -> None:
+    trained_on = stored_identity(run) or {}
+    name = _BASE_CONTENT if _BASE_CONTENT in trained_on else _BASE_SAMPLE
+    if trained_on.get(name) is None or base_identity(model).get(name) in (None, trained_on[name]):
+        return
+    raise ValueError(
+        f"The adapter in {run} was trained on other base weights than those that {model.name_or_path} now holds. Put "
+        f"them back, or set base_model_name_or_path in {run / ADAPTER} to a copy of them."
+    )
 
 
 def with_new(base: Any, rank: int, seed: int) -> Any:
@@ -59,19 +75,38 @@ def with_new(base: Any, rank: int, seed: int) -> Any:
     return _located(model).eval()
 
 
-def base_identity(model: Any) -> dict[str, str]:
-    """Checkpoints leave the frozen weights out, so a run is tied to a sample of them."""
+def base_identity(model: Any) -> dict[str, str | None]:
+    """Checkpoints and adapters leave the frozen weights out, so a run is tied to their content.
+
+    They are hashed as bfloat16, which is the same whether they were loaded in that or in float32. Weights in any other
+    type may have been rounded on the way, so they have only the hash of a sample, which serves to resume.
+    """
     frozen = [weight for weight in model.parameters() if not weight.requires_grad]
     if not hasattr(model, "peft_config") or any(isinstance(weight, DTensor) or weight.is_meta for weight in frozen):
         return {}
-    return {"base weights": digest_of(weight.flatten()[:64].to(torch.bfloat16).tolist() for weight in frozen)}
+    if _KNOWN_BASE not in vars(model):
+        sample = digest_of(weight.flatten()[:64].to(torch.bfloat16).tolist() for weight in frozen)
+        content = None
+        if all(weight.dtype in (torch.float32, torch.bfloat16) for weight in frozen):
+            with ThreadPoolExecutor(4) as pool:
+                content = digest_of(pool.map(_checksum, frozen))
+        vars(model)[_KNOWN_BASE] = {_BASE_SAMPLE: sample, _BASE_CONTENT: content}
+    return dict(vars(model)[_KNOWN_BASE])
+
+
+def _checksum(weight: torch.Tensor) -> str:
+    digest = hashlib.sha256()
+    for chunk in weight.detach().flatten().split(1 << 22):
+        digest.update(chunk.to("cpu", torch.bfloat16).view(torch.int16).numpy().data)
+    return digest.hexdigest()
 
 
 def save_unnamed_base(model: Any, folder: Path) -> None:
     if hasattr(model, "peft_config") and not model.name_or_path:
         base = model.get_base_model()
-        own = {name.replace(".base_layer", ""): held for name, held in base.state_dict().items() if "lora_" not in name}
-        base.save_pretrained(folder / _BASE, state_dict=own)
+        stored = base.state_dict()
+        weights = {name.replace(".base_layer", ""): stored[name] for name in stored if "lora_" not in name}
+        base.save_pretrained(folder / _BASE, state_dict=weights)
 
 
 def _located(model: Any) -> Any:

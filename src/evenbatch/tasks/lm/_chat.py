@@ -7,7 +7,6 @@ if it were the last. That holds for any template, and takes time in proportion t
 
 import re
 from bisect import bisect_left, bisect_right
-from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from difflib import SequenceMatcher
@@ -15,17 +14,16 @@ from functools import cached_property
 from itertools import accumulate, takewhile
 from typing import Any
 
-from evenbatch._support.reading.text import Fault
+from evenbatch._support.reading.text import Fault, shown
+from evenbatch.tasks.lm._content import Span, without
 from evenbatch.tasks.lm._messages import Message
-from evenbatch.tasks.lm._template import ANSWER, QUESTION, Template, Tools
+from evenbatch.tasks.lm._template import ANSWER, OTHER_TEMPLATE, QUESTION, Template, Tools
 
 _MARK = re.compile(r"zq(\d+)([a-z]\d*)qz")  # a message's number, and its part. Letters survive any template's escaping.
 _START, _END, _REASONING, _CALL = "s", "e", "r", "c"
 _PIECE = re.compile(r"<[^<>\s]+>|\w+|\S")
 _OPENING = re.compile(r"\s*(?:<\w*think>\s*)?")
 _LOST = 'the answers cannot be found in what the chat template gives. Use "prompt" and "completion".'
-
-Span = tuple[int, int]
 
 
 @dataclass(frozen=True)
@@ -40,11 +38,8 @@ class _Outline:
 
 
 class Chat:
-    """`dropped` counts the parts that the template left out of the text, by their kind."""
-
     def __init__(self, tokenizer: Any) -> None:
         self._tokenizer = tokenizer
-        self.dropped: Counter[str] = Counter()
 
     @cached_property
     def template(self) -> Template:
@@ -54,20 +49,21 @@ class Chat:
         """Yield the text with its targets' spans. Each answer that is a target is in one of them.
 
         Many templates keep the reasoning of the latest turn alone. An earlier answer is then learnt from a further
-        document, which ends with it.
+        document, which ends with it. Anything else that a template leaves out is refused.
         """
-        messages, tools = self.template.adapted(messages, tools)
-        wanted, whole = [at for at, message in enumerate(messages) if message.target], True
+        messages = self.template.adapted(messages, tools)
+        wanted = [at for at, message in enumerate(messages) if message.target]
         while wanted:
             outline = self._outline(messages, tools)
-            unreasoned = [at for at in wanted if messages[at].reasoning and _REASONING not in outline.places[at]]
-            later = [at for at in unreasoned if at < len(messages) - 1]
-            self.dropped.update(["reasoning"] * (len(unreasoned) - len(later)))
-            if whole:
-                self.dropped.update(_dropped(messages, outline))
-            if now := sorted(set(wanted) - set(later)):
-                yield self._document(messages, tools, outline, now)
-            messages, wanted, whole = messages[: max(later, default=0) + 1], later, False
+            incomplete = _incomplete(messages, outline)
+            if answers := [at for at in wanted if at not in incomplete]:
+                text, spans = self._document(messages, tools, outline, answers)
+                holes = [
+                    hole for at, span in zip(answers, spans, strict=True) for hole in _holes(messages[at], text, span)
+                ]
+                yield text, without(spans, holes) if holes else spans
+            wanted = [at for at in wanted if at in incomplete]
+            messages = messages[: max(wanted, default=0) + 1]
 
     def _document(
         self, messages: list[Message], tools: Tools, outline: _Outline, answers: list[int]
@@ -169,11 +165,39 @@ def _marked(message: Message, number: int) -> Message:
     return replace(message, content=content, reasoning=reasoning, calls=calls)
 
 
-def _dropped(messages: list[Message], outline: _Outline) -> Iterator[str]:
-    for message, places in zip(messages, outline.places, strict=True):
-        if message.content.strip() and _END not in places:
-            yield "text beside a tool call" if message.calls else f"{message.role!r} messages"
-        yield from ("tool calls" for at in range(len(message.calls)) if f"{_CALL}{at}" not in places)
+def _incomplete(messages: list[Message], outline: _Outline) -> set[int]:
+    """The earlier answers of which the template leaves out a part. It may do so to no other message."""
+    answers = set()
+    for at, (message, places) in enumerate(zip(messages, outline.places, strict=True)):
+        if (missing := _missing(message, places)) is None:
+            continue
+        if message.role != "assistant" or (message.target and at == len(messages) - 1):
+            raise Fault(f"the chat template does not write {missing}. {OTHER_TEMPLATE}, or remove that.")
+        answers.add(at)
+    return answers
+
+
+def _missing(message: Message, places: dict[str, int]) -> str | None:
+    if message.content.strip() and _END not in places:
+        return "text beside a tool call" if message.calls else f"this message of the role {shown(message.role)}"
+    if any(f"{_CALL}{at}" not in places for at in range(len(message.calls))):
+        return "all of an answer's tool calls"
+    return "this answer's reasoning" if message.reasoning and _REASONING not in places else None
+
+
+def _holes(answer: Message, text: str, span: Span) -> Iterator[Span]:
+    """The places in the text of what is masked inside an answer."""
+    for part in answer.partly_masked:
+        written = part.text.strip()
+        if not written:
+            continue
+        if text.count(written, *span) != 1:
+            raise Fault("the marked parts of an answer cannot be found in what the chat template gives. Mark it whole.")
+        start = text.index(written, *span)
+        offset = start - part.text.index(written)
+        yield from (
+            (max(offset + first, start), min(offset + stop, start + len(written))) for first, stop in part.masked
+        )
 
 
 def _agreed(text: str, start: int, expected: str, with_spaces: bool = False) -> int:

@@ -21,23 +21,26 @@ from evenbatch._support.reading.text import (
     placed,
     shown,
     text_of,
+    uncompressed_name,
 )
-from evenbatch.tasks.lm._messages import decoded
-from evenbatch.tasks.lm._records import KINDS, Passage, Records, Tokenized
+from evenbatch.tasks.lm._fields import decoded
+from evenbatch.tasks.lm._messages import is_message
+from evenbatch.tasks.lm._records import KINDS, Passage, Records
+from evenbatch.tasks.lm._token_records import Tokenized
 
 _PASSAGE = 1 << 15  # characters. The tokenizer needs some hundred bytes for each.
 _LAST_WORD_GAP = re.compile(r".*\w(?= \w)", re.DOTALL)
-_JSON_NAME = re.compile(r"\.(jsonl?|ndjson)(\.gz)?$", re.IGNORECASE)
-_TABLE_NAME = re.compile(r"\.[ct]sv(\.gz)?$", re.IGNORECASE)
+_JSON_NAME = re.compile(r"\.(jsonl?|ndjson)$", re.IGNORECASE)
+_TABLE_NAME = re.compile(r"\.[ct]sv$", re.IGNORECASE)
 _HEADER = re.compile(rb'(?:\xef\xbb\xbf)?("?\w*"?(?:[,;\t]"?\w+"?)+)\r?\n')
 
 
 def passages_in(path: Path, records: Records, separator: str | None) -> Iterator[Passage | Tokenized]:
     with opened(path) as stream:
-        if (found := _records_in(stream, path.name, records.column)) is None:
+        if (placed_records := _records_in(stream, uncompressed_name(path.name), records.column)) is None:
             yield from _in_text(_chunks(text_of(stream)), separator)
             return
-        for where, record in found:
+        for where, record in _with_bare_chat(placed_records):
             with placed(where):
                 for document in records.documents(record):
                     if isinstance(document, Passage):
@@ -57,6 +60,15 @@ def _records_in(stream: Stream, name: str, column: str | None) -> Iterator[tuple
     return _rows(stream) if _TABLE_NAME.search(name) or any(map(names.issuperset, KINDS)) else None
 
 
+def _with_bare_chat(records: Iterator[tuple[str, Any]]) -> Iterator[tuple[str, Any]]:
+    """A file that is one list of messages is one conversation."""
+    for where, record in records:
+        if where == "item 1" and is_message(record):
+            yield "line 1", [record, *(message for _, message in records)]
+        else:
+            yield where, record
+
+
 def _rows(stream: Stream) -> Iterator[tuple[str, dict[str, Any]]]:
     head = next(blocks := blocks_of(text_of(stream)), "")
     kind = next((kind for kind in KINDS if csv_records(io.StringIO(head), kind)), None)
@@ -64,8 +76,8 @@ def _rows(stream: Stream) -> Iterator[tuple[str, dict[str, Any]]]:
         header = shown(head.strip().splitlines()[0])
         raise Fault(f'no column is "text", "messages" or another that is known, in {header}. Name one with --column.')
     for where, row in csv_records(lines_of(chain([head], blocks)), kind or ["text"]) or ():
-        for name in ("prompt", "completion"):  # either may be text, or messages as JSON
-            if re.match(r'\[\s*\{\s*"(role|content|from)"', row.get(name, "")):
+        for name in ("prompt", "completion", "chosen"):  # each may be text, or messages as JSON
+            if re.match(r'\[?\s*\{\s*"(role|content|from)"', row.get(name, "")):
                 row[name] = decoded(row[name])
         yield where, row
 

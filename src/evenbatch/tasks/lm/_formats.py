@@ -35,23 +35,36 @@ def open_tokens(path: Path) -> Tokens:
     elif (kind := struct.unpack_from("<2i", start))[0] in (20240520, 20240801):
         tokens = Tokens(path, _llm_c(path, stored, kind, struct.unpack_from("<i", start, 8)[0]), None)
     elif path.suffix.lower() == ".bin" and len(stored) % 2 == 0:
-        tokens = Tokens(path, stored.view("<u2"), None)
+        tokens = Tokens(path, stored.view(_bare_type(stored)), None)
     else:
         raise ValueError(
-            f"{path} is not a token file, nor a .bin of whole uint16 tokens. If it is text, run lm prepare on it first."
+            f"{path} is not a token file, nor a .bin of whole tokens. If it is text, run lm prepare on it first."
         )
     return replace(tokens, described=_described(tokens))
 
 
 def places_of(ids: NDArray[Any], token: int) -> Ints:
-    found = [start + np.flatnonzero(ids[start : start + _CHUNK] == token) for start in range(0, len(ids), _CHUNK)]
-    return np.concatenate(found)
+    places = [start + np.flatnonzero(ids[start : start + _CHUNK] == token) for start in range(0, len(ids), _CHUNK)]
+    return np.concatenate(places)
 
 
 def _mapped(path: Path) -> NDArray[np.uint8]:
     if not path.stat().st_size:
         raise ValueError(f"{path} is empty. Pass a token file, such as lm prepare writes.")
     return np.asarray(np.memmap(path, np.uint8, mode="r"))
+
+
+def _bare_type(stored: NDArray[np.uint8]) -> str:
+    """A file with no header is uint16, unless its numbers, read so, are the halves of wider ones.
+
+    No vocabulary has 2**20 tokens, so the upper half of a uint32 is below 16. Real uint16 tokens are all that small at
+    every other place only if they are at the places between, too.
+    """
+    halves = stored[:_CHUNK].view("<u2")
+    lower, upper = int(halves[::2].max()), int(halves[1::2].max(initial=0))
+    if len(stored) % 4 or len(halves) < 4 or not (upper == 0 < lower or (upper < 16 and lower > 255)):
+        return "<u2"
+    return "<u8" if len(stored) % 8 == 0 and len(halves) > 4 and not halves.view("<u4")[1::2].any() else "<u4"
 
 
 def _npy(path: Path) -> Tokens:
@@ -61,7 +74,7 @@ def _npy(path: Path) -> Tokens:
         raise ValueError(f"{path}: NumPy cannot map it ({error}). Save a plain array of integers.") from None
     if ids.dtype.kind not in "iu" or ids.ndim not in (1, 2) or not ids.flags.c_contiguous:
         raise ValueError(f"{path} holds {ids.dtype} in shape {ids.shape}. Save a row of integers, or rows in C order.")
-    return Tokens(path, ids.ravel(), None if ids.ndim == 1 else np.arange(len(ids) + 1) * ids.shape[1])
+    return Tokens(path, ids.ravel(), None, row_length=None if ids.ndim == 1 else ids.shape[1])
 
 
 def _llm_c(path: Path, stored: NDArray[np.uint8], kind: tuple[Any, ...], count: int) -> NDArray[Any]:

@@ -5,6 +5,7 @@ from typing import Any
 import torch
 
 from evenbatch._support.checks import number, whole
+from evenbatch.tasks._pretrained import check_trained
 from evenbatch.tasks.lm._model import context_of
 from evenbatch.tasks.lm._tokenizer import chat_text, end_of, opening_of
 from evenbatch.training._internal import autocast, device_named
@@ -30,6 +31,7 @@ def generate(
     """
     whole("max_tokens", max_tokens, least=1)
     number("temperature", temperature, "Pass a finite number, zero or more.", least=0)
+    check_trained(model)
     if tokenizer is None:
         raise ValueError("The model has no tokenizer. Name one with --tokenizer.")
     if chat:

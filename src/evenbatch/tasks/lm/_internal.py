@@ -2,4 +2,4 @@
 
 from evenbatch.tasks.lm._race import race
 from evenbatch.tasks.lm._show import documents_of
-from evenbatch.tasks.lm._task import usual_context
+from evenbatch.tasks.lm._task import CHATS_CUT, usual_context

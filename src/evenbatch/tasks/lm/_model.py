@@ -8,7 +8,7 @@ import transformers
 
 from evenbatch._support.checks import whole
 from evenbatch._support.types import Source
-from evenbatch.tasks._pretrained import load_model, load_tokenizer, local_folder
+from evenbatch.tasks._pretrained import check_trained, load_model, load_tokenizer, local_folder
 from evenbatch.tasks._weights import seeded
 from evenbatch.tasks.lm._adapter import base_named, with_new, with_stored
 from evenbatch.tasks.lm._formats import open_tokens
@@ -46,19 +46,21 @@ def load(
         None if model == TINY else load_model(transformers.AutoModelForCausalLM, base or model, seed, dtype=dtype)[0]
     )
     home = base if base and not any(Path(local_folder(model) or "").glob("tokenizer*")) else model
-    found = tokenizer_named(tokenizer) if tokenizer else None if built is None else load_tokenizer(home)
+    loaded = tokenizer_named(tokenizer) if tokenizer else None if built is None else load_tokenizer(home)
     described = {"tokenizer": BYTES} if tokens is None and built is None else {}
-    if tokens is not None and (found is None or built is None):
+    if tokens is not None and (loaded is None or built is None):
         described = open_tokens(Path(tokens)).described
-    if found is None and "tokenizer" in described:
-        found = tokenizer_named(described["tokenizer"])
+    if loaded is None and "tokenizer" in described:
+        loaded = tokenizer_named(described["tokenizer"])
     if built is None:
-        built = _tiny(found, int(described.get("largest", 0)), seed)
+        built = _tiny(loaded, int(described.get("largest", 0)), seed)
     else:
         _check_causal(built, model)
+    if base or lora:  # an adapter would freeze any weights that are still random
+        check_trained(built)
     if base:
-        return with_stored(built, model, lora), found
-    return with_new(built, lora, seed) if lora else built, found
+        return with_stored(built, model, lora), loaded
+    return with_new(built, lora, seed) if lora else built, loaded
 
 
 def context_of(model: Any) -> int | None:

@@ -10,11 +10,13 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from evenbatch._support.outputs import guard_file, starts_with
 from evenbatch._support.types import Source
 from evenbatch.tasks._pretrained import local_folder
 from evenbatch.tasks.lm._documents import passages_in
-from evenbatch.tasks.lm._records import Passage, Records, Tokenized
-from evenbatch.tasks.lm._token_file import Writer, token_writer
+from evenbatch.tasks.lm._records import Passage, Records
+from evenbatch.tasks.lm._token_file import MAGIC, Writer, token_writer
+from evenbatch.tasks.lm._token_records import Tokenized
 from evenbatch.tasks.lm._tokenizer import BYTES, end_of, opening_of, tokenizer_named, vocabulary_hash
 
 _GROUP = 1 << 18  # characters
@@ -26,7 +28,8 @@ _log = logging.getLogger("evenbatch")
 class Prepared:
     """What a token file holds, and what it does not.
 
-    `empty` counts the documents that had no text. `left_out` counts the records with `"label": false`, or no target.
+    `empty` counts the documents that had no text. `left_out` counts the records that are marked as not to be learnt, or
+    that have no target.
     """
 
     documents: int
@@ -43,31 +46,36 @@ def prepare(
     column: str | None = None,
     separator: str | None = None,
     chat: bool = False,
+    ignore: str | Sequence[str] = (),
+    overwrite: bool = False,
 ) -> Prepared:
     """Write the documents in `files` to the token file `out`. Memory does not grow with the files.
 
     Args:
-        files: Text, or records of text, chats, instructions or `input_ids`, as JSON Lines, Parquet or CSV.
+        files: Text, or records of text, chats, instructions or `input_ids`, as JSON Lines, Parquet, Arrow or CSV.
         tokenizer: A hub name, a folder, or "bytes".
         out: The file to write.
         column: The field that holds a record's text, if it is not `text`.
         separator: What ends a document in a text file. By default each file is one document.
         chat: Put instructions, and prompts with their completions, through the tokenizer's chat template.
+        ignore: Fields of records and messages to pass over, though they look like a mark or a part of the prompt.
+        overwrite: Replace a file at `out` that is not a token file. An input is never replaced.
     """
-    paths, target = [Path(file) for file in ([files] if isinstance(files, str | os.PathLike) else files)], Path(out)
+    paths = [Path(file) for file in ([files] if isinstance(files, str | os.PathLike) else files)]
     for path in paths:
         path.stat()  # a missing file is named before any is tokenized
-        if target.exists() and path.samefile(target):
-            raise ValueError(f"{out} is one of the files to read. Name another file to write.")
+    folder = None if tokenizer == BYTES else local_folder(tokenizer)
+    inputs = [*paths, folder]
+    output = guard_file(out, "lm prepare", inputs=inputs, overwrite=overwrite, is_earlier_output=starts_with(MAGIC))
     loaded = tokenizer_named(tokenizer)
     if not hasattr(loaded, "backend_tokenizer"):
         raise ValueError(f"The tokenizer {tokenizer} gives no offsets. Pass one that has a tokenizer.json.")
-    folder = None if tokenizer == BYTES else local_folder(tokenizer)
     described = {"tokenizer": str(folder.resolve() if folder else tokenizer), "vocabulary": vocabulary_hash(loaded)}
 
-    records, encoder = Records(loaded, column, chat), _Encoder(loaded, tokenizer == BYTES)
+    records = Records(loaded, column, chat, [ignore] if isinstance(ignore, str) else ignore)
+    encoder = _Encoder(loaded, tokenizer == BYTES)
     passages = (passage for path in paths for passage in passages_in(path, records, separator or None))
-    with token_writer(target, max(loaded.get_vocab().values()), described) as writer:
+    with token_writer(output, max(loaded.get_vocab().values()), described) as writer:
         for group in _groups(passages):
             encoder.write(group, writer)
         records.report()
@@ -75,8 +83,8 @@ def prepare(
             raise ValueError(f"There is no text in {', '.join(map(str, paths))}. Pass files that hold documents.")
         if not writer.documents:
             raise ValueError(
-                f'All {records.left_out:,} records were left out, for "label": false or for having no target. Pass '
-                "some that are to be learnt."
+                f"All {records.left_out:,} records were left out, as marked not to be learnt or as having no target. "
+                "Pass some that are to be learnt."
             )
     if encoder.empty:
         _log.warning("Left out documents with no text: %d.", encoder.empty)

@@ -1,18 +1,28 @@
 """Turn a record into documents, with the parts that are targets."""
 
 import logging
-from collections.abc import Iterator
+import re
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
-import numpy as np
-from numpy.typing import NDArray
-
 from evenbatch._support.reading.text import Fault, shown
-from evenbatch._support.types import Ints
 from evenbatch.tasks.lm._chat import Chat
-from evenbatch.tasks.lm._messages import Message, decoded, fields_of, messages_in, tools_in
-from evenbatch.tensors._internal import IGNORED
+from evenbatch.tasks.lm._content import Span
+from evenbatch.tasks.lm._fields import (
+    MARKS,
+    Fields,
+    decoded,
+    fields_of,
+    is_blank,
+    pop_mark,
+    pop_string,
+    refuse_unread_marks,
+    refuse_unread_prompts,
+)
+from evenbatch.tasks.lm._messages import Message, messages_in, tools_in
+from evenbatch.tasks.lm._padding import special_tokens
+from evenbatch.tasks.lm._token_records import Tokenized, tokenized
 
 _CONVERSATIONS = ("messages", "conversations", "conversation")
 # The fields that make each kind of record.
@@ -22,9 +32,13 @@ KINDS = (
     ("prompt", "completion"),
     ("instruction", "output"),
     ("instruction", "instances"),
+    ("segments",),
     ("text",),
 )
-_MASKS = ("completion_mask", "assistant_masks", "loss_mask")
+_RECORD_MARKS = ("label", "kto_tag", *MARKS)  # the first two are KTO's, in TRL and ms-swift, and in LLaMA-Factory
+_SYSTEM = ("system", "system_prompt", "system_message")
+_LAST_ANSWER = ("chosen", "completion", "response")
+_HELD_OUT_SPLITS = {"test", "validation", "valid", "val", "dev", "eval"}
 _MOST_NAMED = 100
 _log = logging.getLogger("evenbatch")
 
@@ -36,16 +50,8 @@ class Passage:
     text: str
     first: bool = True
     last: bool = True
-    targets: list[tuple[int, int]] | None = None  # spans of characters, or None for all
-    framed: bool = False  # a chat template has put in the special tokens
-
-
-@dataclass(frozen=True)
-class Tokenized:
-    """A document that came as tokens."""
-
-    ids: Ints
-    targets: NDArray[np.bool_]
+    targets: list[Span] | None = None  # of characters, or None for all
+    framed: bool = False  # it has its special tokens already
 
 
 class Records:
@@ -54,44 +60,73 @@ class Records:
     `left_out` counts the records that say that they are not to be learnt.
     """
 
-    def __init__(self, tokenizer: Any, column: str | None, as_chat: bool) -> None:
+    def __init__(self, tokenizer: Any, column: str | None, as_chat: bool, ignored: Collection[str]) -> None:
         self.column, self.left_out = column, 0
         self._chat, self._as_chat, self._end = Chat(tokenizer), as_chat, tokenizer.eos_token or ""
-        self._largest = max(tokenizer.get_vocab().values())
+        self._largest, self._special = max(tokenizer.get_vocab().values()), special_tokens(tokenizer)
+        self._ignored = {name.casefold() for name in ignored}
         self._unused: dict[str, None] = {}
-        self._calls_as_text = False
+        self._splits: set[str] = set()
 
     def documents(self, record: Any) -> list[Passage | Tokenized]:
+        if isinstance(record, list) and record and all(isinstance(message, dict) for message in record):
+            record = {"messages": record}
         if not isinstance(record, dict):
             raise Fault('this is not an object. Write each document as in {"text": "..."}.')
-        fields = fields_of(record)
-        if (label := str(fields.get("label")).strip().casefold()) in ("true", "false") and self.column != "label":
-            del fields["label"]
-            if label == "false":
-                self.left_out += 1
-                return []
-        documents = list(self._read(fields))
+        fields = fields_of(record, self._ignored)
+        self._check_split(fields)
+        documents = self._read(fields)
         self.left_out += not documents
-        self._note([name for name, value in fields.items() if value not in ("", [], {})])
+        self._note([name for name, value in fields.items() if not is_blank(value)])
         return documents
 
     def report(self) -> None:
         if self.left_out:
-            _log.warning('Left out records with "label": false, or with no target: %d.', self.left_out)
+            _log.warning("Left out records that are marked as not to be learnt, or have no target: %d.", self.left_out)
         if self._unused:
             _log.warning("These fields were not used: %s.", ", ".join(map(shown, self._unused)))
-        if self._calls_as_text:
-            _log.warning("The chat template has no form for tool calls, so they were written as <tool_call> text.")
-        for kind, count in self._chat.dropped.items():
-            _log.warning("The chat template left out %s: %d.", kind, count)
 
     def _note(self, unused: list[str]) -> None:
         if len(self._unused) < _MOST_NAMED:
             self._unused |= dict.fromkeys(unused[:_MOST_NAMED])
 
-    def _read(self, fields: dict[str, Any]) -> Iterator[Passage | Tokenized]:
+    def _check_split(self, fields: Fields) -> None:
+        split = str(fields.get("split")).strip().casefold()
+        if split == "train" or split in _HELD_OUT_SPLITS:
+            self._splits.add(split)
+        if "train" in self._splits and len(self._splits) > 1:
+            raise Fault(
+                f'"split" is "train" in some records and "{min(self._splits - {"train"})}" in others, so held-out '
+                "records would be learnt. Prepare each split from a file of its own, or pass --ignore split."
+            )
+
+    def _read(self, fields: Fields) -> list[Passage | Tokenized]:
+        kind = self._kind_of(fields)
+        if self.column or kind == "text":  # it has no answer to reject, so a "label" is its class
+            return [Passage(pop_string(fields, kind))]
+        if kind == "input_ids":
+            document = tokenized(fields, self._largest, self._special)
+            return [document] if document.targets.any() or not len(document.ids) else []
+        if pop_mark(fields, _RECORD_MARKS) is False:
+            fields.clear()
+            return []
+        refuse_unread_marks(fields)
+        if kind in _CONVERSATIONS:
+            passages = self._conversation(self._with_last_answer(fields, kind), fields)
+        elif kind == "segments":
+            passages = _segments(fields)
+        else:
+            passages = self._instructions(fields) if kind == "instruction" else self._completion(fields)
+        documents = list(passages)
+        if documents:
+            refuse_unread_prompts(fields, "\n".join(document.text for document in documents))
+        return [*documents]
+
+    def _kind_of(self, fields: Fields) -> str:
         kinds = [(self.column.casefold(),)] if self.column else KINDS
         present = [kind for kind in kinds if fields.keys() >= set(kind)]
+        if not self.column and not _are_segments(fields.get("segments")):  # a transcript's, beside its text
+            present = [kind for kind in present if kind != ("segments",)]
         if not present:
             wanted = '"text", no "prompt" and "completion", and no "messages"'
             raise Fault(
@@ -99,50 +134,68 @@ class Records:
                 "name the text with --column."
             )
         # A table has every column in every row, and leaves those of other kinds empty.
-        name = next((kind for kind in present if any(fields[name] != "" for name in kind)), present[-1])[0]
-        if self.column or name == "text":
-            yield Passage(_string(fields, name))
-        elif name == "input_ids":
-            if (document := self._tokenized(fields)).targets.any() or not len(document.ids):
-                yield document
-        elif name in _CONVERSATIONS:
-            yield from self._conversation(messages_in(fields.pop(name)), fields)
-        elif name == "instruction":
-            yield from self._instructions(fields)
-        elif self._as_chat or list in (type(fields["prompt"]), type(fields["completion"])):
-            asked = [replace(message, target=False) for message in _side(fields, "prompt", "user")]
-            yield from self._conversation(asked + _side(fields, "completion", "assistant"), fields)
-        else:
-            prompt, completion = _string(fields, "prompt"), _string(fields, "completion")
-            yield Passage(prompt + completion, targets=[(len(prompt), len(prompt) + len(completion))])
+        return next((kind for kind in present if any(fields[name] != "" for name in kind)), present[-1])[0]
 
-    def _conversation(self, messages: list[Message], fields: dict[str, Any]) -> Iterator[Passage]:
+    def _pop_messages(self, fields: Fields, name: str, role: str) -> list[Message]:
+        """A field that is text, a message or a list of messages."""
+        if isinstance(fields[name], list | dict):
+            given = fields.pop(name)
+            return messages_in(given if isinstance(given, list) else [given], self._ignored)
+        return messages_in([{"role": role, "content": pop_string(fields, name)}])
+
+    def _with_last_answer(self, fields: Fields, kind: str) -> list[Message]:
+        """A conversation that ends with a question may have its answer in a field of its own."""
+        messages = messages_in(fields.pop(kind), self._ignored)
+        name = next((name for name in _LAST_ANSWER if not is_blank(fields.get(name))), None)
+        if name is None or not messages or messages[-1].role == "assistant":
+            return messages
+        answer = self._pop_messages(fields, name, "assistant")
+        return answer if answer[:-1] == messages else messages + answer
+
+    def _conversation(self, messages: list[Message], fields: Fields) -> Iterator[Passage]:
         if not any(message.role == "assistant" for message in messages):
             raise Fault('no message has the role "assistant", so there is nothing to learn. Add one, or remove this.')
-        if fields.get("system") and messages[0].role != "system":
-            messages = [Message("system", _string(fields, "system")), *messages]
-        tools, template = tools_in(fields.pop("tools", None) or fields.pop("functions", None)), self._chat.template
-        others = {name for message in messages for name in message.rest} - {"tool_call_id"}
-        self._note([f"messages.{name}" for name in sorted(others) if not template.mentions(name)])
-        self._calls_as_text |= not template.takes_calls and any(message.calls for message in messages)
+        if messages[0].role != "system" and (system := _pop_system(fields)):
+            messages = [Message("system", system), *messages]
+        tools = tools_in(fields.pop("tools", None) or fields.pop("functions", None))
+        for message in messages:
+            unread = {name: value for name, value in message.rest.items() if not self._chat.template.mentions(name)}
+            refuse_unread_prompts(unread, message.content)
+            self._note([f"messages.{name}" for name in unread if name != "tool_call_id"])
         for text, targets in self._chat.documents(messages, tools):
             yield Passage(text, targets=targets, framed=True)
 
-    def _instructions(self, fields: dict[str, Any]) -> Iterator[Passage]:
-        instruction, history = _string(fields, "instruction"), decoded(fields.pop("history", None) or [])
+    def _completion(self, fields: Fields) -> Iterator[Passage]:
+        has_messages = list in (type(fields["prompt"]), type(fields["completion"]))
+        if isinstance(fields["prompt"], str):
+            prompt = fields["prompt"]
+            added = [text for text in _pop_inputs(fields) if not _is_filled_in(text, prompt)]
+            fields["prompt"] = "\n\n".join([prompt, *added])
+        if self._as_chat or has_messages:
+            asked = [replace(message, target=False) for message in self._pop_messages(fields, "prompt", "user")]
+            yield from self._conversation(asked + self._pop_messages(fields, "completion", "assistant"), fields)
+            return
+        prompt, completion = pop_string(fields, "prompt"), pop_string(fields, "completion")
+        if added:
+            prompt += "\n\n"
+        if (system := _pop_system(fields)) and not _is_filled_in(system, prompt):
+            prompt = f"{system}\n\n{prompt}"
+        yield Passage(prompt + completion, targets=[(len(prompt), len(prompt) + len(completion))])
+
+    def _instructions(self, fields: Fields) -> Iterator[Passage]:
+        instruction, history = pop_string(fields, "instruction"), decoded(fields.pop("history", None) or [])
         if not (isinstance(history, list) and all(map(_is_pair, history))):
             raise Fault(f'"history" is {shown(history)}. Make it a list of pairs, each a question and its answer.')
-        cases = [fields_of(case) for case in _instances(fields)] if "instances" in fields else [fields]
-        shared = {name: fields.pop(name) for name in ("system", "tools")[: 1 + self._as_chat] if fields.get(name)}
-        for case in cases:
-            asked = "\n\n".join([instruction, *([_string(case, "input")] if case.get("input") else [])])
-            turns = [*history, (asked, _string(case, "output"))]
+        system, inputs = _pop_system(fields), _pop_inputs(fields)
+        tools = fields.pop("tools", None) if self._as_chat else None
+        for case_inputs, output in self._cases(fields):
+            turns = [*history, ("\n\n".join([instruction, *inputs, *case_inputs]), output)]
             if self._as_chat:
                 roles = ("user", "assistant")
                 given = [{"role": roles[at], "content": turn[at]} for turn in turns for at in (0, 1)]
-                yield from self._conversation(messages_in(given), dict(shared))
+                yield from self._conversation(messages_in(given), {"system": system, "tools": tools})
                 continue
-            text, targets = _string(dict(shared), "system") + "\n\n" if shared else "", []
+            text, targets = system + "\n\n" if system else "", []
             for number, (question, answer) in enumerate(turns, 1):
                 end, gap = ("", "") if number == len(turns) else (self._end, "\n\n")  # the last gets its end as a token
                 start = len(text) + len(question) + 2
@@ -150,56 +203,56 @@ class Records:
                 targets.append((start, len(text) - len(gap)))
             yield Passage(text, targets=targets)
 
-    def _tokenized(self, fields: dict[str, Any]) -> Tokenized:
-        ids = _numbers(fields, "input_ids", None)
-        real = (
-            _numbers(fields, "attention_mask", len(ids)) != 0 if "attention_mask" in fields else np.ones(len(ids), bool)
-        )
-        targets = real.copy()
-        if "labels" in fields:
-            labels = _numbers(fields, "labels", len(ids))
-            targets &= labels != IGNORED
-            if (labels != ids)[targets].any():
-                raise Fault(f'"labels" differ from "input_ids". Make each the same id, not shifted, or {IGNORED}.')
-        for name in _MASKS:
-            if name in fields:
-                targets &= _numbers(fields, name, len(ids)) != 0
-        if len(wrong := ids[real & ((ids < 0) | (ids > self._largest))]):
-            raise Fault(f'"input_ids" has {wrong[0]}, which the tokenizer lacks. Pass the one that made them.')
-        return Tokenized(ids[real], targets[real])
+    def _cases(self, fields: Fields) -> Iterator[tuple[list[str], str]]:
+        """Each output of an instruction, after the inputs that are its alone."""
+        if "instances" not in fields or (is_blank(fields["instances"]) and "output" in fields):
+            yield [], pop_string(fields, "output")
+            return
+        cases = decoded(fields.pop("instances"))
+        if not (cases and isinstance(cases, list) and all(isinstance(case, dict) for case in cases)):
+            raise Fault('"instances" is not a list of objects with an "output". Correct it, or remove the record.')
+        for case in (fields_of(case, self._ignored) for case in cases):
+            inputs, output = _pop_inputs(case), pop_string(case, "output")
+            if pop_mark(case, _RECORD_MARKS) is not False:
+                refuse_unread_marks(case)
+                refuse_unread_prompts(case, "\n".join(inputs))
+                yield inputs, output
 
 
-def _side(fields: dict[str, Any], name: str, role: str) -> list[Message]:
-    if isinstance(fields[name], list):
-        return messages_in(fields.pop(name))
-    return messages_in([{"role": role, "content": _string(fields, name)}])
+def _are_segments(value: Any) -> bool:
+    segments = decoded(value)
+    return isinstance(segments, list) and bool(segments) and fields_of(segments[0]).keys() == {"label", "text"}
+
+
+def _segments(fields: Fields) -> Iterator[Passage]:
+    """axolotl's form with no template: the texts are joined as they are, and those with a true label are learnt."""
+    text, targets = "", []
+    for segment in map(fields_of, decoded(fields.pop("segments"))):
+        start = len(text)
+        text += pop_string(segment, "text")
+        if (learnt := pop_mark(segment, ["label"])) is None:
+            raise Fault('a segment has no "label". Make it true to learn the text, or false not to.')
+        if learnt:
+            targets.append((start, len(text)))
+    if targets:
+        yield Passage(text, targets=targets, framed=True)
+
+
+def _pop_system(fields: Fields) -> str:
+    return next((pop_string(fields, name) for name in _SYSTEM if not is_blank(fields.get(name))), "")
+
+
+def _pop_inputs(fields: Fields) -> list[str]:
+    return [pop_string(fields, name) for name in ("context", "input") if fields.get(name, "") not in ("", [])]
+
+
+def _is_filled_in(text: str, prompt: str) -> bool:
+    """Whether a prompt was made from this field. A short text must stand alone, or it could be there by chance."""
+    text = text.strip()
+    if len(text) > 20:
+        return text in prompt
+    return bool(re.search(rf"(^|: ){re.escape(text)} *$", prompt, re.MULTILINE))
 
 
 def _is_pair(turn: Any) -> bool:
     return isinstance(turn, list) and len(turn) == 2 and all(isinstance(text, str) for text in turn)
-
-
-def _instances(fields: dict[str, Any]) -> list[Any]:
-    cases = decoded(fields.pop("instances"))
-    if not (cases and isinstance(cases, list) and all(isinstance(case, dict) for case in cases)):
-        raise Fault('"instances" is not a list of objects with an "output". Correct it, or remove the record.')
-    return cases
-
-
-def _string(fields: dict[str, Any], name: str) -> str:
-    if not isinstance(text := fields.pop(name, None), str):
-        raise Fault(f"{shown(name)} is {shown(text)}. Make it a string.")
-    return text
-
-
-def _is_whole(value: Any) -> bool:
-    return isinstance(value, int | float) and abs(value) < 2**63 and value % 1 == 0
-
-
-def _numbers(fields: dict[str, Any], name: str, length: int | None) -> Ints:
-    given = decoded(fields.pop(name))
-    if not (isinstance(given, list | tuple) and all(map(_is_whole, given))):
-        raise Fault(f"{shown(name)} is {shown(given)}. Make it one list of whole numbers.")
-    if length not in (None, len(given)):
-        raise Fault(f'{shown(name)} has {len(given)} values, and "input_ids" {length}. Give it one for each token.')
-    return np.array(given, np.int64)

@@ -8,6 +8,8 @@ import numpy as np
 
 from evenbatch._support.types import Source
 from evenbatch.tasks.lm._formats import open_tokens, places_of
+from evenbatch.tasks.lm._padding import special_tokens, unpadded
+from evenbatch.tasks.lm._token_file import Tokens
 from evenbatch.tasks.lm._tokenizer import end_of, tokenizer_named, vocabulary_hash
 
 
@@ -20,12 +22,9 @@ def documents_of(path: Path, tokenizer: Source | None, count: int, most_tokens: 
     other = tokens.described.get("vocabulary") not in (None, vocabulary_hash(loaded))
     if other or tokens.described["largest"] > max(loaded.get_vocab().values()):
         raise ValueError(f"{path} was not made with {name} as it is now. Name its tokenizer with --tokenizer.")
-    if (bounds := tokens.bounds) is None:
-        ends = np.empty(0, int) if (end := end_of(loaded)) is None else places_of(tokens.ids, end) + 1
-        bounds = np.unique(np.array([0, *ends[:count], len(tokens.ids)]))
 
     documents = []
-    for start, stop in pairwise(bounds[: count + 1].tolist()):
+    for start, stop in _first_documents(tokens, loaded, count):
         shown = min(stop, start + most_tokens)
         targets = np.searchsorted(tokens.edges, np.arange(start, shown), side="right") % 2 == 0
         targets[:1] = False  # nothing comes before it to predict it from
@@ -39,3 +38,14 @@ def documents_of(path: Path, tokenizer: Source | None, count: int, most_tokens: 
             before = text
         documents.append({"tokens": stop - start, "shown": shown - start, "parts": parts})
     return documents
+
+
+def _first_documents(tokens: Tokens, tokenizer: Any, count: int) -> list[tuple[int, int]]:
+    if tokens.row_length:
+        starts, stops = unpadded(tokens.ids.reshape(-1, tokens.row_length), special_tokens(tokenizer))
+        firsts = np.arange(len(starts)) * tokens.row_length
+        return list(zip((firsts + starts)[:count].tolist(), (firsts + stops)[:count].tolist(), strict=True))
+    if (bounds := tokens.bounds) is None:
+        ends = np.empty(0, int) if (end := end_of(tokenizer)) is None else places_of(tokens.ids, end) + 1
+        bounds = np.unique(np.array([0, *ends[:count], len(tokens.ids)]))
+    return list(pairwise(bounds[: count + 1].tolist()))

@@ -1,5 +1,6 @@
 """Next-token prediction on whole documents."""
 
+import hashlib
 import math
 from collections.abc import Mapping
 from pathlib import Path
@@ -12,33 +13,38 @@ from torch import Tensor, nn
 from evenbatch._support.checks import whole
 from evenbatch._support.types import Source
 from evenbatch._support.wrappers import unwrapped
-from evenbatch.tasks._pretrained import layout_for, short_name
+from evenbatch.tasks._pretrained import check_trained, layout_for, short_name
 from evenbatch.tasks.lm._adapter import base_identity, save_unnamed_base
 from evenbatch.tasks.lm._experts import Balancing
 from evenbatch.tasks.lm._formats import open_tokens
 from evenbatch.tasks.lm._model import context_of
-from evenbatch.tasks.lm._pieces import pieces_of
+from evenbatch.tasks.lm._padding import special_tokens
+from evenbatch.tasks.lm._pieces import documents_in, pieces_of, report_long_chats
 from evenbatch.tasks.lm._token_file import Tokens
-from evenbatch.tasks.lm._tokenizer import end_of, vocabulary_hash
+from evenbatch.tasks.lm._tokenizer import vocabulary_hash
 from evenbatch.tensors import concat, pad
 from evenbatch.tensors._internal import IGNORED, score_targets
 from evenbatch.training import Task
 from evenbatch.training._internal import known_cost, mean_loss
 
 _USUAL_CONTEXT = 2048
+_NO_LIMIT = 1 << 40
+CHATS_CUT = "chats cut"  # in a run's identity
 
 
 class LanguageTask(Task):
     """A token file for a causal model, packed and padding-free where the model allows that.
 
-    A text that is longer than the context is split. A chat keeps the whole turns that fit: `shortened` counts those
-    that lost an answer, and `left_out` those that lost all.
+    A text that is longer than the context is split. By default a chat is kept whole, and refused if the model cannot
+    take it. Given a `context`, a chat keeps the whole turns that fit: `shortened` counts those that lost an answer, and
+    `left_out` those that lost all.
 
     Args:
         tokens: A token file: evenbatch's, Megatron's, llm.c's, nanoGPT's or a `.npy`. For a mixture, a dict of them.
         model: A transformers causal model, or PEFT's wrapper of one, as from `load`.
         tokenizer: Its tokenizer, or None. It is saved with the model, and says where a plain stream's documents end.
-        context: The most tokens that the model sees at once. By default its own limit, up to 2,048.
+        context: The most tokens that the model sees at once. By default its own limit, and for a text up to 2,048.
+        budget: That of the batches. By default no piece of a text is longer.
         recompute: Compute each layer's activations again in the backward pass, to save memory.
         whole_turns: False splits a long chat like a text. It is only for resuming a run that was begun that way.
     """
@@ -53,31 +59,39 @@ class LanguageTask(Task):
         tokenizer: Any = None,
         *,
         context: int | None = None,
+        budget: int | None = None,
         recompute: bool = False,
         whole_turns: bool = True,
     ) -> None:
         self.model, self._tokenizer = model, tokenizer
         paths = tokens if isinstance(tokens, Mapping) else {"": tokens}
         self._files = [open_tokens(Path(path)) for path in paths.values()]
-        self.context = usual_context(model) if context is None else whole("context", context, least=1)
+        self.context = usual_context(model, budget) if context is None else whole("context", context, least=1)
         if self.context > (context_of(model) or self.context):
             raise ValueError(f"context is {context:,}, and the model takes {context_of(model):,}. Lower it.")
         for file in self._files:
             _check_vocabulary(file, model, tokenizer)
         if len({file.described.get("vocabulary") for file in self._files} - {None}) > 1:
             raise ValueError("The token files were made with different tokenizers. Prepare them all with the model's.")
-        pieces = [pieces_of(file, self.context, tokenizer and end_of(tokenizer), whole_turns) for file in self._files]
-        self._starts, self.sizes = (
-            np.concatenate([one.starts for one in pieces]),
-            np.concatenate([one.sizes for one in pieces]),
-        )
-        self.shortened, self.left_out = sum(one.shortened for one in pieces), sum(one.left_out for one in pieces)
-        self._ends = np.cumsum([len(one.sizes) for one in pieces])
-        if paths is tokens:
-            self.sources = {name: len(one.sizes) for name, one in zip(paths, pieces, strict=True)}
         network = unwrapped(model)
+        self._special = special_tokens(tokenizer, network.config.get_text_config())
+        longest_chat = context or context_of(model) or _NO_LIMIT
+        pieces = []
+        for file in self._files:
+            documents = documents_in(file, self._special, None if tokenizer is None else self._special.end)
+            pieces.append(pieces_of(file, documents, self.context, longest_chat, whole_turns))
+            report_long_chats(file.path, pieces[-1], longest_chat, is_asked_for=context is not None)
+        self.sizes = np.concatenate([part.sizes for part in pieces])
+        self._starts = np.concatenate([part.starts for part in pieces])
+        self._continued = np.concatenate([part.continued for part in pieces])
+        self.shortened, self.left_out = sum(part.shortened for part in pieces), sum(part.left_out for part in pieces)
+        self._ends = np.cumsum([len(part.sizes) for part in pieces])
+        if paths is tokens:
+            self.sources = {name: len(part.sizes) for name, part in zip(paths, pieces, strict=True)}
         self.layout, self.cost, self._balancing = layout_for(network), known_cost(network), Balancing(network)
         self._identity = {"context": self.context, "whole_turns": whole_turns, **base_identity(model)}
+        self._identity[CHATS_CUT] = bool(self.shortened or self.left_out)
+        self._is_known_trained = False
         if recompute:
             if not network.supports_gradient_checkpointing:
                 raise ValueError(f"{type(network).__name__} cannot recompute its activations. Leave --recompute out.")
@@ -112,6 +126,9 @@ class LanguageTask(Task):
 
     def predict(self, batch: dict[str, Any]) -> list[tuple[float, int]]:
         """Each sample's summed loss, and its count of targets."""
+        if not self._is_known_trained:
+            check_trained(self.model)
+            self._is_known_trained = True
         scores = self._log_probs(batch, summed=False).cpu().double().split(batch["counts"])
         return [(-float(own.sum()), len(own)) for own in scores]
 
@@ -127,6 +144,15 @@ class LanguageTask(Task):
     def identity(self) -> dict[str, Any]:
         data = ",".join(file.described["digest"][:16] for file in self._files)
         return {"data": data, "model": short_name(self.model), **self._identity}
+
+    def sample_key(self, index: int) -> bytes:
+        """A hash of the tokens. A text's last piece may be only a full stop, so it is known by what precedes it too."""
+        file = self._files[int(self._ends.searchsorted(index, side="right"))]
+        start, size = int(self._starts[index]), int(self.sizes[index])
+        stop = start + size + 1
+        ids = file.ids[stop - self.context - 1 if self._continued[index] else start : stop].astype("<i8")
+        opened, closed = int(ids[0] == self._special.end), int(ids[-1] == self._special.end)  # formats differ in these
+        return hashlib.blake2b(ids[opened : len(ids) - closed].data, digest_size=16).digest()
 
     def export(self, folder: Path) -> None:
         self.model.save_pretrained(folder)
@@ -148,8 +174,9 @@ class LanguageTask(Task):
         return score_targets(self.model, inputs, batch["targets"], places=batch["places"], summed=summed).log_probs
 
 
-def usual_context(model: Any) -> int:
-    return min(context_of(model) or _USUAL_CONTEXT, _USUAL_CONTEXT)
+def usual_context(model: Any, budget: int | None) -> int:
+    limit = min(context_of(model) or _USUAL_CONTEXT, _USUAL_CONTEXT)
+    return limit if budget is None else min(limit, whole("budget", budget, least=1))
 
 
 def _check_vocabulary(tokens: Tokens, model: Any, tokenizer: Any) -> None:

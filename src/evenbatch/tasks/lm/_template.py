@@ -1,7 +1,7 @@
 """Give a conversation to a chat template in the form that this template reads.
 
 Templates differ in where they look for reasoning, and in how they want a tool call. Each is tried once on a small
-conversation. What it has no place for is written into the messages' text, in the tags that Qwen and Hermes use.
+conversation. What it has no place for is refused, since the model would be taught a form that it is never prompted in.
 """
 
 import json
@@ -20,7 +20,7 @@ _PROBE = "zqprobeqz"
 _HIDDEN = "zqhiddenqz"  # put inside the tags around reasoning, as some templates cut out what lies between them
 QUESTION, ANSWER = Message("user", "?"), Message("assistant", "!")
 _CALLING = Message("assistant", "", calls=(Call("tool", {"key": "value"}),))
-_TOOLS = "You may call these tools:\n<tools>\n{}\n</tools>"
+OTHER_TEMPLATE = "Pass a --tokenizer whose template can"
 
 Tools = list[dict[str, Any]]
 
@@ -39,20 +39,19 @@ class Template:
                 self.takes_calls = True
                 break
 
-    def adapted(self, messages: list[Message], tools: Tools) -> tuple[list[Message], Tools]:
-        """Move into the text whatever the template would leave out."""
-        messages = list(map(self._with_reasoning, messages))
-        if not self.takes_calls:
-            messages = self._with_calls_inline(messages)
+    def adapted(self, messages: list[Message], tools: Tools) -> list[Message]:
+        """The messages as the template must be given them."""
+        if not self.takes_calls and any(message.calls for message in messages):
+            raise Fault(
+                f"the chat template cannot write tool calls. {OTHER_TEMPLATE}, or write each call in its answer's "
+                "content, as the model should."
+            )
         if tools and not self._takes_tools:
-            listed = _TOOLS.format("\n".join(map(_json, tools)))
-            first, *others = messages
-            if first.role == "system":
-                return [replace(first, content=f"{first.content}\n\n{listed}"), *others], []
-            if self._takes_system:
-                return [Message("system", listed), *messages], []
-            return [replace(first, content=f"{listed}\n\n{first.content}"), *others], []
-        return messages, tools
+            raise Fault(
+                f"the chat template cannot write tools. {OTHER_TEMPLATE}, or describe them in a system message and "
+                "pass --ignore tools."
+            )
+        return list(map(self._with_reasoning, messages))
 
     def text(self, messages: list[Message], tools: Tools | None = None, prompting: bool = False) -> str:
         """`prompting` adds what comes before an answer when the model is asked for one."""
@@ -86,14 +85,6 @@ class Template:
         described = {"name": _PROBE, "description": "?", "parameters": {"type": "object", "properties": {}}}
         return self._shows([QUESTION, ANSWER], [{"type": "function", "function": described}])
 
-    @cached_property
-    def _takes_system(self) -> bool:
-        return self._shows([Message("system", _PROBE), QUESTION, ANSWER])
-
-    @cached_property
-    def _takes_replies(self) -> bool:
-        return self._shows([QUESTION, ANSWER, Message("tool", _PROBE), ANSWER])
-
     def _shows(self, messages: list[Message], tools: Tools | None = None) -> bool:
         try:
             return _PROBE in self.text(messages, tools)
@@ -105,22 +96,16 @@ class Template:
             return message
         if self._before_calls:
             content = self._before_calls.replace(_PROBE, message.reasoning) + message.content
+        elif message.inline:
+            content = message.inline
+        elif not message.target:  # a template that had a place for it would not show it in an earlier turn either
+            content = message.content
         else:
-            content = message.inline or f"<think>\n{message.reasoning}\n</think>\n\n{message.content}"
+            raise Fault(
+                f"the chat template cannot write reasoning. {OTHER_TEMPLATE}, or write it in the answer's content, as "
+                "the model should. To leave it out, pass --ignore with its field's name, or reasoning for a part."
+            )
         return replace(message, content=content.replace("<", f"<{_HIDDEN}"), reasoning="")
-
-    def _with_calls_inline(self, messages: list[Message]) -> list[Message]:
-        plain: list[Message] = []
-        for before, message in zip([QUESTION, *messages], messages, strict=False):
-            if message.calls:
-                calls = (_json({"name": call.name, "arguments": call.arguments}) for call in message.calls)
-                parts = [message.content, *(f"<tool_call>\n{call}\n</tool_call>" for call in calls)]
-                message = replace(message, content="\n".join(filter(None, parts)), calls=())
-            elif message.role == "tool" and not self._takes_replies:
-                earlier = f"{plain.pop().content}\n" if before.role == "tool" else ""  # roles must often alternate
-                message = Message("user", f"{earlier}<tool_response>\n{message.content}\n</tool_response>")
-            plain.append(message)
-        return plain
 
     def _turns(self, messages: list[Message]) -> list[dict[str, Any]]:
         turns, numbers = [], count()

@@ -14,7 +14,7 @@ from typing import IO, Any
 import numpy as np
 from numpy.typing import NDArray
 
-from evenbatch._support.files import whole_file
+from evenbatch._support.outputs import OutputFile
 from evenbatch._support.types import Ints
 
 MAGIC = b"EVENTOKS"
@@ -31,6 +31,7 @@ class Tokens:
     bounds: Ints | None  # document d is ids[bounds[d]:bounds[d + 1]]. None for a plain stream.
     edges: Ints = field(default_factory=lambda: np.empty(0, np.int64))  # where tokens stop and start being targets
     described: dict[str, Any] = field(default_factory=dict)
+    row_length: int | None = None  # where the documents are the rows of an array, which may be padded
 
 
 class Writer:
@@ -63,10 +64,10 @@ class Writer:
 
 
 @contextmanager
-def token_writer(path: Path, largest_id: int, described: dict[str, Any]) -> Iterator[Writer]:
-    dtype, folder = np.dtype("<u2" if largest_id < 1 << 16 else "<u4"), path.resolve().parent
+def token_writer(output: OutputFile, largest_id: int, described: dict[str, Any]) -> Iterator[Writer]:
+    dtype, folder = np.dtype("<u2" if largest_id < 1 << 16 else "<u4"), output.path.resolve().parent
     with (
-        whole_file(path) as out,
+        output.open() as out,
         tempfile.TemporaryFile(dir=folder) as bounds,
         tempfile.TemporaryFile(dir=folder) as edges,
     ):

@@ -13,7 +13,16 @@ from evenbatch.tasks._pretrained import load_tokenizer
 BYTES = "bytes"
 # For a tokenizer that has no chat template.
 PLAIN_CHAT = (
-    "{% for message in messages %}{{ message.role }}:\n{{ message.content }}"
+    "{% set has_system = messages[0].role == 'system' %}"
+    "{% set listed %}You may call these tools:\n<tools>\n"
+    "{% for tool in tools or [] %}{{ tool | tojson }}\n{% endfor %}</tools>{% endset %}"
+    "{% if tools and not has_system %}system:\n{{ listed }}\n{% endif %}"
+    "{% for message in messages %}{{ message.role }}:\n"
+    "{% if message.reasoning %}<think>\n{{ message.reasoning }}\n</think>\n\n{% endif %}"
+    "{{ message.content }}"
+    "{{ '\\n\\n' + listed if tools and has_system and loop.first else '' }}"
+    "{% for call in message.tool_calls or [] %}{{ '\\n' if message.content or not loop.first else '' }}"
+    "<tool_call>\n{{ call.function | tojson }}\n</tool_call>{% endfor %}"
     "{{ eos_token if message.role == 'assistant' and eos_token else '' }}{{ '\\n' }}{% endfor %}"
     "{{ 'assistant:\\n' if add_generation_prompt else '' }}"
 )
