@@ -50,7 +50,10 @@ def test_your_own_sensor_from_a_checkpoint_of_other_classes_to_a_folder_of_cloud
     document = synthetic_lidar.document(bbox_head__num_classes=1, test_cfg__score_thr=0)
     (tmp_path / "own.json").write_text(json.dumps(document | {"class_names": ["Pallet"], "load_from": "m.pth"}))
     centre = "--label-z", "centre"
-    trained = cli("lidar", "train", own, "--config", "own.json", *centre, "--validation", own, "--out", "run", "--json")
+    more = synthetic_lidar.custom_folder(tmp_path / "more", name="Pallet", lift=0.5, first=4)
+    trained = cli(
+        "lidar", "train", more, "--config", "own.json", *centre, "--validation", own, "--out", "run", "--json"
+    )
     assert "the head is made anew" in trained.err
     assert cli("lidar", "detect", own, "--model", "run", *centre, "--out", "results").status == 0
     for how in (("--results", "results"), ("--model", "run")):
@@ -61,7 +64,7 @@ def test_your_own_sensor_from_a_checkpoint_of_other_classes_to_a_folder_of_cloud
     fields = dict(zip("xyzi", (synthetic_lidar.scan(0)[0].astype(float) * [1, 1, 1, 255]).T, strict=True))
     (clouds / "a.pcd").write_bytes(synthetic_lidar.pcd(fields, "binary"))
     (clouds / "b.PLY").write_bytes(synthetic_lidar.ply(fields))
-    assert "--intensity-scale 1/255" in cli("lidar", "detect", clouds, "--model", "run").err
+    assert "--intensity-scale 1/255" in cli("lidar", "detect", clouds, "--model", "run").status
     found = cli("lidar", "detect", clouds, "--model", "run", "--intensity-scale", "1/255", "--json").result["scans"]
     alone = cli("lidar", "detect", own / "points/000000.bin", "--model", "run", "--json").result
     assert list(found) == ["a", "b"]
@@ -70,13 +73,42 @@ def test_your_own_sensor_from_a_checkpoint_of_other_classes_to_a_folder_of_cloud
         assert scan["scores"] == pytest.approx(alone["scores"], abs=1e-5)
 
 
-def test_a_run_that_began_with_random_weights_goes_on_without_load_from(cli, made, tmp_path):
+def test_only_a_run_from_before_load_from_was_followed_goes_on_without_it(cli, made, tmp_path):
     train = "lidar", "train", "kitti", "--config", "c.json", "--json", "--out"
     cli(*train, "run", "--steps", 1)
-    (config := tmp_path / "c.json").write_text(json.dumps(json.loads(config.read_text()) | {"load_from": "none.pth"}))
-    resumed = cli(*train, "run", "--steps", 2)
-    assert (resumed.result["steps"], "load_from is not followed" in resumed.err) == (2, True)
-    assert "load_from is none.pth" in cli(*train, "other").status
+    (config := tmp_path / "c.json").write_text(json.dumps(json.loads(config.read_text()) | {"load_from": "m.pth"}))
+    assert "new folder" in cli(*train, "run", "--steps", 2).status
+    settings = json.loads((path := tmp_path / "run/settings.json").read_text())
+    del settings["identity"]["labels"]
+    path.write_text(json.dumps(settings))
+    assert cli(*train, "run", "--steps", 2).result["steps"] == 2
+
+
+def test_held_out_frames_are_left_out_of_a_split_too_and_a_resume_keeps_the_scale(cli, made, tmp_path):
+    (tmp_path / "all.txt").write_text("0 1 2 3")
+    (tmp_path / "val.txt").write_text("3")
+    train = "lidar", "train", "kitti", *made, "--split", "all.txt", "--validation", "val.txt", "--out", "run", "--json"
+    result = cli(*train, "--intensity-scale", "1/2").result
+    assert (result["samples"], result["held_out"]) == (3, 1)
+    assert cli(*train, "--epochs", 2).result["samples"] == 6
+
+
+def test_a_page_replaces_only_an_earlier_page(cli, made, tmp_path):
+    (tmp_path / "mine.html").write_text("mine")
+    (tmp_path / "child.json").write_text('{"_base_": "c.json"}')
+    detect = (
+        "lidar",
+        "detect",
+        (scan := "kitti/training/velodyne/000000.bin"),
+        *made,
+        "--config",
+        "child.json",
+        "--html",
+    )
+    assert "--overwrite" in cli(*detect, "mine.html").status
+    assert [cli(*detect, "mine.html", *flag).status for flag in (["--overwrite"], [])] == [0, 0]
+    for source in (scan, "m.pth", "child.json", "c.json"):
+        assert "is an input" in cli(*detect, source, "--overwrite").status
 
 
 @pytest.mark.usefixtures("device")

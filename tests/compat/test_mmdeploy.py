@@ -75,3 +75,35 @@ def test_what_is_not_supported_is_refused_by_name(processor):
     processor.model_cfg.model.voxel_encoder.legacy = False
     with pytest.raises(ValueError, match="encoder"):
         processor.build_backend_model([f"{RUN}.onnx"]).test_step(processor.create_input(synthetic_lidar.scan(0)[0])[0])
+
+
+def test_other_units_are_refused_until_the_config_states_them(processor, tmp_path):
+    points, bright = synthetic_lidar.scan(0)[0], synthetic_lidar.scan(0)[0] * [1, 1, 1, 255]
+    lidar.export(lidar.load(RUN, intensity_scale=1 / 255), tmp_path / "scaled.onnx", dense=True)
+    files = [f"{RUN}.onnx", tmp_path / "scaled.onnx"]
+    for file in files:
+        with pytest.raises(ValueError, match="evenbatch_intensity_scale"):
+            processor.build_backend_model([file]).test_step(processor.create_input(bright)[0])
+    processor.model_cfg.evenbatch_intensity_scale = 1 / 255
+    for file in files:
+        (result,) = processor.build_backend_model([file]).test_step(processor.create_input(bright)[0])
+        wanted = lidar.detect(points, lidar.load(RUN)).scores
+        assert result.pred_instances_3d.scores_3d.numpy() == pytest.approx(wanted, abs=1e-4)
+    processor.model_cfg.class_names = ["Cyclist", "Car"]
+    with pytest.raises(ValueError, match="in that order"):
+        processor.build_pytorch_model(RUN / "model.safetensors")
+
+
+def test_the_runner_replaces_only_its_own_files_and_needs_2d_boxes(processor, tmp_path):
+    root = synthetic_lidar.folder(tmp_path / "training", 1)
+    runner = processor.build_test_runner(processor.build_backend_model([f"{RUN}.onnx"]), tmp_path / "work")
+    assert runner.test() == runner.test()
+    for path in (tmp_path / "work/metrics.json", tmp_path / "work/results/000000.txt"):
+        path.write_text("mine")
+        with pytest.raises(ValueError, match=path.name):
+            runner.test()
+        assert path.read_text() == "mine"
+        path.unlink()
+    (root / "label_2/000000.txt").write_text("Car 0 0 0 0 0 0 0 1.5 1.6 4 0 1.7 10 0")
+    with pytest.raises(ValueError, match="no 2D boxes"):
+        runner.test()

@@ -1,6 +1,7 @@
 """A small PointPillars config, and made-up scans of cars on a flat road, in each layout and format."""
 
 import math
+import shutil
 
 import numpy as np
 import pytest
@@ -9,6 +10,7 @@ import torch
 from shapely import affinity
 
 from evenbatch.tasks import lidar
+from evenbatch.tasks.lidar.folders._labels import boxes_in
 from evenbatch.training import Settings, evaluate, fit
 
 RANGE, CELL = [0, -12, -3, 24, 12, 1], [0.5, 0.5, 4]
@@ -73,10 +75,10 @@ def scan(seed):
     return np.column_stack([points, rng.random(len(points))]).astype(np.float32), boxes
 
 
-def folder(root, frames=4):
+def folder(root, frames=4, first=0):
     for part in ("velodyne", "calib", "label_2"):
         (root / part).mkdir(parents=True)
-    for frame in range(frames):
+    for frame in range(first, first + frames):
         points, boxes = scan(frame)
         points.tofile(root / f"velodyne/{frame:06}.bin")
         (root / f"calib/{frame:06}.txt").write_text(CALIB)
@@ -88,16 +90,33 @@ def folder(root, frames=4):
     return root
 
 
-def custom_folder(root, frames=4, name="Car", lift=0):
+def custom_folder(root, frames=4, name="Car", lift=0, first=0):
     """The same frames in mmdet3d's custom layout. `lift` is the share of a box's height that is added to its z."""
     for part in ("points", "labels"):
         (root / part).mkdir(parents=True)
-    for frame in range(frames):
+    for frame in range(first, first + frames):
         points, boxes = scan(frame)
         points.tofile(root / f"points/{frame:06}.bin")
         boxes[:, 2] += lift * boxes[:, 5]
         (root / f"labels/{frame:06}.txt").write_text("".join(f"{' '.join(map(str, box))} {name}\n" for box in boxes))
     return root
+
+
+def real_yard(data, root, lift=0):
+    """The real KITTI frames in the custom layout. `lift` is as in `custom_folder`."""
+    for part in ("points", "labels"):
+        (root / part).mkdir(parents=True)
+    for frame in lidar.read_frames(data / "kitti"):
+        shutil.copyfile(frame.velodyne, root / f"points/{frame.name}.bin")
+        labels = boxes_in(frame)
+        labels.rows[:, 2] += lift * labels.rows[:, 5]
+        lines = [f"{' '.join(map(str, box))} {name}\n" for name, box in zip(labels.names, labels.rows, strict=True)]
+        (root / f"labels/{frame.name}.txt").write_text("".join(line for line in lines if "DontCare" not in line))
+    return root
+
+
+def narrow(data, **options):
+    return lidar.load(data / "pointpillars/narrow.pth", data / "pointpillars/narrow.json", **options)
 
 
 def pcd(columns, encoding="ascii"):

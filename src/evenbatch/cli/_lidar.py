@@ -9,10 +9,11 @@ from typing import Annotated, Any
 
 import typer
 
-from evenbatch._support.files import write_whole
+from evenbatch._support.outputs import guard_file, is_our_page
 from evenbatch.cli import _options as options
-from evenbatch.cli._common import is_first_rank, printable, report, settings_of
+from evenbatch.cli._common import is_first_rank, printable, report
 from evenbatch.cli._show import progress
+from evenbatch.cli._train import TrainingFlags, with_training_flags
 from evenbatch.tasks._internal import defaults
 
 app = typer.Typer(help="3D boxes in LiDAR scans, with PointPillars and CenterPoint.", no_args_is_help=True)
@@ -48,13 +49,29 @@ _View = Annotated[
     typer.Option(_VIEW, help="Cut a KITTI folder's scans to the camera's view. By default, if the config's are cut."),
 ]
 _Intensity = Annotated[
-    float, typer.Option(metavar="X", parser=_factor, help="Multiply the scans' intensities, such as by 1/255.")
+    float | None,
+    typer.Option(
+        metavar="X", parser=_factor, help="Multiply the scans' intensities, such as by 1/255. A run keeps it."
+    ),
 ]
 _Length = Annotated[
-    float, typer.Option(metavar="X", parser=_factor, help="Multiply the scans' x, y and z, to give metres.")
+    float | None,
+    typer.Option(metavar="X", parser=_factor, help="Multiply the scans' x, y and z, to give metres. A run keeps it."),
 ]
-_Z = Annotated[_LabelZ, typer.Option(case_sensitive=False, help="Where a box's z is, in labels and its result files.")]
-_Pictures = Annotated[bool, typer.Option(help="Score a KITTI folder by its rules, which need the labels' 2D boxes.")]
+_ZShift = Annotated[
+    float | None,
+    typer.Option(
+        metavar="M", help="Add this to the scans' z, to put the ground where the model expects it. A run keeps it."
+    ),
+]
+_MaxPillars = Annotated[
+    int | None, typer.Option(metavar="N", help="Drop a scan's pillars past this many. By default all are used.")
+]
+_Z = Annotated[
+    _LabelZ | None,
+    typer.Option(case_sensitive=False, help="Where a box's z is, in labels and result files. By default, its bottom."),
+]
+_Pictures = Annotated[bool, typer.Option(help="Score a KITTI folder by its rules, if its labels have 2D boxes.")]
 
 
 @app.command()
@@ -66,11 +83,14 @@ def detect(
     out: Annotated[Path | None, typer.Option(metavar="FOLDER", help="For a folder's result files.")] = None,
     split: _Split = None,
     camera_view: _View = None,
-    intensity_scale: _Intensity = 1.0,
-    length_scale: _Length = 1.0,
-    label_z: _Z = _LabelZ.bottom,
+    intensity_scale: _Intensity = None,
+    length_scale: _Length = None,
+    z_shift: _ZShift = None,
+    label_z: _Z = None,
+    max_pillars: _MaxPillars = None,
     budget: _Budget = defaults.PILLARS,
     device: options.DeviceOption = "auto",
+    overwrite: options.OverwriteOption = False,
     as_json: options.JsonOption = False,
 ) -> None:
     """Print the boxes in a scan, or in each scan of a folder."""
@@ -81,22 +101,26 @@ def detect(
         raise ValueError(f"--html draws one scan, and {scan} is a folder. Name a scan in it, or leave --html out.")
     if not scan.is_dir() and (out or split or camera_view):
         raise ValueError(f"--out, --split and --camera-view are for a folder, not {scan}. Leave them out.")
-    if out is None and label_z != _LabelZ.bottom:
+    if out is None and label_z == _LabelZ.centre:
         raise ValueError("--label-z is for the files in --out. A printed box's z is its bottom. Leave it out.")
-    loaded = lidar.load(model, config, intensity_scale=intensity_scale, length_scale=length_scale)
+    loaded = lidar.load(model, config, max_pillars=max_pillars, **_units(intensity_scale, length_scale, z_shift))
     if scan.is_dir():
         frames = lidar.read_frames(scan, split, label_z=label_z)
-        results, dropped, count = detect_frames(frames, loaded, out, camera_view, budget, device)
+        results, dropped, count = detect_frames(frames, loaded, out, camera_view, budget, device, overwrite)
         summary = {"frames": len(frames), "detections": count, "out": out and str(out)}
         if as_json:
             scans = dict(zip((frame.name for frame in frames), map(_plain, results, dropped), strict=True))
             return report(summary | {"scans": scans}, as_json)
         tables = (f"{printable(frame.name)}\n{_boxes(found)}" for frame, found in zip(frames, results, strict=True))
         return report(summary, as_json, None if out else "\n\n".join(tables))
+    inputs = (scan, *loaded._files, *loaded.config._files)
+    drawing = html and guard_file(
+        html, "lidar detect", inputs=inputs, overwrite=overwrite, is_earlier_output=is_our_page
+    )
     points = lidar.read_scan(scan, loaded.config)
     found = lidar.detect(points, loaded, device=device)
-    if html is not None and is_first_rank():
-        write_whole(html, page(printable(scan.name), points, found, loaded.config).encode())
+    if drawing and is_first_rank():
+        drawing.write(page(printable(scan.name), points, found, loaded.config).encode())
     report(_plain(found, points.dropped), as_json, _boxes(found))
 
 
@@ -107,64 +131,58 @@ def export(
     config: _Config = None,
     opset: Annotated[int, typer.Option(metavar="N", help="ONNX's opset, from 11 to 22.")] = 17,
     dense: Annotated[bool, typer.Option("--dense", help="Write plain convolutions, for TensorRT or a GPU.")] = False,
+    overwrite: options.OverwriteOption = False,
     as_json: options.JsonOption = False,
 ) -> None:
     """Write an ONNX file, after checking it against PyTorch."""
     from evenbatch.tasks import lidar
 
     with progress("Exporting and checking."):
-        difference = lidar.export(lidar.load(model, config), out, opset=opset, dense=dense)
+        difference = lidar.export(lidar.load(model, config), out, opset=opset, dense=dense, overwrite=overwrite)
     text = f"Wrote {out} at opset {opset}. It is within {difference:.1g} of PyTorch."
     report({"out": str(out), "opset": opset, "difference": difference}, as_json, text)
 
 
 @app.command()
+@with_training_flags
 def train(
-    command: typer.Context,
+    flags: TrainingFlags,
     folder: _Folder,
-    out: options.RunOption,
     config: _Config = None,
     model: Annotated[Path | None, typer.Option(metavar="M", help="A checkpoint or a run to start from.")] = None,
     split: _Split = None,
     budget: _Budget = defaults.PILLARS,
     max_samples: options.MaxSamplesOption = defaults.SCANS,
-    accumulate: options.AccumulateOption = 1,
     oversize: options.OversizeOption = options.Oversize.error,
-    epochs: options.EpochsOption = None,
-    steps: options.StepsOption = None,
     lr: options.LrOption = 3e-3,
-    save_every: options.SaveEveryOption = 500,
     validation: Annotated[
         Path | None, typer.Option(metavar="PATH", help="Held-out data: another folder, or a list of FOLDER's frames.")
     ] = None,
-    evaluate_every: options.EvaluateEveryOption = None,
-    keep_best: options.KeepBestOption = False,
-    track: options.TrackOption = None,
-    shard: options.ShardOption = False,
-    precision: options.PrecisionOption = options.Precision.auto,
-    compile: options.CompileOption = False,
     camera_view: Annotated[bool, typer.Option(_VIEW, help="Cut a KITTI folder's scans to the camera's view.")] = True,
     augment: Annotated[bool, typer.Option(help="Paste objects, and flip, turn and scale the scans.")] = True,
     without: Annotated[
         list[str] | None, typer.Option(metavar="STEP", help="Leave a step of the config's training pipeline out.")
     ] = None,
-    intensity_scale: _Intensity = 1.0,
-    length_scale: _Length = 1.0,
-    label_z: _Z = _LabelZ.bottom,
+    freeze_norm: Annotated[
+        bool | None,
+        typer.Option(
+            "--freeze-norm/--update-norm", help="Keep batch norm's statistics. By default a trained model's are kept."
+        ),
+    ] = None,
+    intensity_scale: _Intensity = None,
+    length_scale: _Length = None,
+    z_shift: _ZShift = None,
+    label_z: _Z = None,
     pictures: _Pictures = True,
-    seed: options.SeedOption = 0,
-    device: options.DeviceOption = "auto",
-    as_json: options.JsonOption = False,
 ) -> None:
     """Train from --model, from the config's load_from, or from scratch. The built-in config is KITTI's."""
     from evenbatch.tasks import lidar  # isort: skip - first, so that a missing package names this extra
     from evenbatch import training
-    from evenbatch.tasks.lidar._internal import starting_config, trainable
+    from evenbatch.tasks.lidar._internal import load_to_train, trainable
 
-    settings, start = settings_of(command.params), config if model or not config else starting_config(config, out)
-    loaded = trainable(
-        lidar.load(model, start, seed=seed, to_train=True, intensity_scale=intensity_scale, length_scale=length_scale)
-    )
+    settings = flags.settings(budget=budget, lr=lr, oversize=oversize.value)
+    units = _units(intensity_scale, length_scale, z_shift)
+    loaded = trainable(load_to_train(model, config, flags.out, flags.seed, units))
     read, others, held = partial(lidar.read_frames, label_z=label_z), [], None
     frames = read(folder, split)
     if validation is not None:
@@ -172,10 +190,12 @@ def train(
         if split is None and not validation.is_dir():
             frames = sorted(set(frames) - set(others), key=lambda frame: frame.name)
     with progress("Counting the pillars."):
-        task = lidar.PillarTask(frames, loaded, camera_view=camera_view, augment=augment, without=without or ())
+        task = lidar.PillarTask(
+            frames, loaded, camera_view=camera_view, augment=augment, without=without or (), freeze_norm=freeze_norm
+        )
         if others:
             held = lidar.DetectionTask(others, loaded, camera_view=camera_view and others[0]._kitti, pictures=pictures)
-    report(asdict(training.fit(task, settings, validation=held)), as_json)
+    report(asdict(training.fit(task, settings, validation=held)), flags.as_json)
 
 
 @app.command()
@@ -186,10 +206,12 @@ def evaluate(
     config: _Config = None,
     split: _Split = None,
     camera_view: _View = None,
-    intensity_scale: _Intensity = 1.0,
-    length_scale: _Length = 1.0,
-    label_z: _Z = _LabelZ.bottom,
+    intensity_scale: _Intensity = None,
+    length_scale: _Length = None,
+    z_shift: _ZShift = None,
+    label_z: _Z = None,
     pictures: _Pictures = True,
+    max_pillars: _MaxPillars = None,
     budget: _Budget = defaults.PILLARS,
     device: options.DeviceOption = "auto",
     as_json: options.JsonOption = False,
@@ -199,11 +221,12 @@ def evaluate(
     from evenbatch import training
     from evenbatch.tasks.lidar._internal import check_device
 
-    if results and not (model or config) and camera_view is None and intensity_scale == length_scale == 1:
+    units = _units(intensity_scale, length_scale, z_shift)
+    if results and not (model or config or units or max_pillars) and camera_view is None:
         result = lidar.score_results(folder, results, split, pictures=pictures, label_z=label_z)
     elif results is None and model is not None:
         frames = lidar.read_frames(folder, split, label_z=label_z)
-        loaded = lidar.load(model, config, intensity_scale=intensity_scale, length_scale=length_scale)
+        loaded = lidar.load(model, config, max_pillars=max_pillars, **units)
         check_device(loaded, device)
         if unfollowed := [name for name in loaded.config._unfollowed if name.startswith("test_")]:
             logging.getLogger("evenbatch").info("These settings are not followed: %s.", ", ".join(unfollowed))
@@ -212,6 +235,12 @@ def evaluate(
     else:
         raise ValueError("Pass either --results, or --model with its options.")
     report(result, as_json, _scores(result))
+
+
+def _units(intensity_scale: float | None, length_scale: float | None, z_shift: float | None) -> dict[str, Any]:
+    """Those that were given, as `load`'s arguments."""
+    units = {"intensity_scale": intensity_scale, "length_scale": length_scale, "z_shift": z_shift}
+    return {name: value for name, value in units.items() if value is not None}
 
 
 def _plain(found: Any, dropped: int) -> dict[str, Any]:

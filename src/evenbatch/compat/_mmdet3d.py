@@ -9,23 +9,28 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from mmengine.structures import BaseDataElement, InstanceData
 from torch import Tensor
 
-from evenbatch._support.files import write_whole
+from evenbatch._support.outputs import guard_file, starts_with
 from evenbatch.compat._lacking import Partial
 from evenbatch.tasks import lidar
 from evenbatch.tasks.lidar._internal import (
     INPUTS,
+    Sensor,
     boxes_in,
+    check_scan,
     evaluate_detector,
     frames_to_test,
-    log_doubts,
+    import_mmengine,
     padded,
     pillars_of,
     scan_of,
     unpadded,
 )
+
+_METRIC = "Kitti metric/pred_instances_3d/KITTI/"
+_METRICS_START = f'{{\n  "{_METRIC}'.encode()
+_structures = import_mmengine("mmengine.structures")
 
 
 @dataclass(frozen=True)
@@ -69,7 +74,7 @@ class Detector(Partial):
     """mmengine's two steps, for either kind of model."""
 
     config: lidar.Config
-    _intensity: float
+    _sensor: Sensor
 
     def data_preprocessor(self, data: Mapping[str, Any], training: bool = False) -> dict[str, Any]:
         """Add the scans' `voxels`, `num_points` and `coors` to the inputs."""
@@ -85,7 +90,8 @@ class Detector(Partial):
         inputs, samples = data["inputs"], data["data_samples"]
         for points, sample in zip(inputs.get("points", ()), samples, strict=False):
             if not sample.get("surveyed"):
-                log_doubts(lidar.Scan(points.cpu().numpy(), 0, sample.get("doubt")), self.config, self._intensity)
+                scan = lidar.Scan(points.cpu().numpy(), 0, sample.get("doubt"))
+                check_scan(scan, self.config, self._sensor, sample.get("lidar_path"))
         if "voxels" in inputs:
             voxels, counts, coors = (inputs["voxels"][name] for name in INPUTS)
             pillars = unpadded(voxels, counts, coors, len(samples))
@@ -93,7 +99,7 @@ class Detector(Partial):
             pillars = pillars_of([points.cpu().numpy() for points in inputs["points"]], self.config)
         results = [sample.clone() for sample in samples]
         for result, found in zip(results, boxes_in(pillars, model), strict=True):
-            result.pred_instances_3d = InstanceData(
+            result.pred_instances_3d = _structures.InstanceData(
                 bboxes_3d=LiDARInstance3DBoxes(torch.from_numpy(found.boxes).float()),
                 scores_3d=torch.from_numpy(found.scores).float(),
                 labels_3d=torch.tensor([self.config.classes.index(name) for name in found.labels], dtype=torch.int64),
@@ -102,14 +108,14 @@ class Detector(Partial):
 
 
 def packed(scans: Sequence[Any], config: lidar.Config, device: str, surveyed: bool = False) -> dict[str, Any]:
-    """`surveyed` says that the doubts about these scans have been logged already."""
+    """`surveyed` says that these scans have been checked already."""
     points, samples = [], []
     for given in scans:
         scan = scan_of(given, config)
         path = str(given) if isinstance(given, str | os.PathLike) else None
         facts = {"lidar_path": path, "doubt": scan._doubt, "surveyed": surveyed}
         points.append(torch.tensor(scan.points, device=device))
-        samples.append(BaseDataElement(metainfo={name: fact for name, fact in facts.items() if fact}))
+        samples.append(_structures.BaseDataElement(metainfo={name: fact for name, fact in facts.items() if fact}))
     return {"inputs": {"points": points}, "data_samples": samples}
 
 
@@ -124,10 +130,14 @@ class DeployTestRunner(Partial):
     def test(self) -> dict[str, float]:
         """Return `KittiMetric`'s scores. `work_dir` gets `metrics.json`, and KITTI's files in `results`."""
         config, frames = lidar.read_config(self._document), frames_to_test(self._document)
-        find, intensity = partial(self._detect, config), getattr(self.model, "_intensity", config._intensity)
-        scores = evaluate_detector(find, frames, config, self.work_dir / "results", intensity)
-        metrics = {f"Kitti metric/pred_instances_3d/KITTI/{name}": value for name, value in scores.items()}
-        write_whole(self.work_dir / "metrics.json", json.dumps(metrics, indent=2).encode())
+        find, sensor = partial(self._detect, config), getattr(self.model, "_sensor", config._sensor)
+        self.work_dir.mkdir(parents=True, exist_ok=True)
+        output = guard_file(
+            self.work_dir / "metrics.json", "mmdeploy test", is_earlier_output=starts_with(_METRICS_START)
+        )
+        scores = evaluate_detector(find, frames, config, self.work_dir / "results", sensor)
+        metrics = {_METRIC + name: value for name, value in scores.items()}
+        output.write(json.dumps(metrics, indent=2).encode())
         if self._log_file is not None:
             with Path(self._log_file).open("a", encoding="utf-8") as log:
                 log.write(json.dumps(metrics) + "\n")

@@ -8,7 +8,6 @@ from typing import Any, ClassVar
 
 from evenbatch.tasks import lidar  # isort: skip - first, so that a missing package names this extra
 
-import mmengine
 from torch import Tensor
 
 from evenbatch._support.checks import one_of
@@ -24,7 +23,9 @@ from evenbatch.tasks.lidar._internal import (
     Section,
     Session,
     check_same_model,
+    config_beside,
     gpu_of,
+    import_mmengine,
     load_weights,
     read_document,
 )
@@ -52,6 +53,7 @@ __getattr__ = lacking(
     },
 )
 
+mmengine = import_mmengine()
 _File = str | os.PathLike[str]
 
 
@@ -76,7 +78,7 @@ def load_config(*args: Any) -> list[Any]:
     """Return a list, with an `mmengine.Config` for each file. A config that is loaded already is passed on."""
     if not args or not all(isinstance(one, str | os.PathLike | dict | mmengine.Config) for one in args):
         raise TypeError(f"load_config was given {args!r}. Pass file names, dicts or mmengine Configs.")
-    return [mmengine.Config(read_document(Path(one))) if isinstance(one, str | os.PathLike) else one for one in args]
+    return [mmengine.Config(read_document(Path(one))[0]) if isinstance(one, str | os.PathLike) else one for one in args]
 
 
 class ORTWrapper(Partial):
@@ -121,7 +123,7 @@ class VoxelDetectionModel(Detector, Exported):
 
     def test_step(self, data: Mapping[str, Any]) -> list[Any]:
         """Return each scan's data sample, with its `pred_instances_3d`."""
-        check_same_model(self.config, self.wrapper._config)
+        _check_fits(self.config, self.wrapper._config)
         return super().test_step(data)
 
 
@@ -143,7 +145,8 @@ class VoxelDetection(Partial):
         refuse("build_pytorch_model", {"cfg_options": cfg_options, **kwargs})
         model = Base3DDetector(self._config())
         if model_checkpoint is not None:
-            load_weights(model, Path(model_checkpoint))
+            _check_fits(model.config, own := config_beside(Path(model_checkpoint)))
+            load_weights(model, Path(model_checkpoint), own)
         return model.to(self.device).eval()
 
     def build_backend_model(self, model_files: Sequence[_File], **kwargs: Any) -> VoxelDetectionModel:
@@ -191,6 +194,16 @@ class VoxelDetection(Partial):
 def build_task_processor(model_cfg: Any, deploy_cfg: Any, device: str) -> VoxelDetection:
     """Take an mmdet3d config and a deploy config for ONNX Runtime, as files or as loaded."""
     return VoxelDetection(model_cfg, deploy_cfg, device)
+
+
+def _check_fits(config: lidar.Config, own: lidar.Config | None) -> None:
+    """`create_input` reads scans by the config alone, so it must have the units that the model has kept."""
+    check_same_model(config, own)
+    units = config._reading.units
+    if own is not None and (wanted := units.over(own._reading.units)) != units:
+        raise ValueError(
+            f"{own._name} was trained on scans that were read with {wanted.as_settings()}. Add that to model_cfg."
+        )
 
 
 def _plain(config: Any) -> dict[str, Any]:

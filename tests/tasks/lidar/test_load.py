@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from evenbatch.tasks import lidar
+from evenbatch.tasks.lidar.config._mmengine import import_mmengine
 
 from support import synthetic_lidar
 
@@ -19,13 +20,11 @@ class Trap:
 
 @pytest.mark.parametrize("zipped", [True, False])
 def test_a_published_checkpoint_loads_and_nothing_in_it_runs(tmp_path, monkeypatch, zipped):
-    from mmengine import ConfigDict
-    from mmengine.logging import HistoryBuffer
-
+    mmengine = import_mmengine()
     monkeypatch.chdir(tmp_path)
     model, meta = synthetic_lidar.model(), {"cfg": "import os; os.mkdir('ran')", "trap": Trap(), "seed": np.int64(3)}
     weights = {f"module.{name}": tensor for name, tensor in model.state_dict().items()}
-    logs = {"loss": HistoryBuffer([1.0], [1]), "config": ConfigDict(a=1), "seen": {1}}
+    logs = {"loss": mmengine.logging.HistoryBuffer([1.0], [1]), "config": mmengine.ConfigDict(a=1), "seen": {1}}
     torch.save(
         {"meta": meta, "state_dict": weights, "message_hub": logs}, "a.pth", _use_new_zipfile_serialization=zipped
     )
@@ -61,7 +60,7 @@ def test_stored_models_of_format_1_still_find_their_cars(name):
 
 
 def test_a_later_format_asks_for_an_upgrade(tmp_path):
-    (tmp_path / "config.json").write_text('{"evenbatch_format": 3}')
+    (tmp_path / "config.json").write_text('{"evenbatch_format": 4}')
     with pytest.raises(ValueError, match="Upgrade"):
         lidar.load(tmp_path)
 
@@ -90,6 +89,28 @@ def test_other_classes_get_a_new_head_and_keep_the_other_weights(tmp_path, caplo
     caplog.clear()
     torch.testing.assert_close(lidar.load(tmp_path / source, old.config, to_train=True).state_dict(), old.state_dict())
     assert caplog.messages == []
+
+
+@pytest.mark.parametrize("source", ["a.pth", FIXTURES / "pillars-1/model.safetensors", FIXTURES / "pillars-1.onnx"])
+def test_classes_may_be_renamed_on_request_and_never_reordered(tmp_path, source):
+    def loaded(classes, rename):
+        names = {"class_names": classes, "evenbatch_rename_classes": rename}
+        return lidar.load(tmp_path / source, lidar.read_config(synthetic_lidar.document() | names))
+
+    weights = lidar.load(FIXTURES / "pillars-1").state_dict()
+    torch.save({"state_dict": weights, "meta": {"dataset_meta": {"classes": ["Car", "Cyclist"]}}}, tmp_path / "a.pth")
+    for classes, rename in ((["Cyclist", "Car"], True), (["Van", "car"], True), (["Auto", "Cyclist"], False)):
+        with pytest.raises(ValueError, match=r"trained on \['Car', 'Cyclist'\]"):
+            loaded(classes, rename)
+    for classes, rename in ((["car", "CYCLIST"], False), (["Auto", "Cyclist"], True)):
+        assert lidar.detect(synthetic_lidar.scan(0)[0], loaded(classes, rename)).labels[0] == classes[0]
+
+
+def test_load_from_gives_a_random_head_only_to_train(tmp_path):
+    settings = synthetic_lidar.document() | {"class_names": ["A", "B"], "load_from": str(FIXTURES / "pillars-1")}
+    with pytest.raises(ValueError, match="to_train=True"):
+        lidar.load(None, lidar.read_config(settings))
+    assert lidar.load(None, lidar.read_config(settings), to_train=True).config.classes == ("A", "B")
 
 
 def test_a_checkpoint_from_before_mmdet3d_1_is_told_so(tmp_path):

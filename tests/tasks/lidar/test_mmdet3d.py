@@ -76,8 +76,8 @@ def test_a_scan_with_no_fifth_value_is_the_same_scan(tmp_path, caplog, name):
 def test_the_ages_of_merged_sweeps_are_not_lost_in_silence(tmp_path, caplog, name, used):
     model, points = lidar.load(*files_of(name)), np.fromfile(SCAN, "f").reshape(-1, 5) * np.float32([1, 1, 1, 1, 0.015])
     points.tofile(path := tmp_path / "a.bin")
-    lidar.detect(path, model)
-    assert "ages of merged sweeps" in caplog.text
+    with pytest.raises(ValueError, match="ages of merged sweeps"):
+        lidar.detect(path, model)
     pipeline = (document := model.config.to_dict())["test_dataloader"]["dataset"]["pipeline"]
     pipeline[:2] = [pipeline[0] | {"use_dim": used}]
     document["evenbatch_intensity"] = 255

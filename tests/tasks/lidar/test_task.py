@@ -1,4 +1,5 @@
 import json
+from pathlib import Path
 
 import numpy as np
 import pillars
@@ -6,9 +7,11 @@ import pytest
 import torch
 
 from evenbatch.tasks import lidar
-from evenbatch.training import Settings, fit
+from evenbatch.training import Settings, evaluate, fit
 
 from support import launch, synthetic_lidar
+
+RUN = Path(__file__).parents[2] / "fixtures/pillars-1"
 
 
 @pytest.fixture
@@ -103,9 +106,77 @@ def test_settings_that_the_flags_replace_are_named_once(frames, caplog):
     others = {"optim_wrapper": {"optimizer": {"lr": 1}}, "resume": False, "lr": 1, "train_dataloader": loader}
     caplog.set_level("INFO", "evenbatch")
     lidar.PillarTask(frames, lidar.load(None, lidar.read_config(synthetic_lidar.document() | others)))
-    assert [text.split(": ")[1] for text in caplog.messages] == [
+    assert [text.split(": ")[1] for text in caplog.messages if "flags" in text] == [
         "optim_wrapper, train_dataloader (batch_size, times, RepeatDataset, ann_file)."
     ]
+
+
+def test_fine_tuning_keeps_batch_norm_so_a_batchs_loss_is_that_of_its_scans_alone(frames):
+    task = lidar.PillarTask(frames, model := lidar.load(RUN, to_train=True))
+    fit(task, Settings(max_samples=2, steps=3, lr=1e-12))
+    torch.testing.assert_close(model.state_dict(), lidar.load(RUN).state_dict(), rtol=0, atol=1e-9)
+    model.train()
+    alone = sum(task.loss(task.batch([index], None))[0] for index in (0, 1))
+    torch.testing.assert_close(task.loss(task.batch([0, 1], None))[0], alone)
+
+
+@pytest.mark.parametrize(("units", "freeze_norm"), [({}, False), ({"intensity_scale": 0}, None)])
+def test_batch_norm_adapts_on_request_or_to_other_intensities(frames, units, freeze_norm):
+    task = lidar.PillarTask(frames, model := lidar.load(RUN, to_train=True, **units), freeze_norm=freeze_norm)
+    fit(task, Settings(max_samples=2, steps=1, lr=1e-12))
+    before = lidar.load(RUN).state_dict()
+    assert not any(torch.equal(mean, before[name]) for name, mean in model.state_dict().items() if "_mean" in name)
+
+
+def test_the_narrow_model_scores_the_same_after_steps_that_change_no_weight(data):
+    frames, model = lidar.read_frames(data / "kitti"), synthetic_lidar.narrow(data, to_train=True)
+    wanted = evaluate(validation := lidar.DetectionTask(frames, model, pictures=False), 48_000)
+    fit(lidar.PillarTask(frames, model), Settings(budget=48_000, max_samples=1, steps=3, lr=1e-12))
+    assert evaluate(validation, 48_000) == wanted
+    assert wanted["ap40"]["Car"]["3d"] == pytest.approx(80.3, abs=0.05)
+
+
+def test_a_run_knows_its_weights_labels_and_scans_by_their_content(tmp_path):
+    root, weights = synthetic_lidar.custom_folder(tmp_path / "yard", 2), lidar.load(RUN).state_dict()
+    for name, change in (("x", 0), ("y", 1)):
+        (tmp_path / name).mkdir()
+        torch.save(
+            weights | {"bbox_head.conv_cls.bias": weights["bbox_head.conv_cls.bias"] + change},
+            tmp_path / name / "a.pth",
+        )
+
+    def train(start="x", **options):
+        model = lidar.load(tmp_path / start / "a.pth", lidar.load(RUN).config, to_train=True)
+        fit(
+            lidar.PillarTask(lidar.read_frames(root), model, **options),
+            Settings(out=tmp_path / "run", max_samples=2, steps=1),
+        )
+
+    train()
+    for options in ({"start": "y"}, {"augment": False}, {"without": ["PointShuffle"]}, {"freeze_norm": False}):
+        with pytest.raises(ValueError, match="new folder"):
+            train(**options)
+    label, scan = root / "labels/000000.txt", root / "points/000000.bin"
+    lifted = np.fromfile(scan, "f").reshape(-1, 4) + np.float32([0, 0, 0.01, 0])
+    for path, changed in ((label, label.read_bytes().replace(b" -1.7 ", b" -1.6 ")), (scan, lifted.tobytes())):
+        before = path.read_bytes()
+        path.write_bytes(changed)
+        with pytest.raises(ValueError, match="new folder"):
+            train()
+        path.write_bytes(before)
+    train()
+
+
+def test_a_scan_with_too_many_pillars_loses_them_evenly_with_no_augmentation_too(frames):
+    task = lidar.PillarTask(frames, synthetic_lidar.model(data_preprocessor__voxel_layer__max_voxels=60), augment=False)
+    points = task.batch([0], np.random.default_rng(0))[0].points
+    assert (points[:, 2] > -1.6).float().mean() > 0.5  # in the file, the cars come after the road
+
+
+def test_a_step_of_the_usual_augmentation_can_be_left_out(frames):
+    task = lidar.PillarTask(frames, synthetic_lidar.model(), without=["RandomFlip3D", "GlobalRotScaleTrans"])
+    for seed in range(4):
+        torch.testing.assert_close(task.batch([0], np.random.default_rng(seed))[1], task.batch([0], None)[1])
 
 
 def test_the_narrow_model_learns_the_cars_of_a_real_frame_from_scratch(data):

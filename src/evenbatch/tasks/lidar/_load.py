@@ -1,19 +1,28 @@
 """Load a model from a checkpoint, a run or an exported file, and store one in a run."""
 
 import logging
-import math
 import os
+from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from safetensors.torch import save_file
 
+from evenbatch._support.checks import whole
 from evenbatch._support.reading.text import opened, text_of
 from evenbatch.tasks._weights import check_finished, seeded
-from evenbatch.tasks.lidar.config._internal import Config, check_same_model, read_config, stored_config, stored_text
+from evenbatch.tasks.lidar.config._internal import (
+    Config,
+    Units,
+    check_same_model,
+    read_config,
+    stored_config,
+    stored_text,
+)
 from evenbatch.tasks.lidar.model._internal import RANDOM, PointPillars, load_weights
 from evenbatch.tasks.lidar.onnx._internal import Exported, Model, Session
-from evenbatch.training._internal import stored_identity
+from evenbatch.training._internal import note_weight_files, stored_identity
 
 _log = logging.getLogger("evenbatch")
 _CONFIG, _WEIGHTS = "config.json", "model.safetensors"
@@ -27,8 +36,10 @@ def load(
     *,
     seed: int = 0,
     to_train: bool = False,
-    intensity_scale: float = 1,
-    length_scale: float = 1,
+    intensity_scale: float | None = None,
+    length_scale: float | None = None,
+    z_shift: float | None = None,
+    max_pillars: int | None = None,
 ) -> Model:
     """Return a `torch.nn.Module`, ready to detect. Its `config` is the one that it follows.
 
@@ -41,40 +52,61 @@ def load(
             A head that no longer fits is made anew.
         intensity_scale: Multiplies the intensities of every scan that is read for this model, such as by 1 / 255.
         length_scale: Multiplies their x, y and z, to give metres. Labels and boxes are always in metres.
+        z_shift: Metres to add to their z after that, to bring the ground to where the model expects it. Labels and
+            boxes stay in the frame of the scans. A run and an exported file keep these three from their training.
+        max_pillars: Drop a scan's pillars past this many in detection, as mmdet3d does past `max_voxels`.
     """
     given = config if config is None or isinstance(config, Config) else read_config(config)
+    units = {"intensity_scale": intensity_scale, "length_scale": length_scale, "z_shift": z_shift}
     if source is None and given is not None and given._load_from is not None:
-        source, to_train = _load_from(given), True
+        source = _load_from(given)
     if source is None:
         with seeded(seed):
-            return PointPillars(_scaled(given or read_config(), intensity_scale, length_scale)).eval()
+            return PointPillars(_with_reading(given or read_config(), None, units, max_pillars)).eval()
     if not (path := Path(source)).exists():
         raise ValueError(f"{path} does not exist. Pass a .pth checkpoint, an .onnx file or a run.")
     if path.suffix.lower() == ".onnx":
         session = Session(path)
-        config = _scaled(_agreed(given, session.config, path, to_train=False), intensity_scale, length_scale)
-        return Exported(session, config, own=session.config).eval()
+        config = _agreed(given, session.config, path, to_train=False)
+        exported = Exported(session, _with_reading(config, session.config, units, max_pillars), own=session.config)
+        exported._files = (path.absolute(),)
+        return exported.eval()
     weights = path / _WEIGHTS if path.is_dir() else path
-    own = _config_in(weights.parent) if path.is_dir() or (path.name == _WEIGHTS and given is None) else None
+    own = _config_in(weights.parent) if path.is_dir() or (path.name == _WEIGHTS and not given) else config_beside(path)
     with seeded(seed):
-        model = PointPillars(_scaled(_agreed(given, own, path, to_train), intensity_scale, length_scale))
+        model = PointPillars(_with_reading(_agreed(given, own, path, to_train), own, units, max_pillars))
     load_weights(model, weights, own, to_train)
+    note_weight_files(model, [weights])
     model._source = path.resolve().name
     return model.eval()
 
 
-def starting_config(source: Path, run: Path) -> Config:
-    """Read the config to train `run` with. A run that has begun with random weights needs no others to go on."""
-    config = read_config(source)
-    if config._load_from is None or (stored_identity(run) or {}).get("model") != RANDOM:
-        return config
-    _log.warning("%s began with random weights, so load_from is not followed. To follow it, name a new --out.", run)
-    return replace(config, _load_from=None)
+def config_beside(weights: Path) -> Config | None:
+    """That of the run whose weights these are, if they are a run's."""
+    path = weights.with_name(_CONFIG)
+    is_run = weights.name == _WEIGHTS and path.is_file() and b'"evenbatch_format"' in path.read_bytes()
+    return _config_in(weights.parent) if is_run else None
+
+
+def load_to_train(source: Path | None, config: Path | None, run: Path, seed: int, units: Mapping[str, float]) -> Model:
+    """Load what `run` starts from. If it has begun, its scans are read as before, where nothing else is stated."""
+    given, identity = None if config is None else read_config(config), stored_identity(run) or {}
+    if given is not None and identity.get("model") == RANDOM and "labels" not in identity:
+        given = replace(given, _load_from=None)  # early releases began with random weights whatever it said
+    stated = frozenset() if given is None else given._reading.units.stated
+    kept = {name: value for name, value in _units_in(identity).items() if name not in stated}
+    return load(source, given, seed=seed, to_train=True, **(kept | dict(units)))
+
+
+def _units_in(identity: Mapping[str, Any]) -> dict[str, Any]:
+    """Those with which a run was begun, as `load`'s arguments."""
+    scales = {f"{name}_scale": factor for name, factor in identity.get("scales", {}).items()}
+    return scales | {"z_shift": identity.get("z_shift", 0)} if identity else {}
 
 
 def store(model: PointPillars, folder: Path) -> None:
     save_file(model.state_dict(), folder / _WEIGHTS)
-    (folder / _CONFIG).write_text(stored_text(model.config, model._intensity), encoding="utf-8")
+    (folder / _CONFIG).write_text(stored_text(model.config, model._sensor), encoding="utf-8")
 
 
 def _load_from(config: Config) -> Path:
@@ -92,14 +124,16 @@ def _load_from(config: Config) -> Path:
     return path
 
 
-def _scaled(config: Config, intensity: float, length: float) -> Config:
-    if not (0 <= intensity < math.inf and 0 < length < math.inf):
-        raise ValueError(f"intensity_scale is {intensity} and length_scale is {length}. Pass numbers over 0.")
-    if intensity != 1 and not config._reading.has_intensity:
+def _with_reading(
+    config: Config, own: Config | None, stated: Mapping[str, float | None], max_pillars: int | None
+) -> Config:
+    """An argument goes before the config's setting, and that before what the model has kept."""
+    reading = config._reading
+    units = (reading.units if own is None else reading.units.over(own._reading.units)).stating(stated)
+    if units.intensity_scale != 1 and not reading.has_intensity:
         raise ValueError(f"{config._name} uses no intensities. Leave --intensity-scale out.")
-    if intensity == length == 1:
-        return config
-    return replace(config, _reading=replace(config._reading, intensity_scale=intensity, length_scale=length))
+    most = reading.max_pillars if max_pillars is None else whole("max_pillars", max_pillars, 1)
+    return replace(config, _reading=replace(reading, units=units, max_pillars=most))
 
 
 def _agreed(given: Config | None, own: Config | None, path: Path, to_train: bool) -> Config:
@@ -115,4 +149,9 @@ def _config_in(folder: Path) -> Config:
     if not (folder / _CONFIG).exists():
         raise ValueError(f"{folder} is not a run. Pass a checkpoint's file, with --config.")
     with opened(folder / _CONFIG) as stream:
-        return stored_config(text_of(stream).read(), str(folder / _CONFIG))
+        config = stored_config(text_of(stream).read(), str(folder / _CONFIG))
+    if config._reading.units == Units():  # before format 3, only the run's settings had them
+        config = replace(
+            config, _reading=replace(config._reading, units=Units(**_units_in(stored_identity(folder) or {})))
+        )
+    return replace(config, _files=((folder / _CONFIG).absolute(),))

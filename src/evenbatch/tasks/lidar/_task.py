@@ -13,14 +13,21 @@ from torch import Tensor
 from evenbatch._support.reading.text import Fault, named
 from evenbatch._support.types import Flags, Floats
 from evenbatch.tasks.lidar._load import store
-from evenbatch.tasks.lidar.config._internal import Augmentation, Config, augmentation_of, refusal
-from evenbatch.tasks.lidar.data._internal import Pillars, augmented, joined, pasted, sort
-from evenbatch.tasks.lidar.folders._internal import Frame, Scans, database_of, grounds_of, training_labels
+from evenbatch.tasks.lidar.config._internal import Augmentation, Config, augmentation_of, check_filter, refusal
+from evenbatch.tasks.lidar.data._internal import Pillars, augmented, intensities_agree, joined, pasted, raised, sort
+from evenbatch.tasks.lidar.folders._internal import (
+    Frame,
+    Scans,
+    TrainingLabels,
+    database_of,
+    grounds_of,
+    plain_labels,
+    training_labels,
+)
 from evenbatch.tasks.lidar.model._internal import (
-    RANDOM,
     PointPillars,
     Targets,
-    log_misfits,
+    check_anchors_fit,
     loss_of,
     scan_cost,
     targets_of,
@@ -42,6 +49,8 @@ class PillarTask(Task):
         camera_view: Cut a KITTI folder's scans to what the camera sees, since KITTI labels nothing else.
         augment: Paste objects into the scans, and flip, turn and scale them, as the config says.
         without: Steps of the config's training pipeline to leave out, such as "ObjectSample".
+        freeze_norm: Keep batch norm's statistics as they are. By default a trained model's are kept, unless the
+            scans' intensities are on another scale than those that it learnt.
     """
 
     model: PointPillars
@@ -56,27 +65,41 @@ class PillarTask(Task):
         camera_view: bool = True,
         augment: bool = True,
         without: Collection[str] = (),
+        freeze_norm: bool | None = None,
     ) -> None:
-        config, self.model, self._augment = model.config, trainable(model), augment
-        self._how, self._scans = _augmentation(config, without), Scans(frames, config, bool(camera_view))
-        self._labels = training_labels(frames, config.classes, camera_view)
-        boxes, classes, _ = map(np.concatenate, zip(*self._labels, strict=True))
-        if not (inside := _inside(boxes, config._architecture.grid.bounds)).any():
-            raise ValueError(
-                f"No label is in the config's point_cloud_range, {list(config._architecture.grid.bounds)}. Give the "
-                "labels in metres from the sensor, or change the range."
-            )
-        log_misfits(boxes[inside], classes[inside], config)
+        self.model = model = trainable(model)
+        config, learnt = model.config, model._has_learnt
+        if freeze_norm and not learnt:
+            raise ValueError("Random weights have no batch norm statistics to keep. Leave --freeze-norm out.")
+        self._augment, self._camera_view = augment, bool(camera_view) and any(frame._kitti for frame in frames)
+        self._left_out = {name.lower() for name in ([without] if isinstance(without, str) else without)}
+        self._how, self._scans = _augmentation(config, self._left_out), Scans(frames, config, bool(camera_view))
+        z_shift = config._reading.units.z_shift
+        self._labels = [
+            labels._replace(boxes=raised(labels.boxes, z_shift))
+            for labels in training_labels(frames, config.classes, camera_view)
+        ]
+        _check_labels_fit(self._labels, config)
         if config._unfollowed:
             _log.info("The flags take the place of these settings of the config: %s.", ", ".join(config._unfollowed))
-        survey = self._scans.survey(True, None if self.model._source == RANDOM else model._intensity)
-        self.sizes, self.cost = survey.pillars, scan_cost(config)
-        if survey.pillars.any():
-            model._intensity = float(f"{np.median(survey.intensities[survey.pillars > 0]):.3g}")
-        self._scans.check_label_z([own.boxes for own in self._labels])
+
+        survey = self._scans.survey(True, model._sensor, learnt)
+        if not learnt and config._reading.has_intensity:
+            self._scans.check_one_scale(survey)
+        self._scans.check_labels([labels.boxes for labels in self._labels])
+        self.sizes, self.cost, self._digests = survey.pillars, scan_cost(config), survey.digests
+        if crowded := np.count_nonzero(survey.crowded_out):
+            _log.info("%s scans have more pillars than max_voxels, so each use draws that many.", f"{crowded:,}")
         pasting = self._how.pasting if augment else None
-        self._database = pasting and database_of(self._scans, self._labels, config.classes, pasting)
-        self._grounds = grounds_of(frames) if pasting and pasting.on_ground else [None] * len(frames)
+        self._database = self._whole_database = pasting and database_of(
+            self._scans, self._labels, config.classes, pasting
+        )
+        self._grounds = grounds_of(frames, z_shift) if pasting and pasting.on_ground else [None] * len(frames)
+
+        sensor = survey.sensor() if survey.pillars.any() else model._sensor
+        if freeze_norm is None:
+            freeze_norm = learnt and intensities_agree(sensor.intensity, model._sensor.intensity)
+        model._sensor, self._frozen_norms = sensor, freeze_norm
 
     def batch(self, indices: list[int], rng: np.random.Generator | None) -> _Batch:
         """These frames' pillars and targets, augmented if there is an `rng`."""
@@ -87,13 +110,20 @@ class PillarTask(Task):
                 points, boxes, classes = pasted(points, boxes, classes, self._database, self._grounds[index], rng)
             if self._augment and rng is not None:
                 points, boxes = augmented(points, boxes, self._how, rng)
+            pillars = sort(points, config, training=True, bounds=self._how.bounds)
+            if pillars.crowded_out and rng is not None and not (self._augment and self._how.shuffle):
+                points = rng.permutation(points)  # in a file's order, one whole part of the scene would be dropped
+                pillars = sort(points, config, training=True, bounds=self._how.bounds)
             inside = _inside(boxes, self._how.box_bounds)
-            scans.append((points, sort(points, config, training=True, bounds=self._how.bounds)))
+            scans.append((points, pillars))
             targets.append(targets_of(boxes[inside], classes[inside], config))
         return joined(scans), targets
 
     def loss(self, batch: _Batch) -> tuple[Tensor, int]:
         """The focal, box and direction losses, summed, and the count of positive anchors."""
+        if self.model._frozen_norms != self._frozen_norms:  # only now, since a validation task may share the model
+            self.model._frozen_norms = self._frozen_norms
+            self.model.train(self.model.training)
         return self._losses(batch).sum(), sum(_counts(batch))
 
     def predict(self, batch: _Batch) -> list[tuple[float, int]]:
@@ -108,19 +138,32 @@ class PillarTask(Task):
         """None, since the sparse convolutions read the layers' weights and do not call the layers."""
         return []
 
+    def sample_key(self, index: int) -> str | None:
+        """A hash of the scan's points, so that a copy under another name or in another format is the same frame."""
+        return self._digests[index]
+
+    def hold_out(self, indices: Sequence[int]) -> None:
+        """Paste no object of these frames."""
+        self._database = self._whole_database and self._whole_database.without(set(indices))
+
     def identity(self) -> dict[str, Any]:
-        """The labels, the config, the first weights and how the scans are read."""
-        # The boxes' sizes are as they were read, so they are the same on every machine. Their places are not.
-        labels = ((boxes[:, 3:6].tolist(), classes.tolist()) for boxes, classes, _ in self._labels)
-        data = zip((frame.name for frame in self._scans.frames), labels, strict=True)
-        config = json.dumps(self.model.config.to_dict(), sort_keys=True)
-        reading = self.model.config._reading
+        """The labels, the scans, the config, the first weights, and how the scans are read and varied."""
+        # Stored runs have the first five, whose values must stay as they are.
+        sizes = ((boxes[:, 3:6].tolist(), classes.tolist()) for boxes, classes, _ in self._labels)
+        config, units = self.model.config, self.model.config._reading.units
         return {
-            "data": digest_of(data),
-            "config": digest_of([config]),
+            "data": digest_of(zip((frame.name for frame in self._scans.frames), sizes, strict=True)),
+            "config": digest_of([json.dumps(json.loads(config._stored), sort_keys=True)]),
             "model": self.model._source,
-            "scales": {"intensity": reading.intensity_scale, "length": reading.length_scale},
+            "scales": {"intensity": units.intensity_scale, "length": units.length_scale},
             "label_z": "centre" if any(frame._centred for frame in self._scans.frames) else "bottom",
+            "z_shift": units.z_shift,
+            "labels": digest_of(plain_labels(boxes, classes) for boxes, classes, _ in self._labels),
+            "scans": digest_of(self._digests),
+            "camera_view": self._camera_view,
+            "augment": self._augment,
+            "without": sorted(self._left_out),
+            "freeze_norm": self._frozen_norms,
         }
 
     def export(self, folder: Path) -> None:
@@ -148,6 +191,19 @@ def trainable(model: Model) -> PointPillars:
     return model
 
 
+def _check_labels_fit(labels: Sequence[TrainingLabels], config: Config) -> None:
+    boxes, classes, _ = map(np.concatenate, zip(*labels, strict=True))
+    bounds = config._architecture.grid.bounds
+    if not (inside := _inside(boxes, bounds)).any():
+        raise ValueError(
+            f"No label is in the config's point_cloud_range, {list(bounds)}. Give the labels in metres from the "
+            "sensor, or change the range."
+        )
+    if outside := np.count_nonzero(~inside):
+        _log.info("%s of the %s labels are outside the config's point_cloud_range.", f"{outside:,}", f"{len(boxes):,}")
+    check_anchors_fit(boxes[inside], classes[inside], config)
+
+
 def _inside(boxes: Floats, bounds: Sequence[float]) -> Flags:
     return np.all((boxes[:, :2] > bounds[:2]) & (boxes[:, :2] < bounds[3:5]), axis=1)
 
@@ -156,11 +212,14 @@ def _counts(batch: _Batch) -> list[int]:
     return [max(len(targets.positive), 1) for targets in batch[1]]  # a scan with no objects is one target
 
 
-def _augmentation(config: Config, without: Collection[str]) -> Augmentation:
+def _augmentation(config: Config, left_out: Collection[str]) -> Augmentation:
     plan = config._architecture
-    left_out = {name.lower() for name in ([without] if isinstance(without, str) else without)}
     with named(config._name):
         for norm in (plan.encoder.norm, *plan.norms):
             if "Sync" in norm.kind and norm.kind.lower() not in left_out:
                 raise refusal(norm.kind)
-        return augmentation_of(config.to_dict(), config._reading, plan.grid.bounds, left_out)
+        how = augmentation_of(config.to_dict(), config._reading, plan.grid.bounds, left_out)
+        if config._checks_ranges:
+            check_filter("the training pipeline's PointsRangeFilter", how.bounds, plan.grid)
+            check_filter("the training pipeline's ObjectRangeFilter", how.box_bounds, plan.grid, axes=2)
+        return how

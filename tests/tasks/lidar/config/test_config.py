@@ -15,12 +15,12 @@ def test_python_json_and_yaml_read_alike_through_their_bases(tmp_path, encoding)
     texts = {
         "base/model.json": json.dumps(synthetic_lidar.document(), indent=1),
         "base/more.yaml": yaml.safe_dump({"_base_": "model.json", "model": {"test_cfg": {"max_num": 7}}}),
-        "mine/last.PY": "_base_ = ['../base/more.yaml']  # é\nmodel = dict(voxel_encoder=dict(legacy=1 > 2))\n",
+        "mine/last.py": "_base_ = ['../base/more.yaml']  # é\nmodel = dict(voxel_encoder=dict(legacy=1 > 2))\n",
     }
     for name, text in texts.items():
         (tmp_path / name).parent.mkdir(exist_ok=True)
         (tmp_path / name).write_text(text, encoding=encoding, newline="\r\n")
-    found = lidar.read_config(tmp_path / "mine/last.PY")
+    found = lidar.read_config(tmp_path / "mine/last.py")
     wanted = synthetic_lidar.document(test_cfg__max_num=7, voxel_encoder__legacy=False)
     assert json.loads(found._stored) == json.loads(lidar.read_config(wanted)._stored)
     assert (found._selection.most_boxes, found._architecture.encoder.legacy) == (7, False)
@@ -108,6 +108,15 @@ def test_a_config_with_read_base_is_read_as_its_older_form_and_imports_nothing(t
     for name, wanted in (("mine/a.py", 7), ("bases/small.py", 20)):
         older = lidar.read_config(synthetic_lidar.document(test_cfg__max_num=wanted))
         assert lidar.read_config(tmp_path / name).to_dict() == older.to_dict()
+
+
+def test_a_yaml_base_calls_nothing_either(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "a.json").write_text('{"_base_": "b.yaml"}')
+    (tmp_path / "b.yaml").write_text("model: !!python/object/apply:os.mkdir [ran]")
+    with pytest.raises(ValueError, match=r"b\.yaml: this is not plain"):
+        lidar.read_config("a.json")
+    assert not (tmp_path / "ran").exists()
 
 
 def test_the_built_in_config_is_mmdet3ds_and_has_its_names_and_shapes(data):

@@ -58,12 +58,28 @@ def test_text_may_have_a_mark_crlf_tabs_and_spare_spaces(read, write):
     assert np.array_equal(read(data, write.__name__).points, POINTS)
 
 
-def test_a_cloud_with_no_intensity_gets_zeros_and_a_warning_that_lists_its_fields(read, caplog):
+def test_a_cloud_with_no_intensity_is_refused_until_the_user_does_without(read, caplog):
     scan = read(ply({**{axis: FIELDS[axis] for axis in "xyz"}, "amp": FIELDS["intensity"]}), "ply")
     assert np.array_equal(scan.points, POINTS * [1, 1, 1, 0])
-    lidar.detect(scan, synthetic_lidar.model())
-    assert len(caplog.messages) == 1
-    assert "No field is an intensity, among 'x' 'y' 'z' 'amp'" in caplog.text
+    with pytest.raises(ValueError, match=r"No field is an intensity, among 'x' 'y' 'z' 'amp'.*--intensity-scale 0"):
+        lidar.detect(scan, lidar.load(None, CONFIG))
+    lidar.detect(scan, lidar.load(None, CONFIG, intensity_scale=0))
+    assert caplog.messages == []
+
+
+def test_an_intensity_that_is_never_finite_does_not_empty_the_scan(read):
+    with pytest.raises(ValueError, match="NaN or infinite"):
+        read(pcd(FIELDS | {"intensity": np.full(50, np.nan, "f")}), "pcd")
+
+
+@pytest.mark.parametrize("encoding", ["ascii", "binary", "binary_compressed"])
+@pytest.mark.parametrize("place", range(5))
+def test_a_field_of_count_0_takes_no_room(read, encoding, place):
+    lines = pcd(FIELDS, encoding).split(b"\n", 6)
+    for number, word in enumerate((b"_", b"1", b"U", b"0"), 2):  # FIELDS, SIZE, TYPE and COUNT
+        words = lines[number].split()
+        lines[number] = b" ".join([*words[: place + 1], word, *words[place + 1 :]])
+    assert np.array_equal(read(b"\n".join(lines), "pcd").points, POINTS)
 
 
 def test_further_values_are_the_other_fields_only_if_that_is_not_a_guess(read):

@@ -46,7 +46,7 @@ def test_pillars_come_in_the_order_met_each_with_its_first_points(most):
         x, y, z = np.floor((point[:3].astype(float) - synthetic_lidar.RANGE[:3]) / synthetic_lidar.CELL)
         if 0 <= x < 48 and 0 <= y < 48 and z == 0 and ((0, 0, y, x) in cells or len(cells) < most):
             cells.setdefault((0, 0, y, x), []).append(point)
-    config = lidar.read_config(synthetic_lidar.document(data_preprocessor__voxel_layer__max_voxels=most))
+    config = lidar.read_config(synthetic_lidar.document() | {"evenbatch_max_pillars": most})
     voxels, counts, coors = lidar.voxelize(points, config)
     assert list(map(tuple, coors)) == list(cells)
     assert counts.tolist() == [min(len(held), 6) for held in cells.values()]

@@ -1,12 +1,17 @@
+from pathlib import Path
+
 import numpy as np
 import pytest
 
 from evenbatch.tasks import lidar
 from evenbatch.tasks.lidar.data._boxes import Boxes
 from evenbatch.tasks.lidar.folders._precision import scored_in_3d
+from evenbatch.training import evaluate
 
 from support import synthetic_lidar
 from support.synthetic_lidar import polygon
+
+RUN = Path(__file__).parents[3] / "fixtures/pillars-1"
 
 
 @pytest.fixture
@@ -103,16 +108,80 @@ def test_ap_is_that_of_trying_every_threshold(seed):
 
 
 @pytest.mark.parametrize(("lift", "right", "wrong"), [(0, "bottom", "centre"), (0.5, "centre", "bottom")])
-def test_z_is_the_bottom_or_the_centre_and_the_wrong_one_is_noticed(tmp_path, caplog, lift, right, wrong):
+def test_z_is_the_bottom_or_the_centre_and_the_wrong_one_is_warned_of_if_stated(tmp_path, caplog, lift, right, wrong):
     model, own = synthetic_lidar.model(), synthetic_lidar.custom_folder(tmp_path / "own", lift=lift)
     kitti = lidar.PillarTask(lidar.read_frames(synthetic_lidar.folder(tmp_path / "kitti")), model, camera_view=False)
     task = lidar.PillarTask(lidar.read_frames(own, label_z=right), model)
     assert task.predict(task.batch([0, 1], None)) == pytest.approx(np.array(kitti.predict(kitti.batch([0, 1], None))))
-    assert caplog.messages == []
+    assert "labels' z" not in caplog.text
     for kind in (lidar.PillarTask, lidar.DetectionTask):
         caplog.clear()
         kind(lidar.read_frames(own, label_z=wrong), model)
-        assert f"Pass --label-z {right}." in caplog.text
+        assert f"by the points it is its {right}." in caplog.text
+
+
+def test_labels_with_z_at_the_centre_are_refused_until_that_is_stated(tmp_path):
+    model, root = synthetic_lidar.model(), synthetic_lidar.custom_folder(tmp_path / "own", lift=0.5)
+    kitti = synthetic_lidar.folder(tmp_path / "kitti")
+    for path in kitti.glob("label_2/*"):
+        path.write_text(path.read_text().replace(" 1.7 ", " 0.95 "))
+    for kind in (lidar.PillarTask, lidar.DetectionTask):
+        with pytest.raises(ValueError, match="Pass --label-z centre"):
+            kind(lidar.read_frames(root), model)
+        with pytest.raises(ValueError, match="add half of each height"):
+            kind(lidar.read_frames(kitti), model)
+
+
+def test_results_whose_z_is_not_the_labels_are_refused(perfect):
+    centred = synthetic_lidar.custom_folder(perfect / "centred", name="fork_lift", lift=0.5)
+    for label_z in (None, "centre"):
+        with pytest.raises(ValueError, match="half a box below"):
+            lidar.score_results(centred, perfect / "results", label_z=label_z)
+    assert lidar.score_results(centred, perfect / "results", label_z="bottom")["ap40"]["fork_lift"]["3d"] == 0
+    poor = synthetic_lidar.custom_folder(perfect / "poor", name="fork_lift", lift=0.25)
+    assert lidar.score_results(poor, perfect / "results")["ap40"]["fork_lift"]["3d"] == 100
+
+
+def test_each_real_frame_tells_where_its_labels_z_is(data, tmp_path, caplog):
+    model, refused = synthetic_lidar.narrow(data), 0
+    bottom, centre = (synthetic_lidar.real_yard(data, tmp_path / str(lift), lift) for lift in (0, 0.5))
+    for frame in lidar.read_frames(bottom):
+        lidar.DetectionTask([frame], model)
+        lidar.DetectionTask(lidar.read_frames(data / "kitti", [frame.name]), model)
+        lidar.DetectionTask(lidar.read_frames(centre, [frame.name], label_z="centre"), model)
+        try:
+            lidar.DetectionTask(lidar.read_frames(centre, [frame.name]), model)
+        except ValueError:
+            refused += 1
+    assert refused >= 4  # the objects of the others have only a few points
+    assert "labels' z" not in caplog.text
+    lidar.PillarTask(lidar.read_frames(bottom), model)
+    with pytest.raises(ValueError, match="--label-z centre"):
+        lidar.PillarTask(lidar.read_frames(centre), model)
+
+
+@pytest.mark.parametrize("name", ["a,b", "a;1", "x:y", '"q"', "1,2", "7", "#", ",", "traffic cone", "سيارة"])
+@pytest.mark.parametrize("layout", [synthetic_lidar.folder, synthetic_lidar.custom_folder])
+def test_a_class_may_have_any_name(tmp_path, layout, name):
+    word = name.replace(" ", "_")
+    for path in layout(tmp_path / "data", 2).glob("label*/*"):
+        path.write_text(path.read_text().replace("Car", word), encoding="utf-8")
+    renamed = {"class_names": [name, "Cyclist"], "evenbatch_rename_classes": True}
+    model = lidar.load(RUN, lidar.read_config(synthetic_lidar.document() | renamed))
+    lidar.write_results(frames := lidar.read_frames(tmp_path / "data"), model, tmp_path / "results")
+    wanted = evaluate(lidar.DetectionTask(frames, model, pictures=False), 9000)["ap40"][name]
+    assert lidar.score_results(tmp_path / "data", tmp_path / "results", pictures=False)["ap40"][word] == wanted
+    assert wanted["bev"] > 50
+    assert word in lidar.score_results(tmp_path / "data", tmp_path / "results")["ap40"]
+
+
+def test_a_split_may_list_names_with_spaces_and_commas(tmp_path):
+    (tmp_path / "scans").mkdir()
+    for name in ("a", "b", "day 1", "x,y"):
+        (tmp_path / f"scans/{name}.bin").touch()
+    (tmp_path / "split.txt").write_text("day 1\nx,y.bin\na.bin, b.bin\n")
+    frames = lidar.read_frames(tmp_path / "scans", tmp_path / "split.txt")
+    assert [frame.name for frame in frames] == ["day 1", "x,y", "a", "b"]
 
 
 def test_a_plain_folder_gives_every_scan_and_says_what_it_passed_over(tmp_path, caplog):
@@ -138,9 +207,18 @@ def test_frames_that_cannot_be_trained_on_are_refused(tmp_path):
         lidar.PillarTask(lidar.read_frames(root), model)
 
 
-def test_labels_that_match_no_anchor_get_a_warning_whose_size_works(tmp_path, caplog):
+def test_labels_that_match_no_anchor_are_refused_and_either_remedy_works(tmp_path):
     frames = lidar.read_frames(synthetic_lidar.custom_folder(tmp_path))
-    for size, warnings in (([0.5, 0.5, 1], 1), ([3.9, 1.6, 1.5], 0)):
-        caplog.clear()
-        lidar.PillarTask(frames, synthetic_lidar.model(bbox_head__anchor_generator__sizes=[size, [1, 1, 1]]))
-        assert ["their size, [3.9, 1.6, 1.5]," in text for text in caplog.messages] == [True] * warnings
+    small = {"bbox_head__anchor_generator__sizes": [[0.5, 0.5, 1], [1, 1, 1]]}
+    with pytest.raises(ValueError, match=r"100% of the Car labels .* their size, \[3.9, 1.6, 1.5\],"):
+        lidar.PillarTask(frames, synthetic_lidar.model(**small))
+    assigner = synthetic_lidar.document()["model"]["train_cfg"]["assigner"][0] | {"min_pos_iou": 0}
+    task = lidar.PillarTask(frames, synthetic_lidar.model(**small, train_cfg__assigner=assigner))
+    assert len(task.batch([0], None)[1][0].positive) >= 3
+
+    odd = "5 9 -1.7 0.3 0.3 1 0 Car\n"
+    frames[0].label_2.write_text(frames[0].label_2.read_text() + 4 * odd)
+    lidar.PillarTask(frames, synthetic_lidar.model())
+    frames[0].label_2.write_text(frames[0].label_2.read_text() + odd)
+    with pytest.raises(ValueError, match="29% of the Car labels"):
+        lidar.PillarTask(frames, synthetic_lidar.model())

@@ -7,6 +7,7 @@ import torch
 
 from evenbatch.tasks import lidar
 from evenbatch.tasks.lidar.data._paste import pasted
+from evenbatch.training import Settings, fit
 
 from support import synthetic_lidar
 from support.synthetic_lidar import polygon
@@ -61,13 +62,23 @@ def test_a_batch_is_pasted_into_by_its_generator_alone_and_never_in_evaluation(r
     assert len(first[1][0].positive) > len(plain[1][0].positive)
 
 
-def test_the_filters_leave_objects_out_and_an_empty_database_is_told_of(root, caplog):
+def test_the_filters_leave_objects_out_and_an_empty_database_is_refused(root, caplog):
     caplog.set_level("INFO", "evenbatch")
     (root / "label_2/000001.txt").write_text((root / "label_2/000001.txt").read_text().replace("Car 0 0", "Car 0 3"))
     task_of(root, prepare={"filter_by_difficulty": [-1]}, sample_groups={"Car": 9, "Tram": 2})
     assert "pastes from 7 Car, 0 Tram." in caplog.text
-    assert len(paste(task_of(root, prepare={"filter_by_min_points": {"Car": 999}}), 0)[1]) == 1
-    assert "no object to paste" in caplog.text
+    with pytest.raises(ValueError, match=r"no object to paste.*--without ObjectSample"):
+        task_of(root, prepare={"filter_by_min_points": {"Car": 999}})
+
+
+def test_no_object_of_a_held_out_frame_is_pasted_though_its_copy_has_another_name(root):
+    task, held_out = task_of(root), synthetic_lidar.folder(root / "other", 1, first=2)
+    for path in held_out.glob("*/*"):
+        path.rename(path.with_stem("copy"))
+    validation = lidar.DetectionTask(lidar.read_frames(held_out), task.model)
+    assert fit(task, Settings(max_samples=2, steps=1), validation=validation).held_out == 1
+    pasted_xs = {x for seed in range(12) for x in paste(task, seed)[1][1:, 0].round(4)}
+    assert [bool(pasted_xs & {*synthetic_lidar.scan(frame)[1][:, 0].round(4)}) for frame in (1, 2, 3)] == [1, 0, 1]
 
 
 def test_objects_stand_on_the_roads_plane_if_there_is_one(root, caplog):

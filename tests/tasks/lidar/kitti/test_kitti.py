@@ -11,9 +11,11 @@ from evenbatch.tasks import lidar
 from evenbatch.tasks.lidar.folders._labels import camera_of
 from evenbatch.tasks.lidar.kitti._files import read_objects
 from evenbatch.tasks.lidar.kitti._score import scored_in_full
+from evenbatch.training import evaluate
 
 from support import synthetic_lidar
 
+RUN = Path(__file__).parents[3] / "fixtures/pillars-1"
 LEVELS = ("easy", "moderate", "hard")
 
 
@@ -88,6 +90,7 @@ def test_real_labels_hold_their_points_and_come_back_from_the_lidars_frame(data)
     config = lidar.read_config()
     for frame in lidar.read_frames(data / "kitti"):
         camera, labels = camera_of(frame), read_objects(frame.label_2, scored=False)
+        assert camera.picture == (1242, 375)
         values, points = labels.values[np.isin(labels.names, "Car")], lidar.read_scan(frame.velodyne, config).points
         boxes = camera.boxes_of(values)
         for x, y, z, length, width, height, yaw in boxes:
@@ -122,16 +125,36 @@ def test_a_jpeg_gives_the_pictures_size(tmp_path, name):
     assert camera_of(lidar.read_frames(tmp_path)[0]).picture == (1920, 1080)
 
 
-def test_labels_with_no_2d_boxes_get_a_warning_whose_remedy_works(tmp_path, caplog):
-    lines = [f"Car 0 0 0 0 0 0 0 1.5 1.6 4 {10 * number} 1.5 20 0.5" for number in range(8)]
+@pytest.mark.parametrize("pictured", ["0 0 0 0", "-1 -1 -1 -1", "0 0 50 50"])
+def test_labels_with_no_2d_boxes_are_scored_in_3d(tmp_path, pictured):
+    lines = [f"Car 0 0 0 {pictured} 1.5 1.6 4 {10 * number} 1.5 20 0.5" for number in range(8)]
     for folder, text in (("label_2", "\n".join(lines)), ("results", "".join(f"{line} 0.9\n" for line in lines[:6]))):
         (tmp_path / folder).mkdir()
         (tmp_path / folder / "000000.txt").write_text(text)
-    assert car_ap(tmp_path) == 0
-    assert "--no-pictures" in caplog.text
-    caplog.clear()
-    found = lidar.score_results(tmp_path, tmp_path / "results", pictures=False)["ap40"]
-    assert (found, caplog.text) == ({"Car": {"bev": 75, "3d": 75}}, "")
+    assert lidar.score_results(tmp_path, tmp_path / "results")["ap40"] == {"Car": {"bev": 75, "3d": 75}}
+
+
+def test_such_labels_outside_the_picture_are_neither_cut_away_nor_left_out_of_the_results(tmp_path):
+    root = synthetic_lidar.folder(tmp_path / "data")
+    for frame in (frames := lidar.read_frames(root)):
+        lines = [line.split() for line in frame.label_2.read_text().splitlines()]
+        frame.label_2.write_text("".join(" ".join([*words[:4], "0 0 0 0", *words[8:]]) + "\n" for words in lines))
+        frame.calib.write_text(synthetic_lidar.CALIB.replace("700 0 620", "7000 0 620"))
+    lidar.write_results(frames, model := lidar.load(RUN), tmp_path / "results")
+    wanted = evaluate(lidar.DetectionTask(frames, model), 9000)["ap40"]["Car"]
+    assert lidar.score_results(root, tmp_path / "results")["ap40"]["Car"] == wanted
+    assert wanted["bev"] > 80
+    reduced = {"test_dataloader": {"dataset": {"data_prefix": {"pts": "velodyne_reduced"}}}}
+    model = lidar.load(RUN, lidar.read_config(synthetic_lidar.document() | reduced))
+    with pytest.raises(ValueError, match="--whole-scans"):
+        lidar.DetectionTask(frames, model)
+    assert evaluate(lidar.DetectionTask(frames, model, camera_view=False), 9000)["ap40"]["Car"] == wanted
+
+
+def test_another_cameras_picture_is_twice_its_principal_point(tmp_path):
+    (frame,) = lidar.read_frames(synthetic_lidar.folder(tmp_path, 1))
+    frame.calib.write_text(synthetic_lidar.CALIB.replace("620", "960").replace("180", "540"))
+    assert camera_of(frame).picture == (1920, 1080)
 
 
 def test_ap11_loose_overlaps_and_orientation_are_kitti_metrics(tmp_path):
@@ -153,8 +176,8 @@ def test_ap11_loose_overlaps_and_orientation_are_kitti_metrics(tmp_path):
         assert ", ".join(f"{found[key]:.2f}" for key in keys) == values
 
 
-def test_a_camera_that_sees_no_point_is_told_of(tmp_path, caplog):
+def test_a_camera_that_sees_no_point_is_refused(tmp_path):
     frames = lidar.read_frames(synthetic_lidar.folder(tmp_path, 2))
-    frames[1].calib.write_text(synthetic_lidar.CALIB.replace("620", "99620"))
-    lidar.DetectionTask(frames, synthetic_lidar.model(), camera_view=True)
-    assert "000001.bin: The camera sees none" in caplog.text
+    frames[1].calib.write_text(synthetic_lidar.CALIB.replace("1 0 0 0\n", "1 0 0 -99\n"))
+    with pytest.raises(ValueError, match=r"000001\.bin: The camera sees none.*--whole-scans"):
+        lidar.DetectionTask(frames, synthetic_lidar.model(), camera_view=True)

@@ -21,6 +21,7 @@ VARIANTS = [
         **{"backbone__out_channels": [32, 32], "neck__in_channels": [32, 32], "backbone__layer_strides": [1, 1]},
         **{"neck__upsample_strides": [1, 1], "middle_encoder__output_shape": [47, 45]},
         "data_preprocessor__voxel_layer__point_cloud_range": [0, -12, -3, 22.5, 11.5, 1],
+        "bbox_head__anchor_generator__ranges": [[0, -12, -1.7, 22.5, 11.5, -1.7]],
     },
 ]
 

@@ -10,6 +10,13 @@ from evenbatch.tasks.lidar.config._pipeline import EVERYWHERE, columns_of, narro
 from evenbatch.tasks.lidar.config._reading import Reading
 from evenbatch.tasks.lidar.config._section import Row, Section
 
+# For a config with no training pipeline: the flip, turn and scale that mmdet3d uses on KITTI.
+_USUAL_PIPELINE = [
+    {"type": "RandomFlip3D", "flip_ratio_bev_horizontal": 0.5},
+    {"type": "GlobalRotScaleTrans"},
+    {"type": "PointShuffle"},
+]
+
 
 @dataclass(frozen=True)
 class Pasting:
@@ -35,10 +42,10 @@ class Augmentation:
 
 
 def augmentation_of(document: Mapping[str, Any], reading: Reading, grid: Row, without: Collection[str]) -> Augmentation:
-    """With no training pipeline in the config, it is the flip, turn and scale that mmdet3d uses on KITTI."""
     if (pipeline := pipeline_of(document, "train")) is None:
-        return Augmentation((0, 0.5), (-math.pi / 4, math.pi / 4), (0.95, 1.05), (0, 0, 0), True, reading.bounds, grid)
-    made = Augmentation()
+        pipeline, made = _USUAL_PIPELINE, Augmentation(bounds=reading.bounds, box_bounds=grid)
+    else:
+        made = Augmentation()
     for kind, step in steps_of("train_pipeline", pipeline):
         if kind.lower() not in without:
             with step:

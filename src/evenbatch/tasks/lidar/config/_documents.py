@@ -1,88 +1,109 @@
-"""Read a config file and its bases with mmengine. A `.py` config is a program, and is run.
+"""Read a config file and its bases. A `.py` config is a program, and is run.
 
-mmengine reads only plain UTF-8, follows a loop of bases for ever, and lets YAML call any function. So it is given
-checked copies, laid out as the originals are.
+Only such a program, or a file with bases or templates, needs mmengine. It reads only plain UTF-8, follows a loop of
+bases for ever, and lets YAML call any function. So it gets each file's text from us, decoded and checked.
 """
 
 import ast
-import os
 import re
-import tempfile
 from collections.abc import Mapping
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, TypeGuard
 
-import mmengine
 import yaml
 
 from evenbatch._support.reading.records import document_of
 from evenbatch._support.reading.text import Fault, checked_text, opened, text_of
+from evenbatch.tasks.lidar.config._mmengine import merged_config
 
 _MOST_FILES, _MOST_CHARACTERS, _MOST_VALUES = 100, 1 << 22, 1 << 20
+_READS_OF_A_FILE = 6  # by mmengine, at most, with those of its temporary copy
 _IMPORTED = re.compile(r"(?:mmdet3d|mmdet|mmengine|mmcv|torch)\..+\.(\w+)")
 
 
-def read_document(path: Path) -> dict[str, Any]:
-    with tempfile.TemporaryDirectory() as folder:
-        copy = _copied(Path(os.path.abspath(path)), Path(folder), [])  # noqa: PTH100 - mmengine follows no links
-        lazy = copy.suffix == ".py" and _is_lazy(ast.parse(copy.read_text(encoding="utf-8")))
-        try:
-            document = mmengine.Config.fromfile(copy, import_custom_modules=False, lazy_import=lazy).to_dict()
-            return _with_plain_types(document) if lazy else document
-        except Exception as error:  # a program may raise anything
-            reason = f"{type(error).__name__}: {str(error).replace(folder, '')}"
-            raise ValueError(f"{path} cannot be read as a config ({reason}). Correct it.") from None
+class _BadFile(ValueError):
+    """Its message names the file already."""
 
 
-def _copied(path: Path, root: Path, seen: list[Path]) -> Path:
-    suffix = path.suffix.lower()
-    with opened(path) as stream:
-        if suffix not in (".py", ".json", ".yaml", ".yml"):
-            raise Fault("a config ends in .py, .json, .yaml or .yml. Name one of those.")
-        if len(seen) >= _MOST_FILES:
-            raise Fault(f"its bases lead in a loop, or to over {_MOST_FILES} files. Remove a base.")
-        if len(text := text_of(stream).read(_MOST_CHARACTERS)) == _MOST_CHARACTERS:
-            raise Fault(f"a config may have {_MOST_CHARACTERS:,} characters. Check that this is one.")
-        bases = _bases(checked_text(text, 1, "lines"), suffix)
-    copy = root / path.relative_to(path.anchor).with_suffix(suffix)
-    copy.parent.mkdir(parents=True, exist_ok=True)
-    copy.write_text(text, encoding="utf-8")
-    seen.append(path)
-    for base in bases:
-        if "::" in base:
-            raise ValueError(
-                f"{path}: the base {base} is inside another package. Give its path in a copy of that package's source."
-            )
-        _copied(Path(os.path.normpath(path.parent / base)), root, seen)
-    return copy
+def read_document(path: Path) -> tuple[dict[str, Any], tuple[Path, ...]]:
+    """The settings, and the files that they came from."""
+    text, parsed = _read_file(path)
+    if isinstance(parsed, dict) and "_base_" not in parsed and "{{" not in text:
+        return parsed, (path.absolute(),)
+    if not path.suffix.islower():
+        raise ValueError(f"{path}: mmengine needs the ending {path.suffix.lower()}, in lower case. Rename the file.")
+    files: list[Path] = []
 
+    def read_text(file: Path) -> str:
+        files.append(file.absolute())
+        if len(files) > _READS_OF_A_FILE * _MOST_FILES:
+            raise _BadFile(f"{path}: its bases lead in a loop, or to over {_MOST_FILES} files. Remove a base.")
+        return _read_file(file)[0]
 
-def _bases(text: str, suffix: str) -> list[str]:
-    if suffix == ".py":
-        bases = _python_bases(text)
-    else:
-        document = document_of(iter([text]), "one object") if suffix == ".json" else _yaml(text)
-        if not isinstance(document, dict):
-            raise Fault("this is not a mapping of settings. Name an mmdet3d config.")
-        bases = document.get("_base_", [])
-    bases = bases if isinstance(bases, list) else [bases]
-    if not all(isinstance(base, str) for base in bases):
-        raise Fault("_base_ is not a path or a list of paths. Correct it.")
-    return bases
-
-
-def _python_bases(text: str) -> Any:
+    lazy = isinstance(parsed, ast.Module) and _is_lazy(parsed)
     try:
-        for line in ast.parse(text).body:
-            if isinstance(line, ast.Assign) and getattr(line.targets[0], "id", "") == "_base_":
-                return ast.literal_eval(line.value)
-            if _reads_bases(line):
-                return [base for one in line.body if isinstance(one, ast.ImportFrom) for base in _imported(one)]
+        document = merged_config(path, lazy, read_text)
+    except _BadFile:
+        raise
+    except Exception as error:  # a program may raise anything
+        raise ValueError(f"{path} cannot be read as a config ({type(error).__name__}: {error}). Correct it.") from None
+    return _with_plain_types(document) if lazy else document, tuple(filter(Path.exists, dict.fromkeys(files)))
+
+
+def _read_file(path: Path) -> tuple[str, ast.Module | dict[str, Any]]:
+    """One file's text, and its program or its settings."""
+    suffix = path.suffix.lower()
+    try:
+        with opened(path) as stream:
+            if suffix not in (".py", ".json", ".yaml", ".yml"):
+                raise Fault("a config ends in .py, .json, .yaml or .yml. Name one of those.")
+            if len(text := text_of(stream).read(_MOST_CHARACTERS)) == _MOST_CHARACTERS:
+                raise Fault(f"a config may have {_MOST_CHARACTERS:,} characters. Check that this is one.")
+            checked_text(text, 1, "lines")
+            parsed = _program(text) if suffix == ".py" else _settings(text, suffix)
+            _check_bases(_python_bases(parsed) if isinstance(parsed, ast.Module) else parsed.get("_base_", []))
+    except ValueError as error:
+        raise _BadFile(error) from None
+    return text, parsed
+
+
+def _program(text: str) -> ast.Module:
+    try:
+        return ast.parse(text)
     except SyntaxError as error:
         raise Fault(f"this is not valid Python ({error.msg}). Correct it.", f"line {error.lineno or 1}") from None
-    except (ValueError, RecursionError):
-        return None
+    except (ValueError, RecursionError, MemoryError):
+        raise Fault("this is not valid Python, or is nested too deeply. Correct it.") from None
+
+
+def _settings(text: str, suffix: str) -> dict[str, Any]:
+    document = document_of(iter([text]), "one object") if suffix == ".json" else _yaml(text)
+    if not isinstance(document, dict):
+        raise Fault("this is not a mapping of settings. Name an mmdet3d config.")
+    return document
+
+
+def _check_bases(bases: object) -> None:
+    for base in bases if isinstance(bases, list) else [bases]:
+        if not isinstance(base, str):
+            raise Fault("_base_ is not a path or a list of paths. Correct it.")
+        if "::" in base:
+            raise Fault(f"the base {base} is inside another package. Give its path in a copy of that package's source.")
+
+
+def _python_bases(program: ast.Module) -> object:
+    """The value of `_base_`. Bases under `with read_base()` are only checked."""
+    for line in program.body:
+        if isinstance(line, ast.Assign) and getattr(line.targets[0], "id", "") == "_base_":
+            try:
+                return ast.literal_eval(line.value)
+            except ValueError:
+                return None
+        if _reads_bases(line):
+            for statement in line.body:
+                if isinstance(statement, ast.ImportFrom) and not statement.level:
+                    _check_installed(statement)
     return []
 
 
@@ -90,18 +111,13 @@ def _reads_bases(line: ast.stmt) -> TypeGuard[ast.With]:
     return isinstance(line, ast.With) and ast.unparse(line.items[0].context_expr) == "read_base()"
 
 
-def _imported(line: ast.ImportFrom) -> list[str]:
-    """The path of a base under `with read_base()`. mmengine itself finds one that is in an installed package."""
-    module = (line.module or "").split(".")
-    if line.level:
-        return ["../" * (line.level - 1) + "/".join(module) + ".py"]
-    if find_spec(module[0]) is None:
+def _check_installed(line: ast.ImportFrom) -> None:
+    if find_spec(package := str(line.module).split(".")[0]) is None:
         raise Fault(
-            f"the base {line.module} is in a package that is not installed. Copy the folder {module[0]} from its "
+            f"the base {line.module} is in a package that is not installed. Copy the folder {package} from its "
             f"source to beside this file, and write: from .{line.module} import",
             f"line {line.lineno}",
         )
-    return []
 
 
 def _is_lazy(program: ast.Module) -> bool:

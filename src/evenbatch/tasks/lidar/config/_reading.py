@@ -1,7 +1,7 @@
 """The test pipeline of an mmdet3d config: how the values in a scan's file become the model's points."""
 
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from evenbatch._support.reading.text import Fault
@@ -15,6 +15,7 @@ from evenbatch.tasks.lidar.config._pipeline import (
     used_of,
 )
 from evenbatch.tasks.lidar.config._section import Row, Section
+from evenbatch.tasks.lidar.config._units import Units
 
 AGE = -1  # among the used columns: the seconds since a point was measured, which are 0 in a single scan
 _STEPS = ("LoadPointsFromFile", "LoadPointsFromMultiSweeps", "PointsRangeFilter", "GlobalRotScaleTrans", "RandomFlip3D")
@@ -35,8 +36,8 @@ class Reading:
     bounds: Row = EVERYWHERE  # only points strictly inside are used
     camera_view: bool = False  # the config's scans are cut to it
     sweeps: Sweeps | None = None
-    length_scale: float = 1  # these two describe the user's scans, so no config holds them
-    intensity_scale: float = 1
+    units: Units = field(default_factory=Units)
+    max_pillars: int | None = None  # outside training. By default every pillar is kept
 
     @property
     def measured(self) -> list[int]:

@@ -49,6 +49,31 @@ def footprints(boxes: Floats) -> Floats:
     return np.ascontiguousarray(boxes[:, [0, 1, 3, 4, 6]])
 
 
+def overlaps(boxes: Floats, others: Floats) -> dict[str, Floats]:
+    """Each pair's IoU from above, as "bev", and by volume, as "3d"."""
+    floor = intersections(footprints(boxes), footprints(others))
+    upright = shared_lengths(boxes[:, 2], boxes[:, 2] + boxes[:, 5], others[:, 2], others[:, 2] + others[:, 5])
+    return {
+        "bev": iou(floor, boxes[:, 3:5].prod(1), others[:, 3:5].prod(1)),
+        "3d": iou(floor * upright, boxes[:, 3:6].prod(1), others[:, 3:6].prod(1)),
+    }
+
+
+def shared_lengths(starts: Floats, ends: Floats, other_starts: Floats, other_ends: Floats) -> Floats:
+    """The length that each pair of intervals shares."""
+    return (np.minimum.outer(ends, other_ends) - np.maximum.outer(starts, other_starts)).clip(0)
+
+
+def iou(shared: Floats, sizes: Floats, other_sizes: Floats) -> Floats:
+    return shared / np.maximum(np.add.outer(sizes, other_sizes) - shared, 1e-30)
+
+
+def raised(boxes: Floats, metres: float) -> Floats:
+    moved = boxes.copy()
+    moved[:, 2] += metres
+    return moved
+
+
 def points_in(points: NDArray[np.float32], boxes: Floats) -> list[Ints]:
     """For each box, the numbers of the points inside it."""
     xs, found = np.ascontiguousarray(points[:, 0]), []

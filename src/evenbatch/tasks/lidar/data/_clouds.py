@@ -15,6 +15,7 @@ from numpy.typing import NDArray
 
 from evenbatch._support.extras import require
 from evenbatch._support.reading.text import Fault, shown
+from evenbatch.tasks.lidar.data._doubts import NO_INTENSITY, Doubt
 
 Fields = dict[str, NDArray[Any]]
 
@@ -35,12 +36,14 @@ def pcd_fields(data: bytes) -> Fields:
     given, body = {words[0].lower(): words[1:] for words in lines if words}, data[last.end() :]
     with _parsing("PCD"):
         # pypcd4 would cut the line of names at an unusual letter, and needs lines that PCL lets a file leave out.
-        names, points = given["fields"], given["points"][0]
-        header = MetaData(
+        points, given_counts = given["points"][0], given.get("count", ["1"] * len(given["fields"]))
+        columns = zip(given["fields"], given_counts, given["size"], given["type"], strict=True)
+        names, counts, sizes, types = zip(*(column for column in columns if int(column[1])), strict=True)
+        header = MetaData(  # without the fields of COUNT 0, which are padding that takes no bytes
             fields=[f"f{number}" for number in range(len(names))],
-            count=given.get("count", [1] * len(names)),
-            size=given["size"],
-            type=given["type"],
+            count=counts,
+            size=sizes,
+            type=types,
             points=points,
             width=points,
             data=given["data"][0],
@@ -67,7 +70,7 @@ def ply_fields(data: bytes) -> Fields:
         return _counted({name: np.asarray(values, float).ravel() for name, values in fields.items()}, vertex["length"])
 
 
-def columns_of(fields: Fields, count: int) -> tuple[NDArray[Any], str | None]:
+def columns_of(fields: Fields, count: int) -> tuple[NDArray[Any], Doubt | None]:
     """A table of x, y, z, the intensity and the other fields, `count` in all, and a doubt if there is no intensity."""
     left = {name.lower().removeprefix("scalar_"): values for name, values in fields.items()}  # CloudCompare's prefix
     listed = " ".join(map(shown, fields))
@@ -76,7 +79,7 @@ def columns_of(fields: Fields, count: int) -> tuple[NDArray[Any], str | None]:
     columns, doubt = [left.pop(axis) for axis in "xyz"], None
     if count > 3:
         if (name := next((name for name in _INTENSITIES if name in left), None)) is None:
-            doubt = f"No field is an intensity, among {listed}, so 0 is used. If one is, name it intensity."
+            doubt = Doubt(NO_INTENSITY, f"No field is an intensity, among {listed}.", "If one is, name it intensity.")
         columns.append(np.zeros(len(columns[0])) if name is None else left.pop(name))
     if count > 4:
         if len(left) != count - 4:

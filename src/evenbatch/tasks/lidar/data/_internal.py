@@ -1,7 +1,20 @@
 """What the rest of the task needs of this package."""
 
 from evenbatch.tasks.lidar.data._augment import augmented
-from evenbatch.tasks.lidar.data._boxes import Boxes, Detections, footprints, intersections, points_in, suppress, wrapped
+from evenbatch.tasks.lidar.data._boxes import (
+    Boxes,
+    Detections,
+    footprints,
+    intersections,
+    iou,
+    overlaps,
+    points_in,
+    raised,
+    shared_lengths,
+    suppress,
+    wrapped,
+)
+from evenbatch.tasks.lidar.data._doubts import Doubt, refuse_or_warn
 from evenbatch.tasks.lidar.data._paste import Cutout, Database, pasted
 from evenbatch.tasks.lidar.data._pickles import plain_values, read_checkpoint
 from evenbatch.tasks.lidar.data._pillars import Pillars, joined, padded, pillars_of, scans_in, sort, unpadded, voxelize
@@ -15,4 +28,4 @@ from evenbatch.tasks.lidar.data._scans import (
     read_scan,
     scan_of,
 )
-from evenbatch.tasks.lidar.data._units import doubts_about, log_doubts, top_intensity
+from evenbatch.tasks.lidar.data._units import check_scan, doubts_about, ground_under, intensities_agree, top_intensity

@@ -3,7 +3,7 @@
 mmdet3d cuts the objects out beforehand, into files. Here they are cut from the training scans and kept in memory.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -18,12 +18,20 @@ class Cutout(NamedTuple):
 
     box: Floats
     points: Points
+    frame: int  # that scan's number
 
 
 class Database(NamedTuple):
     cutouts: Mapping[int, Sequence[Cutout]]  # by the number of their class
     wanted: Mapping[int, int]  # how many objects of each class a scan is filled up to, in the order of pasting
     rate: float
+
+    def without(self, frames: Container[int]) -> "Database":
+        kept = {
+            number: [cutout for cutout in cutouts if cutout.frame not in frames]
+            for number, cutouts in self.cutouts.items()
+        }
+        return self._replace(cutouts=kept)
 
 
 def pasted(

@@ -34,7 +34,7 @@ class Sorted(NamedTuple):
     owners: Codes
     counts: Codes
     coors: Codes
-    crowded_out: int  # points that are in range, but whose pillar is past the most that the config allows
+    crowded_out: int  # points that are in range, but whose pillar is past the limit
 
 
 def voxelize(points: NDArray[np.float32], config: Config) -> tuple[Points, Codes, Codes]:
@@ -54,11 +54,16 @@ def pillars_of(scans: Sequence[Points], config: Config, training: bool = False) 
 
 
 def sort(points: Points, config: Config, training: bool, bounds: Sequence[float] = ()) -> Sorted:
-    """Only points inside `bounds` are kept. By default those are the test pipeline's."""
+    """Only points inside `bounds` are kept. By default those are the test pipeline's.
+
+    The config's `max_voxels` binds training alone. The network takes any number of pillars, and the last ones in a
+    file are often one whole part of the scene.
+    """
     grid, bounds = config._architecture.grid, bounds or config._reading.bounds
     limits = np.array([grid.bounds[:3], grid.cell, grid.shape[::-1], bounds[:3], bounds[3:]], np.float32)
     cells = _cells(_plain(points), limits)
-    return Sorted(*_sort(cells, grid.shape[1], grid.shape[2], grid.places, grid.most_pillars[not training]))
+    most = grid.most_pillars[0] if training else config._reading.max_pillars or len(cells)
+    return Sorted(*_sort(cells, grid.shape[1], grid.shape[2], grid.places, most))
 
 
 def joined(scans: Sequence[tuple[Points, Sorted]]) -> Pillars:

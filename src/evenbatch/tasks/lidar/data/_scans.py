@@ -11,28 +11,34 @@ import numpy as np
 from numpy.typing import NDArray
 
 from evenbatch._support.reading.text import Fault, named, opened
-from evenbatch.tasks.lidar.config._internal import AGE, Config, Reading
+from evenbatch.tasks.lidar.config._internal import AGE, Config, Reading, Units
 from evenbatch.tasks.lidar.data._clouds import MOST_BYTES, columns_of, pcd_fields, ply_fields
+from evenbatch.tasks.lidar.data._doubts import Doubt
 
 Points = NDArray[np.float32]
 
-NOT_FINITE, CROWDED_OUT = "that are not finite", "in pillars past the config's max_voxels"
+NOT_FINITE, CROWDED_OUT = "that are not finite", "in pillars past max_pillars"
 SCAN_ENDINGS = tuple(ending + packed for packed in ("", ".gz") for ending in (".bin", ".npy", ".pcd", ".ply"))
 _USUAL_WIDTHS = (3, 4, 5, 6, 7)
 _LOOKED_AT = 4200  # values, which every usual width divides
-_AGES_LOST = (
-    "The fifth values look like the ages of merged sweeps, and the config sets them to 0, as mmdet3d does. To keep "
-    "them, take LoadPointsFromMultiSweeps out of its test pipeline, and give its use_dim to LoadPointsFromFile."
+_AGES_LOST = Doubt(
+    "ages",
+    "The fifth values look like the ages of merged sweeps, and the config would set them to 0, as mmdet3d does.",
+    "To keep them, take LoadPointsFromMultiSweeps out of its test pipeline, and give its use_dim to "
+    "LoadPointsFromFile. If they are not ages, set them to 0 in the scans.",
 )
 
 
 @dataclass(frozen=True)
 class Scan:
-    """`points` has a row for each finite point, with the values that the config uses. `dropped` counts the others."""
+    """`points` has a row for each finite point, with the values that the config uses. `dropped` counts the others.
+
+    They are in the model's units: scaled, and shifted in z, as `load` was told.
+    """
 
     points: Points
     dropped: int = 0
-    _doubt: str | None = field(default=None, compare=False, repr=False)  # about the file, to be logged when it is used
+    _doubt: Doubt | None = field(default=None, compare=False, repr=False)  # about the file, raised when it is used
 
 
 def read_scan(path: str | os.PathLike[str], config: Config) -> Scan:
@@ -83,14 +89,18 @@ def _from_table(table: NDArray[Any], reading: Reading) -> Scan:
     return _prepared(chosen, _AGES_LOST if merged else None, reading)
 
 
-def _prepared(measured: NDArray[Any], doubt: str | None, reading: Reading) -> Scan:
+def _prepared(measured: NDArray[Any], doubt: Doubt | None, reading: Reading) -> Scan:
     with np.errstate(over="ignore", invalid="ignore"):
-        if (reading.length_scale, reading.intensity_scale) != (1, 1):
-            scales = [*[reading.length_scale] * 3, reading.intensity_scale, *[1] * measured.shape[1]]
-            measured = measured * np.array(scales[: measured.shape[1]], float)
+        if (units := reading.units) != Units():
+            measured = measured.astype(float)
+            measured[:, :3] *= units.length_scale
+            measured[:, 2] += units.z_shift
+            measured[:, 3:4] *= units.intensity_scale
         points = np.ascontiguousarray(measured, np.float32)
     if not (finite := np.isfinite(points)).all():
-        points = points[finite.all(axis=1)]
+        placed, points = np.count_nonzero(finite[:, :3].all(axis=1)), points[finite.all(axis=1)]
+        if len(points) < placed / 2:
+            raise Fault("most points have an x, y and z, but another value that is NaN or infinite. Set those to 0.")
     dropped = len(measured) - len(points)
     for column in np.flatnonzero(np.equal(reading.used, AGE)):
         points = np.insert(points, column, 0, axis=1)

@@ -4,23 +4,21 @@ A result's line ends in its score.
 """
 
 import math
-import re
 from pathlib import Path
 
 import numpy as np
 
 from evenbatch._support.reading.text import Fault, opened, text_of
 from evenbatch.tasks.lidar.data._internal import Boxes, Detections
-from evenbatch.tasks.lidar.kitti._internal import MOST_OBJECTS, fields_of, numbers_of, one_word
-
-_NUMBER = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)(e[-+]?\d+)?|nan|[-+]?inf", re.IGNORECASE)
+from evenbatch.tasks.lidar.kitti._internal import MOST_OBJECTS, is_number, label_fields, lines_in, numbers_of, one_word
 
 
 def read_boxes(path: Path, scored: bool, centred: bool) -> Boxes:
     names: list[str] = []
     rows = []
     with opened(path) as stream:
-        for where, fields in fields_of(text_of(stream)):
+        for where, line in lines_in(text_of(stream)):
+            fields = label_fields(line, numbers=slice(7))
             if fields[0].startswith("#"):
                 continue
             if len(names) == MOST_OBJECTS:
@@ -45,11 +43,11 @@ def text_of_boxes(found: Detections, centred: bool) -> str:
 def _line(fields: list[str], scored: bool, where: str) -> tuple[str, list[float]]:
     """A name may be a number or several words. A label may have a score too, so that results can serve as labels."""
     words, score = fields[7:], ["0"]
-    if len(words) > 1 and _NUMBER.fullmatch(words[-1]) and (scored or not _NUMBER.fullmatch(words[-2])):
+    if len(words) > 1 and is_number(words[-1]) and (scored or not is_number(words[-2])):
         words, score = words[:-1], words[-1:]
     elif scored:
         words = []
-    if not words or not _NUMBER.fullmatch(fields[0]) or (len(words) > 1 and any(map(_NUMBER.fullmatch, words))):
+    if not words or not is_number(fields[0]) or (len(words) > 1 and any(map(is_number, words))):
         raise Fault(
             f"this is not x y z length width height yaw name{' score' * scored}. Correct the line, with points in "
             "its decimals, or start it with # if it is a heading.",

@@ -29,7 +29,9 @@ def database_of(scans: Scans, labels: Sequence[TrainingLabels], classes: Sequenc
             return []
         points = scans.points(index)
         found = zip(numbers[usable].tolist(), boxes[usable], points_in(points, boxes[usable]), strict=True)
-        return [(number, Cutout(box, points[own])) for number, box, own in found if len(own) >= least.get(number, 0)]
+        return [
+            (number, Cutout(box, points[own], index)) for number, box, own in found if len(own) >= least.get(number, 0)
+        ]
 
     cutouts: dict[int, list[Cutout]] = {number: [] for number in wanted}
     for found in each(cut_out, range(len(labels))):
@@ -40,11 +42,14 @@ def database_of(scans: Scans, labels: Sequence[TrainingLabels], classes: Sequenc
     }
     _log.info("ObjectSample pastes from %s.", ", ".join(f"{count:,} {name}" for name, count in counts.items()))
     if not any(counts.values()):
-        _log.warning("ObjectSample has no object to paste. Name your classes in sample_groups, or loosen prepare.")
+        raise ValueError(
+            "ObjectSample has no object to paste. Name your classes in its sample_groups, loosen its prepare, or pass "
+            "--without ObjectSample."
+        )
     return Database(cutouts, wanted, how.rate)
 
 
-def grounds_of(frames: Sequence[Frame]) -> list[Floats | None]:
+def grounds_of(frames: Sequence[Frame], z_shift: float) -> list[Floats | None]:
     """KITTI's road planes are a download of their own, which many folders lack."""
     folders = {frame.folder for frame in frames if frame._kitti}
     planes = {one: files_in(one / "planes", ".txt") for one in folders if (one / "planes").is_dir()}
@@ -56,5 +61,6 @@ def grounds_of(frames: Sequence[Frame]) -> list[Floats | None]:
             *(f"{len(lacking):,}", f"{len(frames):,}", lacking[0].name),
         )
     return [
-        None if path is None else camera_of(frame).ground_in(path) for frame, path in zip(frames, paths, strict=True)
+        None if path is None else camera_of(frame).for_points_raised_by(z_shift).ground_in(path)
+        for frame, path in zip(frames, paths, strict=True)
     ]

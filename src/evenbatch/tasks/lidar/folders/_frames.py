@@ -4,7 +4,7 @@ import logging
 import os
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +12,7 @@ from evenbatch._support.checks import one_of
 from evenbatch._support.reading.text import opened, shown, text_of
 from evenbatch.tasks.lidar.config._internal import dataset_of, kind_of
 from evenbatch.tasks.lidar.data._internal import SCAN_ENDINGS, plain_values
-from evenbatch.tasks.lidar.kitti._internal import fields_of
+from evenbatch.tasks.lidar.kitti._internal import fields_in, lines_in
 
 # Each part's endings. Where a frame has files in both groups, as after a conversion, the first group's is taken.
 _PARTS = {
@@ -39,7 +39,16 @@ class Frame:
     calib: Path | None
     image_2: Path | None
     _kitti: bool = True
-    _centred: bool = False  # the labels' z is that of a box's centre
+    _label_z: str | None = field(default=None, compare=False)  # as the user stated it
+    _split: Path | None = field(default=None, compare=False)  # the file that lists it
+
+    @property
+    def _centred(self) -> bool:
+        return self._label_z == "centre"
+
+    @property
+    def _files(self) -> tuple[Path | None, ...]:
+        return self.label_2, self.velodyne, self.calib, self.image_2, self._split
 
     def _file(self, part: str) -> Path:
         if (path := getattr(self, part)) is None:
@@ -53,7 +62,7 @@ def read_frames(
     folder: str | os.PathLike[str],
     split: str | os.PathLike[str] | Sequence[str] | None = None,
     *,
-    label_z: str = "bottom",
+    label_z: str | None = None,
 ) -> list[Frame]:
     """List the frames of a folder, or of the `training` folder in it.
 
@@ -61,8 +70,9 @@ def read_frames(
         folder: It holds KITTI's `velodyne`, `label_2` and `calib`, or `points` and `labels`, or only scans.
         split: The frames' names, or a file that lists them, such as `ImageSets/val.txt`. By default all are taken.
         label_z: Whether a box's z in `labels`, and in result files for them, is at its "bottom" or its "centre".
+            By default it is the bottom, and labels are refused if their points show otherwise.
     """
-    folder, centred = Path(folder), one_of("label_z", label_z, ("bottom", "centre")) == "centre"
+    folder, label_z = Path(folder), None if label_z is None else one_of("label_z", label_z, ("bottom", "centre"))
     inner = {entry.name.lower(): entry for entry in folder.iterdir() if entry.is_dir()}
     if "velodyne_reduced" in inner:
         inner.setdefault("velodyne", inner["velodyne_reduced"])
@@ -72,7 +82,7 @@ def read_frames(
         if inner.keys() >= {"samples", "sweeps"}:
             raise ValueError(f"{_NO_NUSCENES} To find boxes, run detect on {inner['samples'] / 'LIDAR_TOP'}.")
         inner = {part: inner[name] for part, name in _CUSTOM.items() if name in inner}
-    elif centred:
+    elif label_z == "centre":
         raise ValueError(f"{folder} is in KITTI's layout, where a box's place is its bottom. Leave --label-z out.")
     files = {
         part: files_in(inner[part], *others) | files_in(inner[part], *first) if part in inner else {}
@@ -86,8 +96,16 @@ def read_frames(
             "or .bin, .npy, .pcd or .ply files."
         )
     names = known if split is None else _chosen(split, known)
+    listing = Path(split) if isinstance(split, str | os.PathLike) else None
     return [
-        Frame(name, folder, **{part: files[part].get(name) for part in _PARTS}, _kitti=kitti, _centred=centred)
+        Frame(
+            name,
+            folder,
+            **{part: files[part].get(name) for part in _PARTS},
+            _kitti=kitti,
+            _label_z=label_z,
+            _split=listing,
+        )
         for name in names
     ]
 
@@ -144,15 +162,25 @@ def _stem(path: Path) -> str:
 
 
 def _chosen(split: str | os.PathLike[str] | Sequence[str], known: list[str]) -> list[str]:
+    names = {name.lstrip("0"): name for name in known} | {name: name for name in known}  # spreadsheets drop zeros
+
+    def names_on(line: str) -> list[str]:
+        """A frame's name may hold a space or a comma."""
+        whole, fields = line.strip('"'), fields_in(line)
+        return [whole] if whole in names or (Path(whole).stem in names and not frame_named(fields[0])) else fields
+
+    def frame_named(given: str) -> str | None:
+        return names.get(given) or names.get(Path(given).stem) or names.get(given.lstrip("0"))
+
     if isinstance(split, str | os.PathLike):
         with opened(Path(split)) as stream:
-            listed = [(f"{split}, {where}", name) for where, names in fields_of(text_of(stream)) for name in names]
+            lines = list(lines_in(text_of(stream)))
+        listed = [(f"{split}, {where}", name) for where, line in lines for name in names_on(line)]
     else:
         listed = [("split", str(name)) for name in split]
-    names = {name.lstrip("0"): name for name in known} | {name: name for name in known}  # spreadsheets drop zeros
     chosen: dict[str, None] = {}
     for where, given in listed:
-        name = names.get(given) or names.get(Path(given).stem) or names.get(given.lstrip("0"))
+        name = frame_named(given)
         if name is None or name in chosen:
             raise ValueError(f"{where}: {shown(given)} is {'listed twice' if name else 'not a frame'}. Remove it.")
         chosen[name] = None

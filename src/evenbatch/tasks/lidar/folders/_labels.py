@@ -15,11 +15,13 @@ from evenbatch.tasks.lidar.kitti._internal import (
     SCORE,
     Camera,
     Objects,
+    class_key,
     difficulties,
-    one_word,
     read_camera,
     read_objects,
 )
+
+_log = logging.getLogger("evenbatch")
 
 
 class TrainingLabels(NamedTuple):
@@ -50,9 +52,20 @@ def seen_by(camera: Camera, objects: Objects) -> Boxes:
 
 
 def numbers_among(names: Iterable[str], classes: Sequence[str]) -> Ints:
-    """Each name's class, or -1. Letter case does not count, and a space is an underscore."""
-    numbers = {one_word(name).lower(): number for number, name in enumerate(classes)}
-    return np.array([numbers.get(one_word(name).lower(), -1) for name in names], np.int64)
+    """Each name's class, or -1."""
+    numbers = {class_key(name): number for number, name in enumerate(classes)}
+    return np.array([numbers.get(class_key(name), -1) for name in names], np.int64)
+
+
+def plain_labels(boxes: Floats, classes: Ints) -> tuple[list[list[float]], list[int]]:
+    """What to hash. KITTI's boxes are worked out from the calibration, so their last bits depend on the machine."""
+    return (boxes.round(5) + 0.0).tolist(), classes.tolist()
+
+
+def check_distinct(classes: Sequence[str]) -> None:
+    for name, number in zip(classes, numbers_among(classes, classes), strict=True):
+        if number != classes.index(name) or classes.count(name) > 1:
+            raise ValueError(f"No label can tell the classes {name!r} and {classes[number]!r} apart. Rename one.")
 
 
 def other_classes(labels: Sequence[Boxes], classes: Sequence[str]) -> Counter[str]:
@@ -64,6 +77,7 @@ def other_classes(labels: Sequence[Boxes], classes: Sequence[str]) -> Counter[st
 def training_labels(frames: Sequence[Frame], classes: Sequence[str], camera_view: bool) -> list[TrainingLabels]:
     if not frames:
         raise ValueError("There are no frames to train on. Hold fewer of them out.")
+    check_distinct(classes)
     labels, found = zip(*(_training_labels(frame, classes, camera_view) for frame in frames), strict=True)
     others = other_classes(labels, classes)
     if not any(len(own.classes) for own in found):
@@ -72,7 +86,10 @@ def training_labels(frames: Sequence[Frame], classes: Sequence[str], camera_view
         )
     if others:
         listed = ", ".join(f"{count:,} {name}" for name, count in others.items())
-        logging.getLogger("evenbatch").info("Labels of other classes are background: %s.", listed)
+        _log.info("Labels of other classes are background: %s.", listed)
+    labelled = set(np.concatenate([frame.classes for frame in found]).tolist())
+    if unlabelled := [name for number, name in enumerate(classes) if number not in labelled]:
+        _log.warning("No frame has a label of the config's %s.", " or ".join(unlabelled))
     return list(found)
 
 

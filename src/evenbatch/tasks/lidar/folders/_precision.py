@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from evenbatch._support.types import Flags, Floats
-from evenbatch.tasks.lidar.data._internal import Boxes, footprints, intersections
+from evenbatch.tasks.lidar.data._internal import Boxes, overlaps
 from evenbatch.tasks.lidar.folders._labels import numbers_among
 from evenbatch.tasks.lidar.kitti._internal import least_overlap
 
@@ -24,12 +24,12 @@ def scored_in_3d(labels: Sequence[Boxes], results: Sequence[Boxes], classes: Seq
     for number, name in enumerate(classes):
         truths = [boxes.rows[own == number] for boxes, own in zip(labels, numbers[0], strict=True)]
         guesses = [_best_first(boxes, own == number) for boxes, own in zip(results, numbers[1], strict=True)]
-        overlaps = [_overlaps(rows, truth) for (rows, _), truth in zip(guesses, truths, strict=True)]
+        tables = [overlaps(rows, truth) for (rows, _), truth in zip(guesses, truths, strict=True)]
         scores, count = np.concatenate([scores for _, scores in guesses]), sum(map(len, truths))
         found["labels"][name] = count
         for key, loose in (("ap40", False), ("ap40_loose", True)):
             least = least_overlap(name, loose)
-            hits = {view: np.concatenate([_hits(own[view], least) for own in overlaps]) for view in ("bev", "3d")}
+            hits = {view: np.concatenate([_hits(own[view], least) for own in tables]) for view in ("bev", "3d")}
             found[key][name] = {view: _average(scores, own, count) if count else None for view, own in hits.items()}
     return found
 
@@ -37,16 +37,6 @@ def scored_in_3d(labels: Sequence[Boxes], results: Sequence[Boxes], classes: Seq
 def _best_first(boxes: Boxes, chosen: Flags) -> tuple[Floats, Floats]:
     order = np.argsort(-boxes.scores[chosen], kind="stable")
     return boxes.rows[chosen][order], boxes.scores[chosen][order]
-
-
-def _overlaps(ones: Floats, others: Floats) -> dict[str, Floats]:
-    def iou(shared: Floats, sides: slice) -> Floats:
-        return shared / np.maximum(np.add.outer(ones[:, sides].prod(1), others[:, sides].prod(1)) - shared, 1e-30)
-
-    floor = intersections(footprints(ones), footprints(others))
-    tops = np.minimum.outer(ones[:, 2] + ones[:, 5], others[:, 2] + others[:, 5])
-    upright = (tops - np.maximum.outer(ones[:, 2], others[:, 2])).clip(0)
-    return {"bev": iou(floor, slice(3, 5)), "3d": iou(floor * upright, slice(3, 6))}
 
 
 def _hits(overlaps: Floats, least: float) -> Flags:

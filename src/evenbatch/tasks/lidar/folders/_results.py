@@ -2,18 +2,39 @@
 
 import logging
 import os
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from evenbatch._support.files import write_whole
+from evenbatch._support.outputs import Inputs, OutputFolder, check_finished, guard_folder
+from evenbatch._support.types import Floats
 from evenbatch.tasks.lidar.data._internal import Boxes, Detections
 from evenbatch.tasks.lidar.folders._custom import read_boxes, text_of_boxes
 from evenbatch.tasks.lidar.folders._frames import Frame, files_in, read_frames
-from evenbatch.tasks.lidar.folders._labels import boxes_in, camera_of, objects_in, other_classes, seen_by
+from evenbatch.tasks.lidar.folders._label_z import check_against_results
+from evenbatch.tasks.lidar.folders._labels import (
+    boxes_in,
+    camera_of,
+    check_distinct,
+    numbers_among,
+    objects_in,
+    other_classes,
+    plain_labels,
+    seen_by,
+)
 from evenbatch.tasks.lidar.folders._precision import scored_in_3d
-from evenbatch.tasks.lidar.kitti._internal import AHEAD, Objects, read_objects, scored, scored_in_full, text_of_objects
+from evenbatch.tasks.lidar.kitti._internal import (
+    AHEAD,
+    Objects,
+    class_key,
+    have_2d_boxes,
+    read_objects,
+    scored,
+    scored_in_full,
+    text_of_objects,
+)
 
+_log = logging.getLogger("evenbatch")
 _KITTI_CLASSES = ("Car", "Pedestrian", "Cyclist")
 
 
@@ -24,18 +45,33 @@ class Scorer:
     """
 
     def __init__(self, frames: Sequence[Frame], classes: Sequence[str], pictures: bool = True) -> None:
-        pictured = frames if pictures and all(frame._kitti for frame in frames) else []
+        check_distinct(classes)
+        self._classes, self._labels = classes, list(map(boxes_in, frames))
+        self.pictured = pictures and _has_pictures(frames, classes)
+        pictured = frames if self.pictured else []
         self._cameras, self._objects = list(map(camera_of, pictured)), list(map(objects_in, pictured))
-        self._classes, self.labels = classes, [] if pictured else list(map(boxes_in, frames))
-        if others := other_classes(self.labels, classes):
+        others, labelled = other_classes(self._labels, classes), any(map(len, self.boxes()))
+        if others and not (self.pictured and labelled):
             listed = ", ".join(f"{count:,} {name}" for name, count in others.items())
-            logging.getLogger("evenbatch").warning("The model lacks these classes, so they get no score: %s.", listed)
+            _log.warning("The model lacks these classes, so they get no score: %s.", listed)
+
+    def boxes(self) -> list[Floats]:
+        """Each frame's labels of the model's classes, in the LiDAR's frame."""
+        return [labels.rows[numbers_among(labels.names, self._classes) >= 0] for labels in self._labels]
+
+    def references(self) -> Iterator[object]:
+        """All that the scores depend on beside the results, in plain values."""
+        yield self._classes, self.pictured
+        for labels in self._labels:
+            yield plain_labels(labels.rows, numbers_among(labels.names, self._classes))
+        for objects in self._objects:
+            yield objects.names, objects.values.tolist()
 
     def __call__(self, results: Sequence[Detections]) -> dict[str, Any]:
-        if self._cameras:
+        if self.pictured:
             return scored(self._objects, self._seen(results), self._classes)
         boxes = [Boxes(found.labels, found.boxes[:, :7], found.scores) for found in results]
-        return scored_in_3d(self.labels, boxes, self._classes)
+        return scored_in_3d(self._labels, boxes, self._classes)
 
     def in_full(self, results: Sequence[Detections]) -> dict[str, float]:
         """Every figure of mmdet3d's `KittiMetric`."""
@@ -51,7 +87,7 @@ def score_results(
     split: str | os.PathLike[str] | Sequence[str] | None = None,
     *,
     pictures: bool = True,
-    label_z: str = "bottom",
+    label_z: str | None = None,
 ) -> dict[str, Any]:
     """Score a folder of result files against a folder's labels. Both are in one format.
 
@@ -59,9 +95,11 @@ def score_results(
         folder: As for `read_frames`. It needs only its labels.
         results: A folder with a file for each frame.
         split: As for `read_frames`.
-        pictures: False scores a KITTI folder by its 3D boxes alone, as the custom layout always is.
+        pictures: False scores a KITTI folder by its 3D boxes alone, as the custom layout always is. So does
+            True, if its labels have no 2D boxes.
         label_z: As for `read_frames`.
     """
+    check_finished(Path(results))
     frames, files = read_frames(folder, split, label_z=label_z), files_in(Path(results), ".txt")
     if missing := [frame.name for frame in frames if frame.name not in files]:
         raise ValueError(
@@ -70,39 +108,61 @@ def score_results(
         )
     if split is None and (unknown := sorted(files.keys() - {frame.name for frame in frames})):
         raise ValueError(f"{files[unknown[0]]} has no label file. Remove it, or list the frames with --split.")
+    labels = [boxes_in(frame, AHEAD) for frame in frames]
     if frames[0]._kitti:
         objects = [read_objects(files[frame.name], scored=True) for frame in frames]
-        if pictures:
-            return scored(list(map(objects_in, frames)), objects, _KITTI_CLASSES)
-        found = [seen_by(AHEAD, own) for own in objects]
+        boxes = [seen_by(AHEAD, frame_objects) for frame_objects in objects]
     else:
-        found = [read_boxes(files[frame.name], scored=True, centred=frame._centred) for frame in frames]
-    labels, classes = [boxes_in(frame, AHEAD) for frame in frames], dict[str, str]()
-    for name in other_classes([*labels, *found], ()):
-        classes.setdefault(name.lower(), name)
-    return scored_in_3d(labels, found, sorted(classes.values()))
+        boxes = [read_boxes(files[frame.name], scored=True, centred=frame._centred) for frame in frames]
+    check_against_results(frames[0], labels, boxes)
+    classes = _distinct([*_KITTI_CLASSES, *other_classes(boxes, ())])
+    if pictures and _has_pictures(frames, classes):
+        return scored(list(map(objects_in, frames)), objects, classes)
+    return scored_in_3d(labels, boxes, sorted(_distinct(other_classes([*labels, *boxes], ()))))
 
 
-def check_result_folder(out: Path, frames: Sequence[Frame]) -> None:
-    inputs = {path.parent for frame in frames for path in (frame.label_2, frame.calib) if path}
-    inputs |= {frame.folder for frame in frames if not frame._kitti}  # a scan's labels may lie beside it
-    if out.exists() and any(out.samefile(folder) for folder in inputs):
-        raise ValueError(f"{out} holds the frames' own files, which the results would replace. Name a new folder.")
+def guard_results(out: Path, frames: Sequence[Frame], inputs: Inputs, overwrite: bool) -> OutputFolder:
+    """`inputs` are those beside the frames' own files."""
+    for folder in {path.parent for frame in frames for path in (frame.label_2, frame.calib) if path}:
+        if out.exists() and out.samefile(folder):
+            raise ValueError(f"{out} holds the frames' own files, which the results would replace. Name a new folder.")
     for frame in frames:
         if frame._kitti:
             camera_of(frame)  # so that a bad one is named before the model runs
-    out.mkdir(parents=True, exist_ok=True)
+    names = [f"{frame.name}.txt" for frame in frames]
+    inputs = [*inputs, *(path for frame in frames for path in frame._files)]
+    return guard_folder(out, "lidar detect", names, inputs=inputs, overwrite=overwrite, remove_earlier=True)
 
 
-def write_files(out: Path, frames: Sequence[Frame], results: Sequence[Detections]) -> int:
-    """Return the count of boxes. KITTI's files leave out those that the camera cannot see."""
-    count = 0
-    for frame, found in zip(frames, results, strict=True):
-        text = (
-            text_of_objects(camera_of(frame).objects_of(found))
-            if frame._kitti
-            else text_of_boxes(found, frame._centred)
-        )
-        write_whole(out / f"{frame.name}.txt", text.encode())
-        count += text.count("\n")
-    return count
+def write_files(out: OutputFolder, frames: Sequence[Frame], results: Sequence[Detections], all_round: bool) -> int:
+    """Return the count of boxes. Unless `all_round`, KITTI's files leave out those that the camera cannot see."""
+    texts = {}
+    for frame, boxes in zip(frames, results, strict=True):
+        if frame._kitti:
+            texts[f"{frame.name}.txt"] = text_of_objects(camera_of(frame).objects_of(boxes, all_round))
+        else:
+            texts[f"{frame.name}.txt"] = text_of_boxes(boxes, frame._centred)
+    out.write((name, text.encode()) for name, text in texts.items())
+    return sum(text.count("\n") for text in texts.values())
+
+
+def lack_2d_boxes(frames: Sequence[Frame], classes: Sequence[str]) -> bool:
+    """Whether they have labels in KITTI's format that its rules cannot score."""
+    labels = [objects_in(frame) for frame in frames if frame._kitti and frame.label_2]
+    return bool(labels) and not have_2d_boxes(labels, classes)
+
+
+def _has_pictures(frames: Sequence[Frame], classes: Sequence[str]) -> bool:
+    if not frames or not all(frame._kitti for frame in frames):
+        return False
+    if lacking := lack_2d_boxes(frames, classes):
+        _log.info("The labels have no 2D boxes that KITTI's rules would count, so the 3D boxes alone are scored.")
+    return not lacking
+
+
+def _distinct(names: Iterable[str]) -> list[str]:
+    """Each class in its first spelling."""
+    spellings: dict[str, str] = {}
+    for name in names:
+        spellings.setdefault(class_key(name), name)
+    return list(spellings.values())

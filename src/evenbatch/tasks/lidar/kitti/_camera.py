@@ -1,7 +1,7 @@
 """Go between the LiDAR's frame, in which the model works, and that of KITTI's left colour camera."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import product
 from pathlib import Path
 from typing import IO, Any, cast
@@ -27,6 +27,11 @@ class Camera:
     to_picture: Floats  # 4 × 4
     picture: tuple[int, int]  # its width and height
 
+    def for_points_raised_by(self, metres: float) -> "Camera":
+        from_lidar = self.from_lidar.copy()
+        from_lidar[:, 3] -= metres * from_lidar[:, 2]
+        return replace(self, from_lidar=from_lidar)
+
     def view_of(self, points: Points) -> Points:
         """The points that lie in the picture."""
         across, down, depth = _moved(points[:, :3], self.to_picture @ self.from_lidar).T
@@ -48,12 +53,13 @@ class Camera:
                 raise Fault("this plane is too steep for a road. Give it in the camera's frame.", where)
         return plane / np.copysign(np.linalg.norm(plane[:3]), plane[2])
 
-    def objects_of(self, found: Detections) -> Objects:
-        """Boxes that are wholly outside the picture are left out, as KITTI labels nothing there."""
+    def objects_of(self, found: Detections, all_round: bool = False) -> Objects:
+        """Unless `all_round`, boxes that are wholly outside the picture are left out, as KITTI labels nothing there."""
         place, turn = _moved(found.boxes[:, :3], self.from_lidar), _other_turn(found.boxes[:, 6])
         alpha = wrapped(turn - np.arctan2(place[:, 0], place[:, 2]), 0.5, math.tau)
         unknown = np.full((len(turn), 2), -1)
         pictured, seen = self.pictured(found.boxes)
+        seen |= all_round
         values = np.column_stack([unknown, alpha, pictured, found.boxes[:, 5:2:-1], place, turn, found.scores])
         return Objects([name for name, kept in zip(found.labels, seen, strict=True) if kept], values[seen])
 
@@ -87,8 +93,14 @@ def read_camera(calib: Path, image: Path | None) -> Camera:
             matrices[name][:3, :columns] = np.reshape(numbers_of(fields, where), (3, columns))
             if abs(np.linalg.det(matrices[name])) < 1e-9:
                 raise Fault(f"{name} has no inverse. Correct it.", where)
-    picture = _USUAL_PICTURE if image is None else _size_of(image)
+    picture = _likely_picture(matrices["P2"]) if image is None else _size_of(image)
     return Camera(matrices["R0_rect"] @ matrices["Tr_velo_to_cam"], matrices["P2"], picture)
+
+
+def _likely_picture(to_picture: Floats) -> tuple[int, int]:
+    """A camera's axis meets its picture near the middle. KITTI's own cameras are within 8% of it."""
+    width, height = np.maximum(2 * to_picture[:2, 2], 1)
+    return _USUAL_PICTURE if np.allclose((width, height), _USUAL_PICTURE, rtol=0.12) else (round(width), round(height))
 
 
 def _size_of(path: Path) -> tuple[int, int]:

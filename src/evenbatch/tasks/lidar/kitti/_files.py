@@ -13,6 +13,8 @@ from evenbatch._support.reading.text import Fault, blocks_of, checked_text, line
 from evenbatch._support.types import Floats
 
 MOST_OBJECTS = 5000  # in a frame
+_FIELD = re.compile(r'[^\s,;:"\ufeff\x1a]+')
+_NUMBER = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)(e[-+]?\d+)?|nan|[-+]?inf", re.IGNORECASE)
 # The columns of an object's values.
 TRUNCATED, OCCLUDED, ALPHA, PICTURED, SIZE, PLACE, TURN, SCORE = (
     0,
@@ -42,7 +44,8 @@ def read_objects(path: Path, scored: bool) -> Objects:
     names: list[str] = []
     rows = []
     with opened(path) as stream:
-        for where, (name, *fields) in fields_of(text_of(stream)):
+        for where, line in lines_in(text_of(stream)):
+            name, *fields = label_fields(line, numbers=slice(1, None))
             if len(fields) not in ((15,) if scored else (14, 15)):
                 wanted = "result has 16, ending in its score" if scored else "label has 15"
                 raise Fault(f"there are {len(fields) + 1} values, and a KITTI {wanted}. Correct the line.", where)
@@ -65,11 +68,35 @@ def one_word(name: str) -> str:
     return "_".join(name.split())
 
 
-def fields_of(text: io.TextIOWrapper) -> Iterator[tuple[str, list[str]]]:
-    """Each line that is not empty, cut at spaces, tabs, commas and semicolons."""
+def class_key(name: str) -> str:
+    """What two spellings of a class share. Letter case does not count, and a space or a separator is an underscore."""
+    return ("_".join(_FIELD.findall(name)) or one_word(name)).lower()
+
+
+def lines_in(text: io.TextIOWrapper) -> Iterator[tuple[str, str]]:
+    """Each line that holds more than separators, with its place."""
     for number, line in enumerate(lines_of(blocks_of(text)), 1):
-        if fields := re.findall(r'[^\s,;:"\ufeff\x1a]+', checked_text(line, number)):
-            yield f"line {number}", fields
+        if _FIELD.search(checked_text(line, number)):
+            yield f"line {number}", line.strip().strip("\ufeff\x1a")
+
+
+def fields_in(line: str) -> list[str]:
+    """Cut at spaces, tabs, commas and semicolons."""
+    return _FIELD.findall(line)
+
+
+def fields_of(text: io.TextIOWrapper) -> Iterator[tuple[str, list[str]]]:
+    return ((where, fields_in(line)) for where, line in lines_in(text))
+
+
+def label_fields(line: str, numbers: slice) -> list[str]:
+    """Where white space alone parts the `numbers`, it alone parts the line, so a class may be named `a,b`."""
+    words = line.split()
+    return words if words[numbers] and all(map(is_number, words[numbers])) else fields_in(line)
+
+
+def is_number(field: str) -> bool:
+    return _NUMBER.fullmatch(field) is not None
 
 
 def numbers_of(fields: list[str], where: str) -> list[float]:

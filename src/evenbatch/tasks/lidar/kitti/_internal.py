@@ -5,10 +5,14 @@ from evenbatch.tasks.lidar.kitti._files import (
     MOST_OBJECTS,
     SCORE,
     Objects,
-    fields_of,
+    class_key,
+    fields_in,
+    is_number,
+    label_fields,
+    lines_in,
     numbers_of,
     one_word,
     read_objects,
     text_of_objects,
 )
-from evenbatch.tasks.lidar.kitti._score import difficulties, least_overlap, scored, scored_in_full
+from evenbatch.tasks.lidar.kitti._score import difficulties, have_2d_boxes, least_overlap, scored, scored_in_full

@@ -4,7 +4,6 @@ Few pairs of a label and a result overlap enough to match. They are found once, 
 threshold of score is then one pass over them.
 """
 
-import logging
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from itertools import product
@@ -14,8 +13,9 @@ import numpy as np
 
 from evenbatch._support.kernels import kernel
 from evenbatch._support.types import Flags, Floats, Ints
-from evenbatch.tasks.lidar.data._internal import intersections
-from evenbatch.tasks.lidar.kitti._files import ALPHA, OCCLUDED, PICTURED, SCORE, TRUNCATED, Objects, one_word
+from evenbatch.tasks.lidar.data._internal import iou, overlaps, shared_lengths
+from evenbatch.tasks.lidar.kitti._camera import AHEAD
+from evenbatch.tasks.lidar.kitti._files import ALPHA, OCCLUDED, PICTURED, PLACE, SCORE, TRUNCATED, Objects, class_key
 
 _LOOK_ALIKES = {"car": "van", "pedestrian": "person_sitting"}  # finding one is neither right nor wrong
 # The height in pixels that a label must exceed, and the most occlusion and truncation that it may have.
@@ -52,6 +52,16 @@ def scored_in_full(labels: Sequence[Objects], results: Sequence[Objects], classe
     return {key: float(np.mean(values)) for key, values in found.items()}
 
 
+def have_2d_boxes(labels: Sequence[Objects], classes: Sequence[str]) -> bool:
+    """False if KITTI's rules would mean nothing. Converters with no camera give every label zeros, or one same box."""
+    names, values = _joined(labels)
+    values = values[np.isin(names, [class_key(name) for name in classes])]
+    if not len(values):
+        return True
+    placeholder = len(np.unique(values[:, PICTURED], axis=0)) == 1 < len(np.unique(values[:, PLACE], axis=0))
+    return not placeholder and bool((_heights(values) > _LEVELS["hard"][0]).any())
+
+
 def least_overlap(name: str, loose: bool) -> float:
     """The IoU that a match must exceed."""
     return ((0.5, 0.25), (0.7, 0.5))[name.lower() == "car"][loose]
@@ -81,15 +91,8 @@ def _curves(
     """Each class, view, level and rule of overlap, with its precision and its likeness of orientation by recall."""
     pairs, unlabelled = _overlapping(labels, results)
     (label_names, truth), (result_names, found) = _joined(labels), _joined(results)
-    named, shortest = np.isin(label_names, [one_word(name).lower() for name in classes]), _LEVELS["hard"][0]
-    if named.any() and not (_heights(truth[named]) > shortest).any():
-        logging.getLogger("evenbatch").warning(
-            "No label's 2D box is over %d pixels tall, so KITTI's rules leave all of them out, and every score is 0. "
-            "To score the 3D boxes alone, pass --no-pictures to evenbatch lidar evaluate or train.",
-            shortest,
-        )
     for name, (level, (height, _, _)) in product(classes, _LEVELS.items()):
-        key = one_word(name).lower()
+        key = class_key(name)
         own, small = label_names == key, np.abs(_heights(found)) < height  # of any class, as in KITTI's own code
         related, wanted = own | (label_names == _LOOK_ALIKES.get(key, key)), own & _within(truth, level)
         counted = (result_names == key) & ~small
@@ -101,7 +104,7 @@ def _curves(
 
 
 def _joined(frames: Sequence[Objects]) -> tuple[Any, Floats]:
-    names = np.array([name.lower() for frame in frames for name in frame.names], object)
+    names = np.array([class_key(name) for frame in frames for name in frame.names], object)
     return names, np.concatenate([frame.values for frame in frames])
 
 
@@ -110,33 +113,25 @@ def _overlapping(labels: Sequence[Objects], results: Sequence[Objects]) -> tuple
     found: dict[str, list[tuple[Ints, Ints, Floats]]] = {view: [] for view in _VIEWS}
     shares, first_label, first_result = [], 0, 0
     for truth, guess in zip(labels, results, strict=True):
-        measures = _measures(truth.values, guess.values)
-        for view, (shared, ones, others) in zip(_VIEWS, measures, strict=True):
-            overlaps = shared / np.maximum(ones[:, None] + others - shared, 1e-30)
-            label, result = np.nonzero(overlaps > _LEAST_OVERLAP)
-            found[view].append((label + first_label, result + first_result, overlaps[label, result]))
-        (shared, _, areas), regions = measures[0], np.array([name.lower() == "dontcare" for name in truth.names], bool)
-        shares.append(shared[regions].max(axis=0, initial=0) / np.maximum(areas, 1e-30))
+        shared, label_areas, result_areas = _pictured_areas(truth.values, guess.values)
+        by_view = overlaps(AHEAD.boxes_of(truth.values), AHEAD.boxes_of(guess.values))
+        by_view["2d"] = iou(shared, label_areas, result_areas)
+        for view, table in by_view.items():
+            label, result = np.nonzero(table > _LEAST_OVERLAP)
+            found[view].append((label + first_label, result + first_result, table[label, result]))
+        regions = np.array([name.lower() == "dontcare" for name in truth.names], bool)
+        shares.append(shared[regions].max(axis=0, initial=0) / np.maximum(result_areas, 1e-30))
         first_label, first_result = first_label + len(truth.names), first_result + len(guess.names)
     pairs = {view: _Pairs(*map(np.concatenate, zip(*parts, strict=True))) for view, parts in found.items()}
     return pairs, np.concatenate(shares)
 
 
-def _measures(ones: Floats, others: Floats) -> list[tuple[Floats, Floats, Floats]]:
-    """For each view: what each pair shares, and the area or volume of each of the ones and of the others."""
-
-    def sides(values: Floats) -> tuple[list[tuple[Floats, Floats]], Floats, list[Floats]]:
-        left, top, right, bottom, height, width, length, x, y, z, turn = values[:, PICTURED.start : SCORE].T
-        sizes = [(right - left) * (bottom - top), length * width, length * width * height]
-        return [(left, right), (top, bottom), (y - height, y)], np.column_stack([x, z, length, width, -turn]), sizes
-
-    (spans, ground, sizes), (other_spans, other_ground, other_sizes) = sides(ones), sides(others)
-    across, down, upright = (
-        (np.minimum.outer(end, other_end) - np.maximum.outer(start, other_start)).clip(0)
-        for (start, end), (other_start, other_end) in zip(spans, other_spans, strict=True)
-    )
-    floor = intersections(np.ascontiguousarray(ground), np.ascontiguousarray(other_ground))
-    return list(zip((across * down, floor, floor * upright), sizes, other_sizes, strict=True))
+def _pictured_areas(labels: Floats, results: Floats) -> tuple[Floats, Floats, Floats]:
+    """In the picture: the area that each pair shares, that of each label, and that of each result."""
+    left, top, right, bottom = labels[:, PICTURED].T
+    other_left, other_top, other_right, other_bottom = results[:, PICTURED].T
+    shared = shared_lengths(left, right, other_left, other_right) * shared_lengths(top, bottom, other_top, other_bottom)
+    return shared, (right - left) * (bottom - top), (other_right - other_left) * (other_bottom - other_top)
 
 
 def _by_recall(pairs: _Pairs, wanted: Flags, counted: Flags, excused: Flags, alphas: Floats, found: Floats) -> Floats:

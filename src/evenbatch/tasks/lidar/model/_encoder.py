@@ -65,7 +65,7 @@ class PointLayer(nn.Module):
 
     def forward(self, rows: Tensor, weights: Tensor) -> Tensor:
         with torch.autocast(rows.device.type, enabled=False):  # bf16 is too coarse for coordinates
-            statistics = self._statistics(rows, weights) if self.training and len(rows) > 1 else ()
+            statistics = self._statistics(rows, weights) if self.norm.training and len(rows) > 1 else ()
             scale, shift = affine(self.norm, *statistics)
             return torch.addmm(shift, rows, (self.linear.weight * scale[:, None]).T).relu_()
 

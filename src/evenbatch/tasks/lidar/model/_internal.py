@@ -6,6 +6,6 @@ from evenbatch.tasks.lidar.model._encoder import PillarEncoder, affine
 from evenbatch.tasks.lidar.model._network import RANDOM, PointPillars, scan_cost, selected
 from evenbatch.tasks.lidar.model._outputs import Head, head_of
 from evenbatch.tasks.lidar.model._sparse import Layer, Map, convolved, folded, folded_all, matrix_of, suits_tiles
-from evenbatch.tasks.lidar.model._targets import Targets, log_misfits, loss_of, targets_of
+from evenbatch.tasks.lidar.model._targets import Targets, check_anchors_fit, loss_of, targets_of
 from evenbatch.tasks.lidar.model._weights import load_weights
 from evenbatch.tasks.lidar.model._winograd import OF_INPUTS, OF_KERNEL, TILE, TO_OUTPUTS

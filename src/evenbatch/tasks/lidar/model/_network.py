@@ -2,7 +2,8 @@
 
 import logging
 from collections.abc import Sequence
-from typing import Any, NamedTuple, Protocol
+from pathlib import Path
+from typing import Any, NamedTuple, Protocol, Self
 
 import numpy as np
 import torch
@@ -10,7 +11,7 @@ from torch import Tensor, nn
 
 from evenbatch.planning import Cost
 from evenbatch.tasks.lidar.config._internal import Anchors, Config, Norm
-from evenbatch.tasks.lidar.data._internal import Detections, Pillars, scans_in, unpadded
+from evenbatch.tasks.lidar.data._internal import Detections, Pillars, raised, scans_in, unpadded
 from evenbatch.tasks.lidar.model._anchor_head import AnchorHead
 from evenbatch.tasks.lidar.model._anchors import best_anchors
 from evenbatch.tasks.lidar.model._centre_head import CentreHead
@@ -51,10 +52,12 @@ class PointPillars(nn.Module):
     neck: Any
     bbox_head: Any
     _source = RANDOM  # the name of the file or the run that the weights came from
+    _files: tuple[Path, ...] = ()  # that it was loaded from
+    _frozen_norms = False  # batch norm keeps its statistics in training too
 
     def __init__(self, config: Config) -> None:
         super().__init__()
-        self.config, self._intensity, plan = config, config._intensity, config._architecture
+        self.config, self._sensor, plan = config, config._sensor, config._architecture
         encoder = PillarEncoder(plan.encoder, plan.grid.places)
         blocks, necks, width = nn.ModuleList(), nn.ModuleList(), plan.encoder.widths[-1]
         for block in plan.blocks:
@@ -75,6 +78,20 @@ class PointPillars(nn.Module):
     def _parts(self) -> Parts:
         encoder, backbone, neck, head = (getattr(self, self.config._architecture.prefix + name) for name in _NAMES)
         return Parts(encoder, backbone.blocks, neck.deblocks, head)
+
+    @property
+    def _has_learnt(self) -> bool:
+        """Whether batch norm has seen any scans. Not every checkpoint counts its batches."""
+        norm = self._parts.blocks[0][1]
+        return bool(norm.num_batches_tracked) or (self._source != RANDOM and bool((norm.running_var != 1).any()))
+
+    def train(self, mode: bool = True) -> Self:
+        """As for any module, except that frozen batch norm stays in evaluation."""
+        super().train(mode)
+        for module in self.modules():
+            if self._frozen_norms and isinstance(module, nn.BatchNorm1d | nn.BatchNorm2d):
+                module.eval()
+        return self
 
     def forward(self, voxels: Tensor, num_points: Tensor, coors: Tensor) -> tuple[Tensor, ...]:
         """An exported file's three outputs, for its three inputs."""
@@ -98,7 +115,7 @@ class PointPillars(nn.Module):
         return heads
 
     def _features(self, pillars: Pillars) -> Tensor:
-        if self.training:
+        if self.training and not self._frozen_norms:
             self._hasten_norms()
         parts = self._parts
         rows, (scan, _, row, column) = parts.encoder(pillars), pillars.coors.long().T
@@ -126,7 +143,8 @@ def selected(head: Head, config: Config, pillars: int, points: int) -> Detection
     if not pillars:
         return Detections([], np.zeros(0), np.zeros((0, settings.values)), 0, 0)
     found = best_anchors(head, settings, rule) if isinstance(settings, Anchors) else best_centres(head, settings, rule)
-    return Detections([config.classes[number] for number in found.classes], found.scores, found.boxes, pillars, points)
+    boxes = raised(found.boxes, -config._reading.units.z_shift)  # back in the frame of the user's scans
+    return Detections([config.classes[number] for number in found.classes], found.scores, boxes, pillars, points)
 
 
 def _layer(convolution: nn.Conv2d | nn.ConvTranspose2d, norm: Norm) -> nn.Sequential:

@@ -15,7 +15,7 @@ from evenbatch.tasks.lidar.data._internal import wrapped
 from evenbatch.tasks.lidar.model._anchors import anchors_at, centres, encode
 from evenbatch.tasks.lidar.model._outputs import Head
 
-_TIE, _TRIED = 1e-7, 50
+_TIE, _TRIED, _FEWEST_MISSED = 1e-7, 200, 4
 
 
 class Targets(NamedTuple):
@@ -107,16 +107,22 @@ def _matched(touched: list[tuple[Ints, Floats]], matcher: Matcher) -> tuple[Ints
     return near[positive], np.where(claims >= 0, claims, owners)[positive], near[~positive & (best >= matcher.negative)]
 
 
-def log_misfits(boxes: Floats, classes: Ints, config: Config) -> None:
-    """A label that no anchor matches is never learnt, and the loss falls all the same."""
+def check_anchors_fit(boxes: Floats, classes: Ints, config: Config) -> None:
+    """A label that no anchor matches is never learnt, and the loss falls all the same.
+
+    The config's `min_pos_iou` is there to leave out the odd label, so up to a fifth of a class may go unmatched.
+    """
     for number, name in enumerate(config.classes):
-        own = boxes[classes == number]
-        tried = own[:: len(own) // _TRIED + 1]
-        missed = sum(not len(targets_of(box[None], np.array([number]), config).positive) for box in tried)
-        if missed > len(tried) / 2:
-            logging.getLogger("evenbatch").warning(
-                "Most %s labels match no anchor, so they will not be learnt. Give that class an anchor of their size, "
-                "%s, in anchor_generator's sizes, and ranges that cover them.",
-                name,
-                np.median(own[:, 3:6], axis=0).round(2).tolist(),
+        labels = boxes[classes == number]
+        tried = labels[:: len(labels) // _TRIED + 1]
+        missed = [box for box in tried if not len(targets_of(box[None], np.array([number]), config).positive)]
+        if not missed:
+            continue
+        finding = f"{len(missed) / len(tried):.0%} of the {name} labels match no anchor"
+        if len(missed) > len(tried) / 2 or len(missed) > max(len(tried) / 5, _FEWEST_MISSED):
+            raise ValueError(
+                f"{finding}, so they would not be learnt. Give that class an anchor of their size, "
+                f"{np.median(missed, axis=0)[3:6].round(2).tolist()}, in anchor_generator's sizes. Or set its "
+                "assigner's min_pos_iou to 0, so that each label takes the anchor that fits it best."
             )
+        logging.getLogger("evenbatch").info("%s by the config's min_pos_iou, so they are background.", finding)

@@ -10,7 +10,7 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file
 from torch import Tensor
 
-from evenbatch.tasks.lidar.config._internal import Anchors, Config
+from evenbatch.tasks.lidar.config._internal import Anchors, Config, check_same_classes
 from evenbatch.tasks.lidar.data._internal import read_checkpoint
 from evenbatch.tasks.lidar.model._network import PointPillars
 
@@ -32,13 +32,16 @@ def load_weights(model: PointPillars, path: Path, own: Config | None = None, to_
     if to_train and (reason := _misfit(head, found, classes, config)):
         _log.warning("%s %s, so the head is made anew. The other weights are kept.", path, reason)
         found = {name: tensor for name, tensor in found.items() if "bbox_head." not in name} | head
-    elif own is None and classes not in (None, config.classes):
-        _log.warning("%s was trained on %s. Its boxes get the config's names, %s.", path, classes, config.classes)
+    elif classes is not None:
+        check_same_classes(config, classes, path)
     _check_shapes(path, found, wanted)
     model.load_state_dict(found, strict=False)
-    model._intensity = (own or config)._intensity
-    if model._intensity == 1 and _has_wide_intensities(model):  # 1 is what a config that does not say gives
-        model._intensity = 255
+    model._sensor = (own or config)._sensor
+    if model._sensor.intensity == 1 and _has_wide_intensities(model):  # 1 may be only the default
+        model._sensor = model._sensor._replace(intensity=255)
+    if own is not None and own._architecture.ground != config._architecture.ground:  # the anchors suit a new sensor
+        model._sensor = model._sensor._replace(ground=None)
+    model._files = (path.absolute(), *(own._files if own else ()))
 
 
 def _read(path: Path) -> tuple[dict[str, Tensor], Any]:

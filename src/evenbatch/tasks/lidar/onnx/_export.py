@@ -10,7 +10,7 @@ import onnx
 import torch
 
 from evenbatch._support.checks import whole
-from evenbatch._support.files import write_whole
+from evenbatch._support.outputs import guard_file
 from evenbatch.tasks.lidar.config._internal import Config
 from evenbatch.tasks.lidar.data._internal import Points, voxelize
 from evenbatch.tasks.lidar.model._internal import PointPillars
@@ -20,7 +20,9 @@ from evenbatch.tasks.lidar.onnx._runtime import Exported, Model, Session
 _OPSETS, _TOLERANCE = range(11, 23), 1e-3
 
 
-def export(model: Model, out: str | os.PathLike[str], *, opset: int = 17, dense: bool = False) -> float:
+def export(
+    model: Model, out: str | os.PathLike[str], *, opset: int = 17, dense: bool = False, overwrite: bool = False
+) -> float:
     """Write an ONNX file for one scan with any number of pillars. It holds the config too.
 
     Args:
@@ -29,6 +31,7 @@ def export(model: Model, out: str | os.PathLike[str], *, opset: int = 17, dense:
         opset: From 11 to 22.
         dense: Write plain convolutions over the whole grid, as suits a GPU's runtime, half precision and quantisation.
             By default the file passes over what is empty, which is faster on a CPU.
+        overwrite: Replace a file that is not an earlier export of ours.
 
     Returns:
         The largest difference from PyTorch on made-up scans, as a share of the largest output, or of 1 if more.
@@ -39,19 +42,29 @@ def export(model: Model, out: str | os.PathLike[str], *, opset: int = 17, dense:
         raise ValueError(f"opset is {opset}. Pass one from {_OPSETS[0]} to {_OPSETS[-1]}.")
     if Path(out).suffix.lower() != ".onnx":
         raise ValueError(f"{out} does not end in .onnx, so it would not be known as a model. Name it so.")
+    inputs = (*model._files, *model.config._files)
+    output = guard_file(out, "lidar export", inputs=inputs, overwrite=overwrite, is_earlier_output=_is_our_export)
     ours = _on_cpu(model)  # a GPU's convolutions may round to TF32
     with torch.no_grad(), torch.autocast("cpu", enabled=False):
         onnx.checker.check_model(stored := graph_of(ours, opset, dense).SerializeToString(), full_check=True)
         theirs, differences = Exported(Session(Path(out), stored=stored), model.config), []
         for clusters in (0, 2000):
-            points = _made_up(model.config, clusters, model._intensity)
-            inputs = [torch.from_numpy(part) for part in voxelize(points, model.config)]
-            for wanted, found in zip(ours(*inputs), theirs(*inputs), strict=True):
+            points = _made_up(model.config, clusters, model._sensor.intensity)
+            pillars = [torch.from_numpy(part) for part in voxelize(points, model.config)]
+            for wanted, found in zip(ours(*pillars), theirs(*pillars), strict=True):
                 differences.append(float((wanted - found).abs().max() / wanted.abs().max().clamp(min=1)))
     if not (worst := float(np.max(differences))) <= _TOLERANCE:
         raise ValueError(f"ONNX Runtime differs from PyTorch by {worst:.2g}, so {out} was not written. Try --dense.")
-    write_whole(Path(out), stored)
+    output.write(stored)
     return worst
+
+
+def _is_our_export(path: Path) -> bool:
+    """A tool that quantises or simplifies one may keep its metadata, but puts its own name as the producer."""
+    try:
+        return bool(onnx.load(path, load_external_data=False).producer_name == "evenbatch")
+    except Exception:  # the errors of protobuf and onnx have no common base
+        return False
 
 
 def _on_cpu(model: PointPillars) -> PointPillars:

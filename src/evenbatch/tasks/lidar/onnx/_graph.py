@@ -33,5 +33,5 @@ def graph_of(model: PointPillars, opset: int, dense: bool = False) -> onnx.Model
         producer_name="evenbatch",
         producer_version=evenbatch.__version__,
     )
-    helper.set_model_props(made, {CONFIG_KEY: stored_text(model.config, model._intensity)})
+    helper.set_model_props(made, {CONFIG_KEY: stored_text(model.config, model._sensor)})
     return made

@@ -97,7 +97,7 @@ class Exported(nn.Module):
     ) -> None:
         super().__init__()
         self.config, self._run, self._inputs, self._outputs = config, run, inputs, outputs
-        self._intensity = (own or config)._intensity
+        self._sensor, self._files = (own or config)._sensor, tuple[Path, ...]()
 
     def to(self, *arguments: Any, **options: Any) -> Self:
         """Run the file on that device, if ONNX Runtime can. Its inputs and outputs stay on the CPU."""

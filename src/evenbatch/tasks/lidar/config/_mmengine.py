@@ -1,0 +1,36 @@
+"""Import mmengine safely, and have it read a config. All that depends on its insides is here."""
+
+import importlib
+import io
+import os
+import sys
+import tempfile
+from collections.abc import Callable
+from pathlib import Path
+from typing import IO, Any
+from unittest import mock
+
+
+def import_mmengine(module: str = "mmengine") -> Any:
+    """Import it while other processes may be doing the same.
+
+    It imports yapf, which names its cache of grammars before writing it, so another process can read an empty file.
+    Here yapf gets a cache of its own, and makes the grammars anew.
+    """
+    if "yapf" not in sys.modules:
+        # The cache is under HOME on macOS. On Windows, yapf never manages to name it.
+        variables = ("XDG_CACHE_HOME", "HOME") if sys.platform == "darwin" else ("XDG_CACHE_HOME",)
+        with tempfile.TemporaryDirectory() as cache, mock.patch.dict(os.environ, dict.fromkeys(variables, cache)):
+            importlib.import_module("yapf.yapflib.yapf_api")
+    return importlib.import_module(module)
+
+
+def merged_config(path: Path, lazy: bool, read_text: Callable[[Path], str]) -> dict[str, Any]:
+    """The config with its bases. mmengine gets each file's text from `read_text`, which may refuse it."""
+
+    def open_text(name: str, mode: str = "r", **options: Any) -> IO[str]:
+        return io.StringIO(read_text(Path(name))) if mode == "r" else Path(name).open(mode, **options)
+
+    module = import_mmengine("mmengine.config.config")
+    with mock.patch.object(module, "open", open_text, create=True):
+        return module.Config.fromfile(path, import_custom_modules=False, lazy_import=lazy).to_dict()
