@@ -122,14 +122,39 @@ def test_no_chain_of_resumes_loses_or_repeats_a_sample_within_a_pass(seed):
     assert counts["a"].min() > 3
 
 
-def test_two_passes_overlap_for_at_most_two_windows():
-    seen = np.zeros(1700, int)
-    overlapping = []
-    for batch in mixture(window=5, steps=900):
-        np.add.at(seen, batch, 1)
-        overlapping.append(np.ptp(seen[900:1200]) > 1)
-    assert seen[900:1200].min() >= 3
-    assert max((len(list(run)) for over, run in itertools.groupby(overlapping) if over), default=0) <= 10
+def overlapping_steps(steps, sizes):
+    """The most steps in a row after which some source has a sample that is two servings ahead of another."""
+    ends, most = np.cumsum([0, *map(len, sizes.values())]), 0
+    seen, streaks = np.zeros(ends[-1], int), np.zeros(len(sizes), int)
+    for step in steps:
+        np.add.at(seen, np.concatenate(step), 1)
+        streaks = (streaks + 1) * [np.ptp(seen[start:stop]) > 1 for start, stop in itertools.pairwise(ends)]
+        most = max(most, streaks.max())
+    assert seen.min() >= 1 and np.maximum.reduceat(seen, ends[:-1]).min() >= 2
+    return most
+
+
+@pytest.mark.parametrize("layout", ["packed", "padded"])
+@pytest.mark.parametrize("window", [None, 5])
+def test_a_sample_comes_again_only_at_the_end_of_its_sources_pass_whatever_changes(layout, window):
+    stages = {0: WEIGHTS, 40: {"web": 1, "code": 2, "chat": 1}, 130: {"web": 4, "code": 2, "chat": 1}}
+    steps, state = [], None
+    for stop, budget in [(25, 128), (70, 100), (200, 150), (230, 90), (900, 128)]:
+        sampler = mixture(budget=budget, weights=stages, layout=layout, window=window, steps=stop)
+        if state:
+            sampler.load_state_dict(state)
+        steps += [step.batches for step in sampler.steps(sampler)]
+        state = sampler.state_dict()
+    assert overlapping_steps(steps, SIZES) <= 2
+
+
+@pytest.mark.parametrize("ranks", [1, 8])
+def test_a_source_of_three_samples_leaves_padded_steps_efficient(ranks):
+    sizes = {"large": np.random.default_rng(0).lognormal(4, 0.7, 50_000).astype(int) + 1, "tiny": [20, 75, 210]}
+    options = {"layout": "padded", "weights": {"large": 7, "tiny": 3}, "rank": 0, "ranks": ranks, "steps": 512 // ranks}
+    assert (
+        measures.step_efficiency(*as_distinct(list(all_steps(mixture(sizes, 2048, **options))), sizes), "padded") > 0.95
+    )
 
 
 def test_a_sources_shuffle_never_changes():
@@ -201,6 +226,7 @@ def test_a_state_that_cannot_be_followed_is_refused():
     changed = SIZES | {"code": SIZES["code"][::-1]}
     for sampler, given, message in [
         (mixture(changed), state, "other sizes of 'code'"),
+        (mixture({"web": SIZES["web"], "py": SIZES["code"]}, weights=None), state, "Call it 'code'"),
         (mixture(seed=4), state, "Pass seed=0"),
         (mixture({"other": [3]}, weights=None), state, "Keep each source's name"),
         (mixture(), state | {"step": 10}, "damaged"),

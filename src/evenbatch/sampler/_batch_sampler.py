@@ -15,6 +15,7 @@ from evenbatch._support.types import Budget, Layout, Oversize
 from evenbatch.planning import Cost, Plan
 from evenbatch.planning._internal import Options, plan_epoch, problem_of
 from evenbatch.sampler._epoch import Epoch, resumed
+from evenbatch.sampler._lightning import resumed_epoch
 from evenbatch.sampler._loops import Indices, Loop, Loops
 from evenbatch.sampler._mixture import MixtureSampler
 from evenbatch.sampler._ranks import find_place
@@ -113,10 +114,13 @@ class BatchSampler:
     def __iter__(self) -> Iterator[list[int]]:
         self._place.check_still_true()
         self._place.check_not_sharded_by(sys._getframe(1).f_locals.get("self"), len(self))
+        if (epoch := resumed_epoch(self)) is not None:  # Lightning makes its iterator before it calls set_epoch
+            self.set_epoch(epoch)
         return Indices(self)
 
     def set_epoch(self, epoch: int) -> None:
         """Plan another epoch. For the current one, a loaded position is kept. From now on, only this changes it."""
+        resumed_epoch(self)  # for its refusals, as Lightning may make its iterator before it reads the checkpoint
         self._go_to(whole("epoch", epoch, least=0))
         self._requested_epoch, self._moves_on, self._repeats = int(epoch), False, False
 

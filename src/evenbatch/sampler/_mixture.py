@@ -15,6 +15,7 @@ from evenbatch._support.checks import one_of, whole
 from evenbatch._support.types import Budget, Ints, Layout, Oversize
 from evenbatch.planning import Cost
 from evenbatch.planning._internal import Options
+from evenbatch.sampler._lightning import check_mixture_resumed
 from evenbatch.sampler._loops import Indices, Loop, Loops
 from evenbatch.sampler._mixture_state import Cursor, Progress, read_state, state_of
 from evenbatch.sampler._mixture_window import Mixer, Window
@@ -58,8 +59,8 @@ class MixtureSampler:
         weights: Each source's share, on any scale. By default its own total. For stages, a dict of those, keyed by
             each stage's first step.
         by: Whether weights are shares of the summed "size", in the first dimension, or of the "samples".
-        window: The steps that are planned at a time. By default about 260,000 samples' worth, or one pass over the
-            source that runs out first.
+        window: The most steps that are planned at a time. By default about 260,000 samples' worth. A window stops
+            short of the end of a source's pass.
     """
 
     def __init__(
@@ -124,6 +125,7 @@ class MixtureSampler:
     def __iter__(self) -> Iterator[list[int]]:
         self._place.check_still_true()
         self._place.check_not_sharded_by(sys._getframe(1).f_locals.get("self"), len(self))
+        check_mixture_resumed(self)
         return Indices(self)
 
     def steps(self, loader: Iterable[Batch]) -> Iterator[Step[Batch]]:

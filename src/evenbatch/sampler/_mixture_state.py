@@ -30,6 +30,7 @@ class Cursor:
     size: float = 0.0
     share: float = 0.0  # that it was last drawn at
     owed: float = 0.0  # what it lacks of that share
+    served_text: str = ""  # `served` as a state holds it
 
     @property
     def passed(self) -> int:
@@ -47,10 +48,16 @@ class Cursor:
         served[: len(self.served)] = self.served
         served[positions - self.first] = True
         gap = int(served.argmin())
-        return replace(self, first=self.first + gap, served=trimmed(served[gap:]).copy())
+        served = trimmed(served[gap:]).copy()
+        return replace(self, first=self.first + gap, served=served, served_text=text_of(served))
+
+    def owing(self, owed: float) -> "Cursor":
+        return Cursor(self.first, self.served, self.samples, self.size, self.share, owed, self.served_text)
 
     def fields(self) -> dict[str, Any]:
-        return vars(self) | {"served": text_of(self.served)}
+        fields = vars(self).copy()
+        fields["served"] = fields.pop("served_text")
+        return fields
 
 
 @dataclass(frozen=True, eq=False)
@@ -76,6 +83,18 @@ def state_of(sources: Sequence[Source], seed: int, by: str, window: Progress, no
     return sealed("mixture", FORMAT, fields)
 
 
+def _check_not_renamed(gone: Mapping[str, Any], added: Sequence[Source]) -> None:
+    """A source's shuffle depends on its name. Equal sizes say nothing, as any corpus that was packed has them."""
+    old_names = {(entry["samples"], entry["sizes"]): name for name, entry in gone.items() if entry["now"]["samples"]}
+    for source in added:
+        old = old_names.get((len(source.sizes), source.fingerprint))
+        if old is not None and np.ptp(source.sizes, axis=0).any():
+            raise ValueError(
+                f"{source.name!r} has the sizes that {old!r} had, and under a new name its samples would be served "
+                f"again. Call it {old!r}. If it is other data, keep {old!r} too, with a weight of 0."
+            )
+
+
 def read_state(state: Mapping[str, Any], sources: Sequence[Source], seed: int, by: str) -> tuple[Progress, Progress]:
     """Return the progress at the start of the saved window, and at the saved step."""
     check_seal(state, "mixture", FORMAT)
@@ -96,13 +115,15 @@ def read_state(state: Mapping[str, Any], sources: Sequence[Source], seed: int, b
                 "start it afresh."
             )
     if gone := sorted(saved.keys() - set(names)):
+        _check_not_renamed({name: saved[name] for name in gone}, [new for new in sources if new.name not in saved])
         _log.warning("The sources %s are gone, and their positions are forgotten. A weight of 0 would keep them.", gone)
 
     def cursor(name: str, when: str) -> Cursor:
         if name not in saved:
             return Cursor()
-        found = Cursor(**saved[name][when] | {"served": flags_in(saved[name][when]["served"])})
-        return found if state["by"] == by else replace(found, owed=0.0)
+        fields = saved[name][when]
+        loaded = Cursor(**fields | {"served": flags_in(fields["served"]), "served_text": fields["served"]})
+        return loaded if state["by"] == by else loaded.owing(0.0)
 
     return (
         Progress(state["window_step"], [cursor(name, "window") for name in names]),

@@ -3,11 +3,14 @@
 Each source gives its next samples until it has its share of the window's *amount*: the summed size, or the count. What
 rounding to whole samples leaves over is owed in the next window. The amount is chosen to fill whole steps, so nothing
 is carried over. A window is a function of the settings and the progress at its start.
+
+A window is served in any order, so one that held the end of a source's pass would mix it with the next pass. It
+therefore stops short of that end, and the next window, which crosses it, is as short as we can afford.
 """
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -25,6 +28,8 @@ from evenbatch.sampler._weights import Stages
 MOST_IN_WINDOW = 1 << 24  # samples
 _USUAL = 1 << 18  # samples in a window
 _ENOUGH, _MOST = 32, 4096  # steps in a default window
+_PADDED_STEPS, _PADDED_BATCHES = 8, 256  # the least in a default window, for batches of like sizes
+_BETWEEN_PASS_ENDS = {"padded": 48, "packed": 16}  # the fewest batches that pay for stopping at each end
 _FILLS = (0.997, 0.97, 0.9, 0.75)  # to try, of what a trial found that the steps can hold
 
 
@@ -43,6 +48,15 @@ class _Drawn(NamedTuple):
         return _Drawn(self.positions[: self.kept[count - 1] + 1 if count else 0], *parts)
 
 
+class _Extent(NamedTuple):
+    """The windows under one set of shares."""
+
+    steps: int
+    amount: float  # in that many steps
+    kept_apart: list[int]  # the sources whose passes last long enough to end a window
+    crossing: int  # the steps of a window that holds the end of such a pass
+
+
 @dataclass(frozen=True, eq=False)
 class Window:
     start: Progress
@@ -51,6 +65,7 @@ class Window:
     problem: Problem
     indices: Ints  # of the plan's samples, among the sources laid end to end
     drawn: list[_Drawn]
+    _latest: dict[int, tuple[int, Cursor, float]] = field(default_factory=dict)  # by source: see `_taken`
 
     def batch(self, number: int) -> list[int]:
         return self.indices[self.plan.offsets[number] : self.plan.offsets[number + 1]].tolist()
@@ -58,19 +73,29 @@ class Window:
     def after(self, steps: int) -> Progress:
         if not steps:
             return self.start
-        cursors, amounts = [], []
-        for number, (cursor, drawn) in enumerate(zip(self.start.cursors, self.drawn, strict=True)):
-            sizes, got, positions = drawn.sizes[:, 0], drawn.amounts, drawn.positions
-            if steps < len(self.plan):
-                served, passed = self._served_at[number] < steps, np.ones(len(positions), bool)
-                passed[drawn.kept] = served
-                sizes, got, positions = sizes[served], got[served], positions[passed]
-            size = cursor.size + float(sizes.sum(dtype=np.float64))
-            cursors.append(replace(cursor.past(positions), samples=cursor.samples + len(sizes), size=size))
-            amounts.append(float(got.sum()))
-        total = math.fsum(amounts)
-        owing = zip(cursors, amounts, strict=True)
-        return Progress(self.start.step + steps, [replace(c, owed=c.owed + c.share * total - got) for c, got in owing])
+        counts = np.bincount(self._sources[: self.plan.offsets[steps * self.plan.slots]], minlength=len(self.drawn))
+        taken = [self._taken(source, count, steps) for source, count in enumerate(counts.tolist())]
+        total = math.fsum(amount for _, amount in taken)
+        cursors = [cursor.owing(cursor.owed + cursor.share * total - amount) for cursor, amount in taken]
+        return Progress(self.start.step + steps, cursors)
+
+    def _taken(self, source: int, count: int, steps: int) -> tuple[Cursor, float]:
+        """A source's cursor and amount after the steps, which hold `count` of it. Most steps leave most sources be."""
+        cursor, drawn = self.start.cursors[source], self.drawn[source]
+        if not count and len(drawn.positions) == len(drawn.kept):
+            return cursor, 0.0
+        if source not in self._latest or self._latest[source][0] != count:
+            served, passed = self._served_at[source] < steps, np.ones(len(drawn.positions), bool)
+            passed[drawn.kept] = served
+            size = cursor.size + float(drawn.sizes[served, 0].sum(dtype=np.float64))
+            moved = replace(cursor.past(drawn.positions[passed]), samples=cursor.samples + count, size=size)
+            self._latest[source] = count, moved, float(drawn.amounts[served].sum())
+        return self._latest[source][1:]
+
+    @cached_property
+    def _sources(self) -> Ints:
+        """Of the samples, in the order of serving."""
+        return np.repeat(np.arange(len(self.drawn)), [len(drawn.kept) for drawn in self.drawn])[self.plan.indices]
 
     @cached_property
     def _served_at(self) -> list[Ints]:
@@ -83,9 +108,11 @@ class Mixer:
     def __init__(self, sources: list[Source], options: Options, stages: Stages, by: str, window: int | None) -> None:
         self.sources, self.options, self.stages, self.by, self._window = sources, options, stages, by, window
         self._planned = replace(options, oversize="alone")  # what is dropped never reaches the planner
-        self._rooms = np.array([one.room for one in problem_of(sources[0].sizes[:1], self._planned).dimensions])
+        dimensions = problem_of(sources[0].sizes[:1], self._planned).dimensions
+        self._rooms = np.array([dimension.room for dimension in dimensions])
+        self._layout = "padded" if any(dimension.padded for dimension in dimensions) else "packed"
         self._totals = np.array([source.totals[0] if by == "size" else source.kept for source in sources], float)
-        self._extents: dict[tuple[float, ...], tuple[int, float]] = {}
+        self._extents: dict[tuple[float, ...], _Extent] = {}
         for shares in stages.shares:
             for source, total in zip(sources, self._totals, strict=True):
                 if shares[source.name] and not total:
@@ -104,9 +131,13 @@ class Mixer:
             )
         if shares not in self._extents:
             self._extents[shares] = self._extent(shares)
-        steps, amount = self._extents[shares]
+        extent = self._extents[shares]
+        drawn = self._draw(start.cursors, extent.amount * _FILLS[0], self.options.slots)
+        steps = self._steps_within_passes(extent, start.cursors, drawn)
+        amount = extent.amount * (steps / extent.steps)
         for fill in _FILLS:  # one step too many would leave all the steps of a short window part-full
-            drawn = self._draw(start.cursors, amount * fill, self.options.slots)
+            if (steps, fill) != (extent.steps, _FILLS[0]):
+                drawn = self._draw(start.cursors, amount * fill, self.options.slots)
             plan, problem = self._plan(drawn, start.step)
             if len(plan) <= steps * (2 - fill) or steps >= _ENOUGH:
                 break
@@ -117,6 +148,17 @@ class Mixer:
         plan = with_even_shares(plan, problem, owners, np.concatenate([one.amounts for one in drawn]))
         indices = np.concatenate([source.start + one.indices for source, one in zip(self.sources, drawn, strict=True)])
         return Window(start, int(min(len(plan), left)), plan, problem, indices[plan.indices], drawn)
+
+    def _steps_within_passes(self, extent: _Extent, cursors: list[Cursor], drawn: list[_Drawn]) -> int:
+        """The whole steps before a source begins its next pass, or else those of a window that crosses into it."""
+        steps = extent.steps
+        for source in extent.kept_apart:
+            samples, upcoming = len(self.sources[source].sizes), drawn[source]
+            next_pass = (cursors[source].first // samples + 1) * samples
+            if len(upcoming.kept) and upcoming.positions[-1] >= next_pass:
+                due = upcoming.due[np.searchsorted(upcoming.positions[upcoming.kept], next_pass)]
+                steps = min(steps, int(due / extent.amount * extent.steps))
+        return max(steps, min(extent.crossing, extent.steps))
 
     def _plan(self, drawn: list[_Drawn], step: int) -> tuple[Plan, Problem]:
         problem = problem_of(np.concatenate([one.sizes for one in drawn]), self._planned)
@@ -138,24 +180,43 @@ class Mixer:
             )
         return steps, 1 / batches
 
-    def _usual_steps(self, shares: Sequence[float], steps_an_amount: float, in_step: float) -> int:
-        """A window holds at most one pass over a source, unless a minor source would make it too short to plan well."""
-        drawn = [
-            (total / share * steps_an_amount, share) for total, share in zip(self._totals, shares, strict=True) if share
-        ]
-        lasts, weights = np.array(sorted(drawn)).T
-        major = lasts[np.searchsorted(np.cumsum(weights), 0.25)]
-        usual = min(max(_USUAL / in_step, min(_ENOUGH, 8 * _USUAL / in_step)), _MOST)
-        return max(1, int(min(usual, max(lasts[0], min(major, _ENOUGH)))))
+    def _pass_lengths(self, shares: Sequence[float], in_step: float) -> Floats:
+        """The steps that a pass over each source lasts, if a step holds that amount."""
+        drawn = np.array(shares) * in_step
+        return np.divide(self._totals, drawn, out=np.full(len(drawn), np.inf), where=drawn > 0)
 
-    def _extent(self, shares: Sequence[float]) -> tuple[int, float]:
-        """The steps in a window, and its amount. A trial shows how much of a batch is lost to padding or gaps."""
+    @property
+    def _least_pass(self) -> float:
+        """The steps that a pass must last for windows to stop at its end."""
+        return max(_BETWEEN_PASS_ENDS[self._layout] / self.options.slots, 2)
+
+    def _usual_steps(self, shares: Sequence[float], steps_an_amount: float, in_step: float) -> int:
+        """Passes that are too short to end a window mix within one, so it is then no longer than it must be."""
+        lengths = self._pass_lengths(shares, 1 / steps_an_amount)
+        usual = min(max(_USUAL / in_step, min(_ENOUGH, 8 * _USUAL / in_step)), _MOST)
+        if lengths.min() >= 2 * self._least_pass:  # padding makes them longer than this, and seldom shorter
+            return max(1, int(usual))
+        order = np.argsort(lengths, kind="stable")
+        major = lengths[order][np.searchsorted(np.cumsum(np.array(shares)[order]), 0.25)]
+        enough = max(lengths.min(), min(major, _ENOUGH))
+        if self._layout == "padded":
+            enough = max(enough, _PADDED_STEPS, _PADDED_BATCHES / self.options.slots)
+        return max(1, int(min(usual, enough)))
+
+    def _extent(self, shares: Sequence[float]) -> _Extent:
+        """A trial shows how much of a batch is lost to padding or gaps."""
         steps, in_batch = self._estimate(shares)
         batches = steps * self.options.slots
         drawn = self._draw([Cursor(share=share) for share in shares], max(batches, 64) * in_batch, 1)
         alone = replace(self._planned, ranks=1, accumulate=1)
         needed = Batcher(problem_of(np.concatenate([one.sizes for one in drawn]), alone)).count
-        return steps, batches * max(batches, 64) * in_batch / needed
+        amount = batches * max(batches, 64) * in_batch / needed
+        lengths = self._pass_lengths(shares, amount / steps)
+        kept_apart = np.flatnonzero((self._least_pass <= lengths) & (lengths < np.inf))
+        crossing = 1
+        if (1 / lengths[kept_apart]).sum() > 2 / self._least_pass:  # many sources, whose ends follow each other closely
+            crossing = int(max(self._least_pass, lengths[kept_apart].min() / _ENOUGH))
+        return _Extent(steps, amount, kept_apart.tolist(), crossing)
 
     def _draw(self, cursors: list[Cursor], amount: float, least: int) -> list[_Drawn]:
         """The samples that are due within `amount`, or else the `least` that are due first."""

@@ -15,6 +15,7 @@ from evenbatch._support.checks import flag, one_of, whole
 from evenbatch._support.types import Budget, Layout, Oversize
 from evenbatch.planning import Cost
 from evenbatch.planning._internal import Options
+from evenbatch.sampler._lightning import check_stream_resumed
 from evenbatch.sampler._measure import size_of
 from evenbatch.sampler._ranks import find_place
 from evenbatch.sampler._reader import MOST_WINDOW, Reader, check_arguments, check_iterable
@@ -210,6 +211,7 @@ class Stream:
 
     def _windows(self, fills: bool) -> Iterator[Window]:
         self._place.check_still_true()
+        check_stream_resumed(self)
         loading = sys.modules.get("torch.utils.data")
         if loading and loading.get_worker_info() and self._place.connected:
             raise RuntimeError("A Stream cannot run in a loader's worker. Give it the DataLoader as its samples.")
