@@ -19,7 +19,7 @@ def run(weights, steps, ranks, saved=None):
     if saved:
         sampler.load_state_dict(json.loads(saved))
     for step in sampler.steps(DataLoader(ConcatDataset([web, code]), batch_sampler=sampler, collate_fn=list)):
-        assert sum(map(len, step.batches[0])) <= 2048  # train here
+        assert sum(map(len, step.batches[0])) <= 2048  # train here, and weigh the loss with step.loss_scale
     for name, served in sampler.served().items():
         print(f"step {steps}: {name} has {served.share:.1%} of the tokens, after {served.passes:.2f} passes")
     return json.dumps(sampler.state_dict())

@@ -13,7 +13,6 @@ from torch.utils.data import DataLoader
 from transformers import GPT2Config, GPT2LMHeadModel
 
 import evenbatch as eb
-from evenbatch.distributed import loss_scale
 from evenbatch.tensors import concat, padding_free
 
 checkpoint = Path(sys.argv[1])
@@ -33,7 +32,7 @@ for epoch in range(sampler.epoch, 2):
     sampler.set_epoch(epoch)
     for step in sampler.steps(loader):
         labels = [batch.pop("labels")[0, 1:] for batch in step.batches]
-        scale = loss_scale(sum(int((row != -100).sum()) for row in labels))
+        scale = step.loss_scale(sum(int((row != -100).sum()) for row in labels))
         for batch, row in zip(step.batches, labels, strict=True):
             loss = cross_entropy(model(**batch).logits[0, :-1], row, reduction="sum")
             (loss * scale).backward()

@@ -8,7 +8,6 @@ import torch.distributed as dist
 from torch.nn.utils.rnn import pad_sequence
 
 import evenbatch as eb
-from evenbatch.distributed import loss_scale
 
 dist.init_process_group("gloo")
 signals = (torch.randn(10 + number % 90, 1) for number in range(1000 + 700 * dist.get_rank()))
@@ -20,7 +19,7 @@ steps = samples = 0
 for step in stream.steps():
     (batch,), (real,) = step.batches, step.real
     loss = (model(batch) - 3 * batch).square().sum()
-    (loss * real * loss_scale(batch.shape[1] * real)).backward()  # a filler weighs nothing
+    (loss * real * step.loss_scale(batch.shape[1] * real)).backward()  # a filler weighs nothing
     optimizer.step()
     optimizer.zero_grad()
     steps, samples = steps + 1, samples + batch.shape[1] * real

@@ -12,7 +12,6 @@ from counting import dataset, new_model, sizes
 from torchdata.stateful_dataloader import StatefulDataLoader
 
 import evenbatch as eb
-from evenbatch.distributed import loss_scale
 from evenbatch.tensors import pad
 
 
@@ -26,9 +25,10 @@ def main(checkpoint):
 
     for epoch in range(saved["epoch"], 2):
         sampler.set_epoch(epoch)
-        for batch in loader:
+        for step in sampler.steps(loader):
+            (batch,) = step.batches
             mean, targets = model(**batch).loss, (batch["labels"][:, 1:] != -100).sum()
-            (mean * targets * loss_scale(targets)).backward()
+            (mean * targets * step.loss_scale(targets)).backward()
             optimizer.step()
             optimizer.zero_grad()
             if dist.get_rank() == 0:
