@@ -7,7 +7,11 @@ import pytest
 import soundfile
 import transformers
 
-from support.synthetic_speech import encoded, headless, parakeet, tones
+from evenbatch.tasks import speech
+from evenbatch.tasks.speech._internal import StoredRunTask
+from evenbatch.training import Settings, fit
+
+from support.synthetic_speech import encoded, headless, manifest_of, parakeet, tones
 
 
 @pytest.mark.usefixtures("device")
@@ -23,7 +27,9 @@ def test_from_a_folder_to_transcripts_of_speech_that_it_has_not_heard(cli):
     assert "Fine-tune it first" in cli("speech", "evaluate", "m.json", "--model", model).status
 
     flags = ["--budget", 4, "--steps", 200, "--lr", 0.004, "--json"]
-    trained = cli("speech", "train", "m.json", "--model", model, "--out", "run", *flags)
+    command = ["speech", "train", "m.json", "--model", model, "--out", "run", *flags]
+    assert "--max-duration 4 to leave them out" in cli(*command).status and not Path("run").exists()
+    trained = cli(*command, "--max-duration", 4)
     assert (trained.result["steps"], trained.result["left_out"]["utterances"]) == (200, 1)
     assert "longer than 4 s" in trained.err
     assert cli("speech", "evaluate", "m.json", "--model", "run", "--json").result["utterances"] == 40
@@ -59,9 +65,27 @@ def test_from_a_folder_to_transcripts_of_speech_that_it_has_not_heard(cli):
         ("cab a ca", "cab b ca bac", 2, 1),
     ]
     assert rates["wer"] == 100 * 2 / 5
-    assert (
-        "part of a corpus" in cli("speech", "evaluate", ".", "--model", "run", "--predictions", "metadata.csv").status
-    )
+    for name in ("metadata.csv", "a.wav", "run/config.json"):
+        refused = cli("speech", "evaluate", ".", "--model", "run", "--predictions", name, "--overwrite")
+        assert "an input is never overwritten" in refused.status
+
+    command = ["speech", "transcribe", "a.wav", "--model", "run", "--subtitles", "."]
+    assert cli(*command).status == cli(*command).status == 0
+    Path("a.srt").write_text("corrected")
+    assert "--overwrite" in cli(*command).status and Path("a.srt").read_text() == "corrected"
+    assert cli(*command, "--overwrite").status == 0 and "ba c" in Path("a.srt").read_text()
+
+
+def test_a_run_that_was_stored_with_what_is_now_refused_is_still_the_same_run(cli):
+    manifest_of(Path(), ["abc cab", "ab ab", "cab cab", "abc " * 20])
+    Path("m.csv").write_text("audio_filepath,text\n0.wav,abc 2\n1.wav,\n2.wav,1999\n3.wav,abc")
+    utterances = speech.read_utterances("m.csv")[:2]
+    task = StoredRunTask(utterances, *speech.load(parakeet(Path("model"))), empty="silence")
+    stored = {name: task.identity()[name] for name in ("data", "model")}
+    task.identity = lambda: stored
+    fit(task, Settings(out="run", budget=4, lr=5e-5))
+    command = ["speech", "train", "m.csv", "--model", "model", "--budget", 4, "--out"]
+    assert cli(*command, "run").status == 0 != cli(*command, "new").status
 
 
 def test_another_alphabet_is_refused_until_the_vocabulary_is_changed(cli):
@@ -95,6 +119,7 @@ def test_weights_blend_corpora_by_their_seconds(cli):
             Path(f"{folder}/{number}.txt").write_text(text)
         cli("speech", "manifest", folder, "--out", f"{folder}.json")
     flags = ["--model", headless(Path("model"), apply_spec_augment=False), "--out", "run", "--budget", 4, "--json"]
+    flags += ["--max-duration", 4]
     result = cli("speech", "train", "short.json", "long.json", "--weights", "1,3", "--steps", 12, *flags).result
     short, long = result["sources"]["short.json"], result["sources"]["long.json"]
     assert long["share"] == pytest.approx(0.75, abs=0.04) and min(short["loss"], long["loss"]) > 0

@@ -34,6 +34,12 @@ def tones(text, rate=16_000):
     return np.concatenate([0.3 * np.sin(2 * np.pi * 500 * (1 + " abc".index(letter)) * times) for letter in text])
 
 
+def letters_in(samples):
+    """The letters that tones at 16 kHz spell."""
+    peaks = np.abs(np.fft.rfft(samples.reshape(-1, 1600))).argmax(1)
+    return "".join(" abc"[peak // 50 - 1] for peak in peaks)
+
+
 def manifest_of(folder, texts, name="manifest.json"):
     for number, text in enumerate(texts):
         soundfile.write(folder / f"{number}.wav", tones(text), 16_000)

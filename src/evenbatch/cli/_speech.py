@@ -1,17 +1,21 @@
 """`evenbatch speech`. Each command imports the task itself, as that takes seconds and may not be installed."""
 
+import math
 from dataclasses import asdict
 from enum import StrEnum
+from functools import partial
+from itertools import chain
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
-from evenbatch._support.files import write_whole
+from evenbatch._support.outputs import guard_file, guard_folder
 from evenbatch.cli import _options as options
-from evenbatch.cli._common import is_first_rank, quieten, report, settings_of
+from evenbatch.cli._common import is_first_rank, quieten, report
 from evenbatch.cli._mixtures import WeightsOption, weights_of
 from evenbatch.cli._show import progress
+from evenbatch.cli._train import TrainingFlags, with_training_flags
 from evenbatch.tasks._internal import defaults
 
 app = typer.Typer(help="Speech recognition with CTC models.", no_args_is_help=True)
@@ -21,6 +25,12 @@ class _Vocabulary(StrEnum):
     keep = "keep"
     extend = "extend"
     new = "new"
+
+
+class _Empty(StrEnum):
+    refuse = "refuse"
+    silence = "silence"
+    skip = "skip"
 
 
 class _Subtitles(StrEnum):
@@ -35,6 +45,12 @@ _Manifests = Annotated[
     ),
 ]
 _Channel = Annotated[int | None, typer.Option(metavar="N", help="The channel to read, from 0. By default their mean.")]
+_EmptyOption = Annotated[
+    _Empty, typer.Option(case_sensitive=False, help="What becomes of an utterance with sound and an empty transcript.")
+]
+_AllowDamage = Annotated[
+    bool, typer.Option("--allow-damage", help="Use audio that ends abruptly, or has parts that cannot be decoded.")
+]
 _Budget = Annotated[float, typer.Option(metavar="B", help="Seconds of audio in a batch.")]
 
 
@@ -43,76 +59,89 @@ def manifest(
     folder: Annotated[Path, typer.Argument(metavar="FOLDER", help="Audio with .txt, .trans.txt or .tsv transcripts.")],
     out: Annotated[Path, typer.Option(metavar="FILE", help="The manifest to write.")],
     tsv: Annotated[str | None, typer.Option(metavar="NAME", help="Read only this .tsv, such as train.tsv.")] = None,
+    allow_damage: _AllowDamage = False,
+    overwrite: options.OverwriteOption = False,
     as_json: options.JsonOption = False,
 ) -> None:
     """List a folder's audio with its transcripts and durations."""
     from evenbatch.tasks import speech
 
     with progress("Measuring the audio."):
-        found = speech.make_manifest(folder, out, tsv=tsv)
+        found = speech.make_manifest(folder, out, tsv=tsv, allow_damage=allow_damage, overwrite=overwrite)
     report(asdict(found), as_json)
 
 
 @app.command()
+@with_training_flags
 def train(
-    command: typer.Context,
+    flags: TrainingFlags,
     manifests: _Manifests,
     model: options.ModelOption,
-    out: options.RunOption,
     budget: _Budget = defaults.TRAINING_SECONDS,
-    max_samples: options.MaxSamplesOption = None,
-    accumulate: options.AccumulateOption = 1,
-    epochs: options.EpochsOption = None,
-    steps: options.StepsOption = None,
     weights: WeightsOption = None,
     lr: options.LrOption = 5e-5,
-    save_every: options.SaveEveryOption = 500,
-    validation: options.ValidationOption = None,
-    evaluate_every: options.EvaluateEveryOption = None,
-    keep_best: options.KeepBestOption = False,
-    track: options.TrackOption = None,
-    shard: options.ShardOption = False,
-    precision: options.PrecisionOption = options.Precision.auto,
-    compile: options.CompileOption = False,
     min_duration: Annotated[float | None, typer.Option(metavar="S", help="Leave out shorter utterances.")] = None,
-    max_duration: Annotated[
-        float | None, typer.Option(metavar="S", help="Leave out longer utterances. By default the budget.")
-    ] = None,
+    max_duration: Annotated[float | None, typer.Option(metavar="S", help="Leave out longer utterances.")] = None,
     train_convolutions: Annotated[bool, typer.Option(help="Also train the layers that read the waveform.")] = False,
     vocabulary: Annotated[
         _Vocabulary,
         typer.Option(case_sensitive=False, help="Keep the model's, add what the text needs, or replace it."),
     ] = _Vocabulary.keep,
+    skip_unusable: Annotated[
+        bool, typer.Option("--skip-unusable", help="Leave out what the model cannot spell, or has too few frames for.")
+    ] = False,
+    empty: _EmptyOption = _Empty.refuse,
     channel: _Channel = None,
-    seed: options.SeedOption = 0,
-    device: options.DeviceOption = "auto",
-    as_json: options.JsonOption = False,
+    allow_damage: _AllowDamage = False,
 ) -> None:
     """Fine-tune a CTC model."""
     from evenbatch.tasks import speech  # isort: skip - first, so that a missing package names this extra
     from evenbatch import training
+    from evenbatch.tasks.speech._internal import StoredRunTask
+    from evenbatch.training._internal import stored_identity
 
     quieten()
     shares = None if weights is None else weights_of(weights, manifests)
-    settings = settings_of(command.params, weights=shares)
-    named = {
-        name: speech.read_utterances(path, channel=channel) for name, path in zip(shares or (), manifests, strict=False)
-    }
-    utterances = [one for own in named.values() for one in own] or speech.read_utterances(manifests, channel=channel)
-    held = validation and speech.read_utterances(validation, channel=channel)
-    loaded = speech.load(model, texts=[one.text for one in utterances], vocabulary=vocabulary.value, seed=seed)
-    longest = min(max_duration or budget, budget) if budget > 0 else None
-    task = speech.SpeechTask(
-        named or utterances,
+    settings = flags.settings(budget=budget, lr=lr, weights=shares)
+    read = partial(speech.read_utterances, channel=channel, allow_damage=allow_damage)
+    sources = {name: read(path) for name, path in zip(shares or (), manifests, strict=False)}
+    utterances = list(chain.from_iterable(sources.values())) or read(manifests)
+    held_out = flags.validation and read(flags.validation)
+    kind = speech.SpeechTask
+    if (stored := stored_identity(flags.out)) and not stored.get("spelt in full"):  # an earlier release began the run
+        kind, skip_unusable = StoredRunTask, True
+        empty = _Empty.silence if empty is _Empty.refuse else empty
+        max_duration = min(max_duration or budget, budget)
+    _check_budget(utterances, budget, max_duration)
+    texts = [utterance.text for utterance in utterances]
+    loaded = speech.load(model, texts=texts, vocabulary=vocabulary.value, seed=flags.seed)
+    task = kind(
+        sources or utterances,
         *loaded,
         min_duration=min_duration,
-        max_duration=longest,
+        max_duration=max_duration,
         train_convolutions=train_convolutions,
+        empty=empty.value,
+        skip_unusable=skip_unusable,
     )
-    result = training.fit(task, settings, validation=speech.TranscriptionTask(held, *loaded) if held else None)
+    scoring = speech.TranscriptionTask(held_out, *loaded, empty=empty.value) if held_out else None
+    result = training.fit(task, settings, validation=scoring)
     hours = (sum(one.duration for one in utterances) - float(task.sizes.sum())) / 3600
     left_out = {"utterances": len(utterances) - len(task.sizes), "hours": round(abs(hours), 9)}
-    report({**asdict(result), "left_out": left_out}, as_json)
+    report({**asdict(result), "left_out": left_out}, flags.as_json)
+
+
+def _check_budget(utterances: list[Any], budget: float, max_duration: float | None) -> None:
+    from evenbatch.tasks.speech._internal import named
+
+    oversize = [utterance for utterance in utterances if 0 < budget < utterance.duration <= (max_duration or math.inf)]
+    if oversize:
+        longest = max(oversize, key=lambda utterance: utterance.duration)
+        raise ValueError(
+            f"{len(oversize):,} of {len(utterances):,} utterances are longer than the budget of {budget:g} s. The "
+            f"longest is {named(longest)}. Pass --budget {math.ceil(longest.duration)} to train on them, or "
+            f"--max-duration {budget:g} to leave them out."
+        )
 
 
 @app.command()
@@ -123,32 +152,27 @@ def evaluate(
     predictions: Annotated[
         Path | None, typer.Option(metavar="FILE", help="Write each utterance's reference, transcript and errors.")
     ] = None,
+    overwrite: options.OverwriteOption = False,
+    empty: _EmptyOption = _Empty.refuse,
     channel: _Channel = None,
+    allow_damage: _AllowDamage = False,
     device: options.DeviceOption = "auto",
     as_json: options.JsonOption = False,
 ) -> None:
     """Give the word and character error rates, from 0 to 100."""
     from evenbatch.tasks import speech  # isort: skip
-    from evenbatch.tasks.speech._internal import scored, write_records
+    from evenbatch.tasks.speech._internal import files_of, json_lines, scored
     from evenbatch.training import _internal as training
 
     quieten()
-    if predictions and (predictions.is_dir() or not predictions.parent.is_dir()):
-        raise ValueError(f"--predictions is {predictions}. Name a file in a folder that exists.")
-    if predictions and predictions.exists() and _is_read(predictions, manifests):
-        raise ValueError(f"{predictions} is part of a corpus to read. Name another file for --predictions.")
-    task = speech.TranscriptionTask(speech.read_utterances(manifests, channel=channel), *speech.load(model))
+    inputs = chain([model], files_of(manifests, channel))
+    output = predictions and guard_file(predictions, "speech evaluate", inputs=inputs, overwrite=overwrite)
+    utterances = speech.read_utterances(manifests, channel=channel, allow_damage=allow_damage)
+    task = speech.TranscriptionTask(utterances, *speech.load(model), empty=empty.value)
     results = training.predictions(task, budget, None, device)
-    if predictions and is_first_rank():
-        write_records(predictions, scored(task, results))
+    if output and is_first_rank():
+        output.write(json_lines(output.path, scored(task, results)))
     report(task.metric(results), as_json)
-
-
-def _is_read(file: Path, corpora: list[Path]) -> bool:
-    from evenbatch.tasks.speech._internal import LISTS
-
-    read = (path for corpus in corpora for path in (corpus, *(corpus / name for name in (*LISTS, "text", "segments"))))
-    return any(path.exists() and file.samefile(path) for path in read)
 
 
 @app.command()
@@ -161,7 +185,9 @@ def transcribe(
     subtitle_format: Annotated[
         _Subtitles, typer.Option(case_sensitive=False, help="SubRip or WebVTT.")
     ] = _Subtitles.srt,
+    overwrite: options.OverwriteOption = False,
     channel: _Channel = None,
+    allow_damage: _AllowDamage = False,
     device: options.DeviceOption = "auto",
     as_json: options.JsonOption = False,
 ) -> None:
@@ -172,8 +198,13 @@ def transcribe(
     quieten()
     files = audio_files(audio)
     if subtitles:
-        subtitles.mkdir(parents=True, exist_ok=True)
-    found = speech.transcribe_words(files, *speech.load(model), budget=budget, device=device, channel=channel)
+        names = dict(zip(files, map(Path.as_posix, subtitle_names(files, subtitle_format.value)), strict=True))
+        output = guard_folder(
+            subtitles, "speech transcribe", names.values(), inputs=[model, *files], overwrite=overwrite
+        )
+    found = speech.transcribe_words(
+        files, *speech.load(model), budget=budget, device=device, channel=channel, allow_damage=allow_damage
+    )
     heard = [(path, one) for path, one in zip(files, found, strict=True) if not one.error]
     failed = {path: one.error for path, one in zip(files, found, strict=True) if one.error}
     result: dict[str, Any] = {"transcripts": {path: one.text for path, one in heard}, "failed": failed}
@@ -186,10 +217,8 @@ def transcribe(
     if lines or as_json:
         report(result, as_json, "\n".join(lines))
     if subtitles and is_first_rank():
-        names = dict(zip(files, subtitle_names(files, subtitle_format.value), strict=True))
-        for path, one in heard:
-            (target := subtitles / names[path]).parent.mkdir(parents=True, exist_ok=True)
-            write_whole(target, speech.subtitles(one, subtitle_format.value).encode())
+        cues = {names[path]: speech.subtitles(transcript, subtitle_format.value) for path, transcript in heard}
+        output.write((name, text.encode()) for name, text in cues.items())
     if failed:
         raise ValueError(
             "\n".join([f"{len(failed):,} of {len(set(files)):,} files were not transcribed.", *failed.values()])

@@ -1,8 +1,12 @@
+from functools import partial
+from itertools import pairwise
+
 import av
 import numpy as np
 import pytest
 import soundfile
 
+from evenbatch.tasks import speech
 from evenbatch.tasks.speech._audio import Recording, _ffmpeg, samples_of, seconds_in
 
 from support.synthetic_speech import encoded, tones
@@ -108,12 +112,21 @@ def test_a_file_that_is_shorter_than_it_says_is_refused(files, tmp_path, name):
 
 
 @pytest.mark.parametrize("name", ["piped.mp3", "a.opus", "a.ogg"])
-def test_a_file_that_states_no_length_is_read_with_a_warning_if_it_ends_abruptly(files, tmp_path, caplog, name):
+def test_a_file_that_ends_abruptly_may_be_transcribed_but_not_paired_with_a_transcript(files, tmp_path, caplog, name):
     (tmp_path / "whole").write_bytes((files / name).read_bytes())
     seconds_in(Recording(tmp_path / "whole"))
     assert not caplog.text
     assert 3 < seconds_in(cut(files, name, tmp_path)) < 10
     assert "may have been cut short" in caplog.text
+    (tmp_path / name).with_suffix(".txt").write_text("a")
+    (tmp_path / "m.csv").write_text(f"audio_filepath,text\nwhole,a\n{name},a")
+    for read in (
+        partial(speech.read_utterances, tmp_path / "m.csv"),
+        partial(speech.make_manifest, tmp_path, tmp_path / "m"),
+    ):
+        with pytest.raises(ValueError, match=f"{name} ends abruptly.*--allow-damage"):
+            read()
+        assert read(allow_damage=True)
 
 
 def test_files_joined_end_to_end_are_read_whole_or_refused(files, tmp_path):
@@ -123,7 +136,7 @@ def test_files_joined_end_to_end_are_read_whole_or_refused(files, tmp_path):
 
     recording = joined(files / "a.mp3", files / "a.mp3")
     assert seconds_in(recording) == pytest.approx(2 * SECONDS, abs=0.3)
-    assert samples_of(recording, RATE, 23, None).std() > 0.15
+    assert samples_of(recording, RATE, 0, None)[23 * RATE :].std() > 0.15
     for parts in ([files / "a.opus", encoded(tmp_path / "b.opus", tones("ab"), RATE, "libopus")], [files / "a.ts"] * 2):
         with pytest.raises(ValueError, match="joined end to end"):
             seconds_in(joined(*parts))
@@ -165,11 +178,14 @@ def test_a_tag_that_is_not_utf_8_is_no_fault(files, tmp_path):
     assert np.array_equal(*(samples_of(Recording(folder / "a.m4a"), RATE, 0, None) for folder in (files, tmp_path)))
 
 
-def test_damage_in_the_middle_is_reported(files, tmp_path, caplog):
+def test_damage_in_the_middle_is_refused_unless_it_is_allowed(files, tmp_path, caplog):
     stored = bytearray((files / "a.m4a").read_bytes())
     stored[len(stored) // 2 : len(stored) // 2 + 3000] = b"\x55" * 3000
     (tmp_path / "a.m4a").write_bytes(stored)
-    samples = samples_of(Recording(tmp_path / "a.m4a"), RATE, 0, None)
+    with pytest.raises(ValueError, match=r"is damaged: 0\.\d s .* --allow-damage"):
+        samples_of(Recording(tmp_path / "a.m4a"), RATE, 0, None)
+    assert samples_of(Recording(tmp_path / "a.m4a"), RATE, 9, None).any()
+    samples = samples_of(Recording(tmp_path / "a.m4a"), RATE, 0, None, allow_damage=True)
     assert np.allclose(samples[11 * RATE : 12 * RATE], decoded(files / "a.m4a")[0][11 * RATE : 12 * RATE], atol=1e-3)
     assert "parts that cannot be decoded" in caplog.text
 
@@ -190,14 +206,25 @@ def test_a_playlist_opens_no_other_file(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize(("name", "codec"), [("a.wav", "pcm_s16le"), ("a.mka", "flac"), ("a.m4a", "alac")])
-def test_a_channel_is_picked_and_a_mean_that_cancels_is_reported(tmp_path, caplog, name, codec):
+def test_a_channel_is_picked_and_an_inverted_one_cancels_nothing(tmp_path, name, codec):
     channels = np.column_stack([tones("a")] * 7 + [tones("b")])
     recording = Recording(encoded(tmp_path / name, channels, RATE, codec, layout="7.1(wide)"))
     assert np.allclose(samples_of(recording, RATE, 0, None, 7), tones("b"), atol=1e-4)
     assert np.allclose(samples_of(recording, RATE, 0, None), channels.mean(1), atol=1e-4)
     with pytest.raises(ValueError, match=r"no channel 8\. It has 8"):
         seconds_in(recording, 8)
-    for other, cancels in ((0 * tones("a"), False), (tones("b"), False), (-0.9 * tones("a"), True)):
-        recording = Recording(encoded(tmp_path / f"two{name}", np.column_stack([tones("a"), other]), RATE, codec))
-        samples_of(recording, RATE, 0, None)
-        assert ("cancel out" in caplog.text) == cancels
+    a, b = tones("a"), tones("b")
+    for other, mean in ((0 * a, a / 2), (-b, (a - b) / 2), (-a, a), (-0.5 * a, 0.75 * a)):
+        recording = Recording(encoded(tmp_path / f"two{name}", np.column_stack([a, other]), RATE, codec))
+        assert np.allclose(samples_of(recording, RATE, 0, None), mean, atol=1e-4)
+
+
+def test_real_speech_survives_inversion_under_noise_and_two_speakers_are_simply_averaged(data, tmp_path):
+    voices = [soundfile.read(path, 2 * RATE)[0] for path in sorted((data / "speech/audio").iterdir())]
+    rng = np.random.default_rng(0)
+    for voice, other in pairwise(voice for voice in voices if len(voice) == 2 * RATE):
+        noisy = np.column_stack([voice, -voice]) + rng.normal(0, voice.std(), (len(voice), 2))
+        soundfile.write(path := tmp_path / "a.wav", noisy, RATE, "FLOAT")
+        assert abs(np.corrcoef(samples_of(Recording(path), RATE, 0, None), voice)[0, 1]) > 0.8
+        soundfile.write(path, np.column_stack([voice, other]), RATE, "FLOAT")
+        assert np.allclose(samples_of(Recording(path), RATE, 0, None), (voice + other) / 2, atol=1e-6)

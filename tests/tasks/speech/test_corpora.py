@@ -1,6 +1,7 @@
 import gzip
 import json
 import tarfile
+from contextlib import nullcontext
 
 import numpy as np
 import pytest
@@ -9,16 +10,12 @@ import soundfile
 from evenbatch.tasks import speech
 from evenbatch.tasks.speech._internal import audio_of
 
-from support.synthetic_speech import encoded, tarred, tones
+from support.synthetic_speech import encoded, letters_in, tarred, tones
 
 
 def heard(corpus, **options):
     """Each utterance's text, and the letters that its audio spells."""
-    found = []
-    for one in speech.read_utterances(corpus, **options):
-        peaks = np.abs(np.fft.rfft(audio_of(one, 16_000).reshape(-1, 1600))).argmax(1)
-        found.append((one.text, "".join(" abc"[peak // 50 - 1] for peak in peaks)))
-    return found
+    return [(one.text, letters_in(audio_of(one, 16_000))) for one in speech.read_utterances(corpus, **options)]
 
 
 @pytest.fixture
@@ -135,14 +132,6 @@ def test_a_folder_of_splits_is_not_merged(tmp_path):
         speech.read_utterances(tmp_path)
 
 
-def test_a_duration_that_drops_the_end_of_a_file_is_reported_unless_there_is_an_offset(tmp_path, caplog):
-    soundfile.write(tmp_path / "a.wav", tones("a" * 30), 16_000)
-    for more, reported in (({"offset": 0}, False), ({}, True)):
-        write(tmp_path, m_json=json.dumps({"audio_filepath": "a.wav", "text": "", "duration": 1} | more))
-        speech.read_utterances(tmp_path / "m.json")
-        assert ("over a second of their file unread" in caplog.text) == reported
-
-
 def test_a_tarred_set_is_read_in_place(tmp_path):
     manifest = tarred(folder := tmp_path / "set", [["a", "bc"], ["cab"]])
     before, expected = sorted(folder.rglob("*")), [(text, text) for text in ("a", "bc", "cab")]
@@ -186,9 +175,53 @@ def test_a_manifest_lists_every_format_and_counts_the_rest(tmp_path, caplog):
         speech.make_manifest(write(tmp_path, orphan_mp3="not audio"), tmp_path / "m.jsonl")
 
 
-def test_merging_common_voices_splits_is_reported(folder, caplog):
-    write(folder, train_tsv="path\tsentence\none file.wav\tx\n", test_tsv="path\tsentence\ntwo.wav\ty\n")
-    assert speech.make_manifest(folder, folder / "m.json", tsv="train.tsv").utterances == 1
-    assert "--tsv" not in caplog.text
-    assert speech.make_manifest(folder, folder / "m.json").utterances == 2
-    assert "--tsv train.tsv" in caplog.text
+def test_common_voices_held_out_clips_stay_out_of_a_manifest_for_training(folder):
+    def texts(**options):
+        speech.make_manifest(folder, folder / "m.json", **options)
+        return [utterance.text for utterance in speech.read_utterances(folder / "m.json")]
+
+    header, train, test = "path\tsentence\n", "one file.wav\tx\n", "two.wav\ty\n"
+    write(folder, validated_tsv=header + train + test)
+    assert texts() == ["x", "y"]
+    write(folder, train_tsv=header + train, test_tsv=header + test, two_txt="y")
+    with pytest.raises(ValueError, match=r"--tsv train\.tsv"):
+        texts()
+    assert texts(tsv="train.tsv") == texts(tsv="validated.tsv") == ["x"]
+    assert texts(tsv="test.tsv") == ["y"]
+
+
+@pytest.mark.parametrize(
+    ("names", "refused"),
+    [(["train-clean-100", "dev-clean"], True), (["train-a", "train-b"], False), (["trains", "testimony"], False)],
+)
+def test_folders_of_training_and_held_out_speech_are_not_merged(tmp_path, names, refused):
+    for name in names:
+        (tmp_path / name).mkdir()
+        soundfile.write(write(tmp_path / name, a_txt="a") / "a.wav", tones("a"), 16_000)
+    with pytest.raises(ValueError, match="manifest of each") if refused else nullcontext():
+        assert speech.make_manifest(tmp_path, tmp_path / "m.json").utterances == 2
+    assert (tmp_path / "m.json").exists() != refused
+
+
+def test_a_recording_in_two_formats_is_listed_once(folder):
+    encoded(write(folder, two_txt="x") / "two.mp3", tones("aaaa"), 16_000, "libmp3lame")
+    speech.make_manifest(folder, folder / "m.json")
+    assert [utterance.path.name for utterance in speech.read_utterances(folder / "m.json")] == ["two.wav"]
+    encoded(folder / "two.mp3", tones("a" * 30), 16_000, "libmp3lame")
+    with pytest.raises(ValueError, match="share a transcript"):
+        speech.make_manifest(folder, folder / "m.json")
+
+
+def test_a_manifest_replaces_only_its_own_earlier_self(folder):
+    write(folder, two_txt="x", metadata_csv="file_name,text\ntwo.wav,x\n")
+    for name in ("two.txt", "two.wav", "metadata.csv"):
+        with pytest.raises(ValueError, match="is an input"):
+            speech.make_manifest(folder, folder / name, overwrite=True)
+    speech.make_manifest(folder, out := folder / "m.json")
+    out.chmod(0o600)
+    speech.make_manifest(folder, out)
+    assert out.stat().st_mode & 0o777 == 0o600
+    out.write_text(out.read_text().replace('"x"', '"corrected"'))
+    with pytest.raises(ValueError, match="--overwrite"):
+        speech.make_manifest(folder, out)
+    assert speech.make_manifest(folder, out, overwrite=True).utterances == 1

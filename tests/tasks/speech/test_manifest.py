@@ -1,7 +1,6 @@
 import gzip
 import json
 
-import duckdb
 import numpy as np
 import pytest
 import soundfile
@@ -9,6 +8,7 @@ import soundfile
 from evenbatch.tasks import speech
 from evenbatch.tasks.speech._internal import audio_of
 
+from support.columnar import parquet
 from support.synthetic_speech import tones
 
 
@@ -86,9 +86,9 @@ def test_a_bad_utterance_is_named_by_its_line(tmp_path, change, message):
 
 def test_csv_and_parquet_give_the_utterances_of_json_lines(tmp_path):
     write(tmp_path / "a.wav")
-    read(tmp_path, {"audio_filepath": "a.wav", "text": "Oh, no", "offset": 0.25, "duration": 0.5})
-    duckdb.read_json(str(tmp_path / "m.json")).write_csv(str(tmp_path / "m.csv"))
-    duckdb.read_json(str(tmp_path / "m.json")).write_parquet(str(tmp_path / "m.parquet"))
+    record = {"audio_filepath": "a.wav", "text": "Oh, no", "offset": 0.25, "duration": 0.5}
+    (tmp_path / "m.csv").write_text(",".join(record) + '\na.wav,"Oh, no",0.25,0.5')
+    (tmp_path / "m.parquet").write_bytes(parquet([record]))
     found = speech.read_utterances([tmp_path / "m.csv", tmp_path / "m.parquet"])
     assert [(one.path.name, one.text, one.offset, one.duration) for one in found] == [
         ("a.wav", "Oh, no", 0.25, 0.5)
@@ -154,7 +154,6 @@ def test_a_tables_empty_cells_and_flags_mean_what_they_do_in_json(tmp_path, capl
     found = [(one.text, one.offset, one.duration) for one in speech.read_utterances(tmp_path / "m.csv")]
     assert found == [("one", 0, 1), ("two", 0.5, 0.5), ("from a file", 0, 0.5), ("", 0, 1)]
     assert "Left out 2 lines that are marked" in caplog.text
-    assert f"Empty transcripts, which are taken for silence: 1. The first is {tmp_path}/m.csv, line 7" in caplog.text
 
 
 def test_a_folder_with_no_transcripts_writes_nothing(tmp_path):

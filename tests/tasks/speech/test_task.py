@@ -74,21 +74,63 @@ def test_a_batch_has_the_losses_and_gradient_of_each_utterance_alone(tmp_path, f
 
 @pytest.mark.parametrize("family", ["wav2vec2", "wavlm"])
 @pytest.mark.usefixtures("device")
-def test_what_cannot_be_trained_on_is_counted_and_the_rest_trains(tmp_path, caplog, family):
+def test_what_cannot_be_trained_on_is_refused_or_counted_and_the_rest_trains(tmp_path, caplog, family):
     a, short, *rest = speech.read_utterances(manifest_of(tmp_path, ["a", "a", "abc", "abc abc abc"]))
-    utterances = [replace(a, text="aab"), replace(short, text="aabb"), replace(rest[0], text="A-b, ü"), rest[1]]
+    utterances = [replace(a, text="aab"), replace(short, text="aabb"), replace(rest[0], text="A-b,"), rest[1]]
     loaded = speech.load(headless(tmp_path / "model", family), texts=["abc"])
-    task = speech.SpeechTask([*utterances, replace(a, text="")], *loaded, max_duration=1)
-    assert [one.text for one in task.utterances] == ["aab", "A-b, ü", ""]  # 0.1 s has 4 frames
+    with pytest.raises(ValueError, match=r"1 of 4 utterances have more labels .* line 2: 1\.wav.* --skip-unusable"):
+        speech.SpeechTask(utterances, *loaded)
+    utterances.append(replace(a, text=""))
+    task = speech.SpeechTask(utterances, *loaded, max_duration=1, empty="silence", skip_unusable=True)
+    assert [one.text for one in task.utterances] == ["aab", "A-b,", ""]  # 0.1 s has 4 frames
     assert task.batch([1], None)[1][0].tolist() == loaded[2]("a b").input_ids
     for words in (
         "1 of 5 utterances (0.000306 hours) longer than 1 s",
         "1 of 4 utterances",
         "line 2: 1.wav",
-        "'ü' (1)",
     ):
         assert words in caplog.text
     assert np.isfinite(fit(task, Settings(budget=1)).loss)
+
+
+@pytest.mark.parametrize("kind", [speech.SpeechTask, speech.TranscriptionTask])
+def test_an_empty_transcript_is_silence_only_if_the_audio_is_or_the_user_says_so(tmp_path, kind):
+    manifest = manifest_of(tmp_path, ["abc"] * 4)
+    soundfile.write(tmp_path / "1.wav", 0.01 + np.random.default_rng(0).normal(0, 3e-4, 4800), 16_000)
+    texts, loaded = ["abc", "", "[noise]", " ? "], speech.load(headless(tmp_path / "model"), texts=["abc"])
+    utterances = [replace(one, text=text) for one, text in zip(speech.read_utterances(manifest), texts, strict=True)]
+    with pytest.raises(ValueError, match=r"1 of 4 utterances have sound .* line 4: 3\.wav.* --empty silence"):
+        kind(utterances, *loaded)
+    assert (
+        kind(utterances[:3], *loaded).utterances == kind(utterances, *loaded, empty="skip").utterances == utterances[:3]
+    )
+    assert kind(utterances, *loaded, empty="silence").utterances == utterances
+
+
+def test_no_real_utterance_is_refused_or_taken_for_silence_or_for_another(data, tmp_path):
+    utterances = speech.read_utterances(data / "speech/manifest.json")
+    loaded = speech.load(headless(tmp_path), texts=[one.text for one in utterances])
+    task = speech.SpeechTask(utterances, *loaded)
+    assert len(set(map(task.sample_key, range(len(task.sizes))))) == 40
+    with pytest.raises(ValueError, match="40 of 40 utterances have sound"):
+        speech.SpeechTask([replace(one, text="") for one in utterances], *loaded)
+
+
+def test_a_copy_of_a_validation_recording_is_not_trained_on(tmp_path):
+    (tmp_path / "dev").mkdir()
+    loaded = speech.load(headless(tmp_path / "model"), texts=["abc"])
+    task = speech.SpeechTask(speech.read_utterances(manifest_of(tmp_path, ["ab", "ba", "ca"])), *loaded)
+    scoring = speech.TranscriptionTask(speech.read_utterances(manifest_of(tmp_path / "dev", ["ca", "cb"])), *loaded)
+    result = fit(task, Settings(budget=1), validation=scoring)
+    assert (result.held_out, result.samples) == (1, 2)
+
+
+def test_a_checkpoint_that_lacks_weights_transcribes_nothing(tmp_path):
+    config = transformers.AutoConfig.from_pretrained(folder := parakeet(tmp_path / "model"))
+    config.encoder_config.num_hidden_layers += 1
+    config.save_pretrained(folder)
+    with pytest.raises(ValueError, match="would be random"):
+        speech.transcribe([manifest_of(tmp_path, ["abc"]).with_name("0.wav")], *speech.load(folder))
 
 
 def test_windows_join_into_the_transcript_of_the_whole(tmp_path, monkeypatch):
@@ -168,10 +210,8 @@ def test_a_small_model_fits_a_few_real_utterances(tmp_path, data):
     loaded = speech.load(headless(tmp_path, apply_spec_augment=False), texts=[one.text for one in few])
     held = speech.TranscriptionTask(few, *loaded)
     assert evaluate(held, 10)["cer"] > 80
-    assert (
-        fit(speech.SpeechTask(few, *loaded), Settings(budget=10, steps=250, lr=5e-3), validation=held).validation["cer"]
-        < 2
-    )
+    fit(speech.SpeechTask(few, *loaded), Settings(budget=10, steps=250, lr=5e-3))
+    assert evaluate(held, 10)["cer"] < 2
 
 
 def test_the_real_model_gives_its_own_transcripts_in_a_batch_and_trains(data):

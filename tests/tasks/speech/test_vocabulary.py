@@ -8,6 +8,7 @@ import torch
 import transformers
 
 from evenbatch.tasks import speech
+from evenbatch.tasks.speech._vocabulary import alphabet_of
 
 from support.synthetic_speech import headless, manifest_of, parakeet
 
@@ -62,7 +63,7 @@ def perfect(utterance, texts, loaded):
 @pytest.mark.parametrize("vocabulary", ["new", "extend"])
 @pytest.mark.parametrize("model", ["capitals", "subwords"])
 def test_a_perfect_model_scores_0_in_any_script_and_after_it_is_saved(utterance, models, tmp_path, model, vocabulary):
-    with pytest.raises(ValueError, match=r"lacks \d+\.\d% .* --vocabulary extend"):
+    with pytest.raises(ValueError, match=r"the model lacks.* --vocabulary extend"):
         perfect(utterance, SCRIPTS, speech.load(models[model]))
     loaded = speech.load(models[model], texts=SCRIPTS * 2, vocabulary=vocabulary)
     tokens, rates = perfect(utterance, SCRIPTS, loaded)
@@ -74,6 +75,14 @@ def test_a_perfect_model_scores_0_in_any_script_and_after_it_is_saved(utterance,
     again = speech.load(models[model], texts=SCRIPTS * 2, vocabulary=vocabulary)  # as another rank would
     assert again[2].get_vocab() == loaded[2].get_vocab()
     assert all(map(torch.equal, again[0].parameters(), loaded[0].parameters()))
+
+
+@pytest.mark.parametrize("vocabulary", ["new", "extend"])
+@pytest.mark.parametrize("model", ["capitals", "subwords"])
+def test_a_vocabulary_can_be_made_to_spell_numbers_and_symbols(utterance, models, model, vocabulary):
+    texts = ["At 10:30 R&D paid 1,000.5% -4 [noise]"]
+    (tokens,), rates = perfect(utterance, texts, speech.load(models[model], texts=texts, vocabulary=vocabulary))
+    assert "".join(tokens).lower().replace("▁", "|").strip("|") == "at|10:30|r&d|paid|1,000.5%|-4" and rates == (0, 0)
 
 
 @pytest.mark.parametrize("model", ["capitals", "subwords"])
@@ -104,13 +113,37 @@ def test_subwords_and_phonemes_are_the_tokenizers(utterance, models, tmp_path):
     assert perfect(utterance, ["tʃ aɪ n", "tʃaɪn"], speech.load(model)) == ([["tʃ", "aɪ", "n"]] * 2, (0, 0))
 
 
-def test_an_utterance_that_would_lose_its_labels_is_left_out_and_counted(utterance, models, caplog):
-    texts = ["abc " * 10] * 60 + ["привет", "да a да", "...", ""]
-    task = speech.SpeechTask(
-        [replace(utterance, text=text) for text in texts[:60] * 2 + texts[60:]], *speech.load(models["capitals"])
-    )
-    assert [one.text for one in task.utterances[120:]] == [""]
-    assert "Left out 3 of 124 utterances" in caplog.text
+@pytest.mark.parametrize("text", ["a 25 b", "a & b", "cab%", "cáb", "привет"])
+def test_one_word_that_cannot_be_spelt_in_a_large_corpus_is_refused_or_its_utterance_skipped(utterance, models, text):
+    utterances = [replace(utterance, text="Abc, ca'b! " * 5)] * 200 + [replace(utterance, text=text)]
+    loaded = speech.load(models["capitals"])
+    with pytest.raises(ValueError, match=r"1 of 201 transcripts .* --skip-unusable"):
+        speech.SpeechTask(utterances, *loaded)
+    assert speech.SpeechTask(utterances, *loaded, skip_unusable=True).utterances == utterances[:200]
+
+
+@pytest.mark.parametrize(
+    ("text", "reference"),
+    [
+        ("[noise] a<SIL>b {breath} (Laughs) [background noise] ++um++ c", "a b c"),
+        ("a (cab) [a cab] a < b", "a cab a cab a < b"),
+        ("cab,bac a.b.c. a...b “a”'b", "cab bac a b c a b a'b"),
+        ("3.5, 1,000 at 10:30. -4 .5 1-2", "3.5 1,000 at 10:30 -4 .5 1 2"),
+        ("图书,馆", "图书馆"),
+    ],
+)
+def test_a_reference_has_the_words_that_were_said(models, text, reference):
+    model, _, tokenizer = speech.load(models["capitals"])
+    assert alphabet_of(model, tokenizer).reference(text) == reference
+
+
+@pytest.mark.parametrize("vocabulary", ["new", "extend"])
+def test_a_vocabulary_learns_the_point_of_a_number_and_not_a_full_stop_or_a_tag(utterance, models, vocabulary):
+    texts = ["[noise] a 3.5.", "b,c. 35"]
+    loaded = speech.load(models["capitals"], texts=texts, vocabulary=vocabulary)
+    tokens, rates = perfect(utterance, texts, loaded)
+    assert ([" ".join(row).lower() for row in tokens], rates) == (["a | 3 .5", "b | c | 3 5"], (0, 0))
+    assert "n" not in "".join(loaded[2].get_vocab().keys() - {"<unk>"}).lower()
 
 
 @pytest.mark.parametrize(("kind", "message"), [("whisper", "pads every clip to 30 s"), ("bert", "no CTC form")])

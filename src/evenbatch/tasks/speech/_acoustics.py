@@ -20,7 +20,7 @@ from torch import Tensor, nn
 from torch.nn.utils import parametrize
 from torch.nn.utils.rnn import pad_sequence
 
-from evenbatch._support.modes import evaluating
+from evenbatch._support.modes import evaluating, without_gradients
 from evenbatch._support.types import Layout
 from evenbatch.planning import Cost
 from evenbatch.tasks.speech._convolutions import features_of, positions_of
@@ -82,7 +82,7 @@ class Acoustics:
 
     @cached_property
     def _frames_in_silence(self) -> list[int]:
-        with torch.no_grad(), evaluating(self.model):
+        with without_gradients(), evaluating(self.model):
             silences = (np.zeros(seconds * self.rate, np.float32) for seconds in (1, 9))
             return [len(self._alone(self.inputs(silence).to(self.model.device))) for silence in silences]
 

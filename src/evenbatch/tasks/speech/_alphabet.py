@@ -15,10 +15,19 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from evenbatch.tasks.speech._spoken import (
+    APOSTROPHES,
+    NUMBER_MARK,
+    UNSPACED,
+    is_silent,
+    plain,
+    splits_words,
+    tags_in,
+    without_tags,
+)
+
 _log = logging.getLogger("evenbatch")
-_APOSTROPHES = str.maketrans("\u2019\u02bc", "''")
-_TAG = re.compile(r"<.+>|\[.+\]")
-_UNSPACED = re.compile("[\u3040-\u30ff\u3400-\u9fff\U00020000-\U0003ffff]")  # kana and ideographs
+_TAG = re.compile(r"<.+>|\[.+\]|\{.+\}|\(.+\)")
 
 
 class Spelling(NamedTuple):
@@ -26,7 +35,7 @@ class Spelling(NamedTuple):
 
     known: str  # without those that the model lacks
     whole: str  # with them, unless they are silent
-    lacking: str
+    lacking: tuple[str, ...]  # what is spoken and is not in `known`
 
 
 class Span(NamedTuple):
@@ -36,22 +45,6 @@ class Span(NamedTuple):
     first: int
     last: int
     spaced: bool  # from the word before it
-
-
-def is_silent(letter: str) -> bool:
-    """Punctuation, spaces and invisible marks, such as Persian's non-joiner."""
-    kind = unicodedata.category(letter)
-    return kind[0] in "PZ" or kind in ("Cc", "Cf")
-
-
-def plain(text: str) -> str:
-    """In lower case, with one kind of apostrophe. Turkish's İ would otherwise become two characters."""
-    lower = unicodedata.normalize("NFC", text).replace("İ", "i").lower()
-    return unicodedata.normalize("NFC", lower).translate(_APOSTROPHES)
-
-
-def is_separator(letter: str) -> bool:
-    return unicodedata.category(letter) == "Pd" or letter in "/|"
 
 
 class Alphabet:
@@ -93,14 +86,14 @@ class Alphabet:
         apart = self._subwords or self._phonemes or self._space is not None
         return plain((" " if apart else "").join(filter(None, said)))
 
-    def lacking(self, text: str) -> str:
-        """The characters, other than silent ones, that its labels leave out."""
-        return "".join(letter for word in self._spelt(text) for letter in word.lacking if not is_silent(letter))
+    def lacking(self, text: str) -> list[str]:
+        """What is spoken, and its labels leave out: characters, and the marks in numbers with the digit after each."""
+        return [piece for word in self._spelt(text) for piece in word.lacking]
 
-    def report(self, texts: Sequence[str], fate: str) -> None:
-        if lacking := Counter("".join(word.lacking for text in texts for word in self._spelt(text))):
-            listed = ", ".join(f"{letter!r} ({count:,})" for letter, count in lacking.most_common(30))
-            _log.warning("The model lacks %d characters: %s. %s.", len(lacking), listed, fate)
+    def report_tags(self, texts: Sequence[str]) -> None:
+        if tags := Counter(tag for text in texts for tag in tags_in(text) if tag.lower() not in self._whole):
+            listed = ", ".join(f"{tag!r} ({count:,})" for tag, count in tags.most_common(30))
+            _log.warning("Tags that the model has no token for, which stand for no words: %s.", listed)
 
     def runs(self, frames: NDArray[Any]) -> tuple[NDArray[np.intp], NDArray[np.intp]]:
         """CTC's collapse of each frame's best token: where each token's frames start, and where they stop."""
@@ -120,7 +113,7 @@ class Alphabet:
             piece = self._piece(token)
             spaced = spaced or self._phonemes or piece[:1].isspace()
             if piece.strip():
-                unspaced = not (self._subwords or self._space is not None) or bool(_UNSPACED.match(piece.strip()))
+                unspaced = not (self._subwords or self._space is not None) or bool(UNSPACED.match(piece.strip()))
                 if spaced or unspaced or alone or not groups:
                     groups.append(([], spaced))
                 groups[-1][0].append(at)
@@ -138,33 +131,37 @@ class Alphabet:
         return " " if token == self._space else name
 
     def _spelt(self, text: str) -> list[Spelling]:
-        text = unicodedata.normalize("NFC", text)
+        text = without_tags(unicodedata.normalize("NFC", text), self._whole)
         if self._phonemes and self._tokenizer.do_phonemize:
             text = self._tokenizer.phonemize(text.lower())
         return [self._spelling(word) for word in text.split()]
 
     def _spell(self, word: str) -> Spelling:
-        known = whole = lacking = ""
+        known = whole = ""
+        lacking = []
         if "Σ" in word and not self._has("Σ"):
             word = re.sub(r"(?<=\w)Σ\b", "ς", word)
-        for at, piece in enumerate(self._pieces.split(word)):
-            if at % 2:
+        marks, start = {match.start(): match[0] for match in NUMBER_MARK.finditer(word)}, 0
+        for number, piece in enumerate(self._pieces.split(word)):
+            if number % 2:
                 token = self._whole.get(piece if piece in self._whole else piece.lower(), str(piece))
                 known, whole = known + token, whole + token
-                continue
-            for letter in piece:
-                if (fitted := self._letter(letter)) is not None:
-                    known, whole = known + fitted, whole + fitted
-                else:
-                    gap = " " * is_separator(letter)
-                    known, whole = known + gap, whole + (gap if is_silent(letter) or gap else letter)
-                    lacking += letter
-        return Spelling(known, whole, lacking)
+            else:
+                for at, letter in enumerate(piece, start):
+                    if (fitted := self._letter(letter)) is not None:
+                        known, whole = known + fitted, whole + fitted
+                    elif at in marks or not (is_silent(letter) or splits_words(word, at)):
+                        whole += letter
+                        lacking.append(marks.get(at, letter))
+                    elif splits_words(word, at):
+                        known, whole = known + " ", whole + " "
+            start += len(piece)
+        return Spelling(known, whole, tuple(lacking))
 
     def _fit(self, letter: str) -> str | None:
         if not self._phonemes and self._space is not None and letter == self._tokens[self._space]:
             return " "
-        cases = [letter, letter.translate(_APOSTROPHES), letter.upper(), plain(letter), plain(letter).upper()]
+        cases = [letter, letter.translate(APOSTROPHES), letter.upper(), plain(letter), plain(letter).upper()]
         cases.append(letter.casefold())
         decomposed = (unicodedata.normalize("NFD", form) for form in cases)  # a vocabulary may be of Hangul's parts
         return next(filter(self._has, [*cases, *decomposed]), None)

@@ -1,10 +1,14 @@
 """Normalise transcripts, and spell them in a plain list of labels. `_alphabet.py` does so for a model's tokenizer."""
 
 import logging
+import re
 import string
 import unicodedata
 from collections import Counter
 from collections.abc import Sequence
+
+from evenbatch._support.reading.text import shown
+from evenbatch.tasks.speech._spoken import without_tags
 
 _log = logging.getLogger("evenbatch")
 
@@ -15,7 +19,14 @@ def normalised(text: str, labels: Sequence[str], english: bool) -> str:
     table = {mark: " " for mark in string.punctuation + "\u2013\u2014\u201c\u201d" if mark not in labels}
     table |= {"+": " plus ", "&": " and ", "%": " percent "}
     bare = "".join(letter for letter in unicodedata.normalize("NFKD", text) if not unicodedata.combining(letter))
-    return " ".join(bare.casefold().replace("\u2019", "'").translate(str.maketrans(table)).split())
+    pieces = re.split(r"(\[\S+\]|<\S+>)", without_tags(bare.casefold().replace("\u2019", "'"), labels))
+    said = " ".join(piece if piece in labels else piece.translate(str.maketrans(table)) for piece in pieces)
+    if digits := [letter for letter in said if letter.isdigit() and letter not in labels]:
+        raise ValueError(
+            f"The transcript {shown(text)} has the digit {digits[0]}, which is not a label, so its number would be "
+            "lost. Spell the numbers out, add the digits to labels, or pass a function as parser."
+        )
+    return " ".join(said.split())
 
 
 def tokenized(texts: list[str], labels: Sequence[str], unknown: int, blank: int) -> list[list[int]]:

@@ -2,10 +2,11 @@
 
 from evenbatch.tasks.speech._characters import normalised, tokenized
 from evenbatch.tasks.speech._corpora import (
-    LISTS,
     Shards,
     audio_files,
     expanded,
+    files_of,
+    json_lines,
     manifest_records,
     served,
     utterances_in,
@@ -13,5 +14,6 @@ from evenbatch.tasks.speech._corpora import (
 )
 from evenbatch.tasks.speech._semi_sorted import semi_sorted
 from evenbatch.tasks.speech._subtitles import subtitle_names
+from evenbatch.tasks.speech._task import StoredRunTask
 from evenbatch.tasks.speech._transcribe import scored
-from evenbatch.tasks.speech._utterance import Utterance, audio_of, within, without
+from evenbatch.tasks.speech._utterance import Utterance, audio_of, named, within, without

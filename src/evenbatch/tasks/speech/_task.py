@@ -1,14 +1,14 @@
 """Fine-tune a CTC model."""
 
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from copy import copy
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn.functional import ctc_loss
 
@@ -16,13 +16,14 @@ from evenbatch._support.types import Layout
 from evenbatch.tasks._pretrained import short_name
 from evenbatch.tasks.speech._acoustics import Acoustics
 from evenbatch.tasks.speech._alphabet import Alphabet
-from evenbatch.tasks.speech._utterance import Utterance, audio_of, within, without
+from evenbatch.tasks.speech._silence import with_transcripts
+from evenbatch.tasks.speech._utterance import Utterance, audio_key, audio_of, named, utterances_digest, within, without
 from evenbatch.tasks.speech._vocabulary import alphabet_of
 from evenbatch.training import Task
-from evenbatch.training._internal import digest_of, mean_loss
+from evenbatch.training._internal import mean_loss
 
 _Batch = tuple[list[Tensor], list[Tensor]]
-_SLIVER, _FEW = 0.005, 3  # the share of the text that the vocabulary may lack, and the characters that it always may
+_SKIP = "--skip-unusable to leave those utterances out. In Python, that is skip_unusable=True"
 
 
 class SpeechTask(Task):
@@ -34,11 +35,14 @@ class SpeechTask(Task):
         min_duration: Leave out utterances shorter than this, in seconds.
         max_duration: Leave out those that are longer.
         train_convolutions: Also train the convolutions that read the waveform, which are otherwise frozen.
+        empty: What becomes of an utterance with sound and no transcript: "refuse", "silence" or "skip".
+        skip_unusable: Leave out, and do not refuse, utterances that the model cannot spell or has too few frames for.
     """
 
     model: Any
     layout: Layout = "packed"
     unit = "audio seconds"
+    _spelt_in_full = True
 
     def __init__(
         self,
@@ -50,26 +54,40 @@ class SpeechTask(Task):
         min_duration: float | None = None,
         max_duration: float | None = None,
         train_convolutions: bool = False,
+        empty: str = "refuse",
+        skip_unusable: bool = False,
     ) -> None:
         self.model, self._acoustics, self._tokenizer = model, Acoustics(model, extractor).prepared(), tokenizer
         if not train_convolutions and hasattr(model, "freeze_feature_encoder"):
             model.freeze_feature_encoder()
-        named = None
+        sources = None
         if isinstance(utterances, Mapping):  # copies, so that one which two sources share can be told apart
-            named = {name: list(map(copy, own)) for name, own in utterances.items()}
-            utterances = [one for own in named.values() for one in own]
-        timely, labels = _labelled(within(utterances, min_duration, max_duration), alphabet_of(model, tokenizer))
+            sources = {name: list(map(copy, source)) for name, source in utterances.items()}
+            utterances = [utterance for source in sources.values() for utterance in source]
+        alphabet = alphabet_of(model, tokenizer)
+        transcribed = with_transcripts(within(utterances, min_duration, max_duration), empty)
+        spelt = self._spellable(transcribed, alphabet, skip_unusable)
+        alphabet.report_tags([utterance.text for utterance in spelt])
+        labels = [np.array(alphabet.labels(utterance.text), np.int32) for utterance in spelt]
         # CTC needs a frame for each label, and a blank between two that are the same. With fewer, its loss is infinite.
         needed = [len(ids) + np.count_nonzero(ids[1:] == ids[:-1]) for ids in labels]
-        crowded = (self._acoustics.frames(np.array([one.duration for one in timely], float)) < needed).tolist()
-        self.utterances = without(timely, crowded, "whose transcript is too long for the audio")
+        durations = np.array([utterance.duration for utterance in spelt], float)
+        crowded = (self._acoustics.frames(durations) < needed).tolist()
+        if any(crowded) and not skip_unusable:
+            raise ValueError(
+                f"{sum(crowded):,} of {len(spelt):,} utterances have more labels than the model has frames for. The "
+                f"first is {named(spelt[crowded.index(True)])}. Check their transcripts and times, or pass {_SKIP}."
+            )
+        self.utterances = without(spelt, crowded, "whose transcript is too long for the audio")
         self._labels = [ids for ids, left_out in zip(labels, crowded, strict=True) if not left_out]
         if not any(map(len, self._labels)):
             raise ValueError("No utterance with a transcript is left. Check the durations and the model's characters.")
         self.sizes = np.array([one.duration for one in self.utterances])
-        if named is not None:
+        if sources is not None:
             kept = set(map(id, self.utterances))
-            self.sources = {name: sum(id(one) in kept for one in own) for name, own in named.items()}
+            self.sources = {
+                name: sum(id(utterance) in kept for utterance in source) for name, source in sources.items()
+            }
         self.layout, self.cost = self._acoustics.layout, self._acoustics.cost
 
     def batch(self, indices: list[int], rng: np.random.Generator | None) -> _Batch:
@@ -90,11 +108,11 @@ class SpeechTask(Task):
         return mean_loss(results)
 
     def identity(self) -> dict[str, Any]:
-        data = digest_of(
-            (one.path.name, one.offset, one.text, *([] if one._channel is None else [one._channel]))
-            for one in self.utterances
-        )
-        return {"data": data, "model": short_name(self.model)}
+        identity = {"data": utterances_digest(self.utterances), "model": short_name(self.model)}
+        return identity | {"spelt in full": self._spelt_in_full}
+
+    def sample_key(self, index: int) -> Hashable:
+        return audio_key(self.utterances[index])
 
     def export(self, folder: Path) -> None:
         for part in (self.model, self._acoustics.extractor, self._tokenizer):
@@ -108,23 +126,30 @@ class SpeechTask(Task):
         # Resampling may leave one frame fewer than was counted on, and so an infinite loss.
         return ctc_loss(scores, torch.cat(labels), frames, counts, blank, reduction="none", zero_infinity=True)
 
+    def _spellable(self, utterances: list[Utterance], alphabet: Alphabet, skip: bool) -> list[Utterance]:
+        """Text that the vocabulary cannot spell would teach the model that speech is silence."""
+        lacking = [alphabet.lacking(utterance.text) for utterance in utterances]
+        unspelt = list(map(bool, lacking))
+        if any(unspelt) and not skip:
+            commonest = " ".join(piece for piece, _ in Counter(chain.from_iterable(lacking)).most_common(12))
+            raise ValueError(
+                f"{sum(unspelt):,} of {len(utterances):,} transcripts have characters that the model lacks, such as "
+                f"{commonest}. The first is {named(utterances[unspelt.index(True)])}. Write them as they are spoken. "
+                "Or pass --vocabulary extend to add them, or --vocabulary new to replace the vocabulary, which in "
+                f"Python are vocabulary and texts of load. Or pass {_SKIP}."
+            )
+        return without(utterances, unspelt, "with characters that the model lacks")
 
-def _labelled(utterances: list[Utterance], alphabet: Alphabet) -> tuple[list[Utterance], list[NDArray[np.int32]]]:
-    """Refuse text that the vocabulary cannot spell, which would teach the model that speech is silence."""
-    lacking = [alphabet.lacking(one.text) for one in utterances]
-    lengths = [len("".join(one.text.split())) for one in utterances]
-    if (lost := sum(map(len, lacking))) > max(_FEW, _SLIVER * sum(lengths)):
-        commonest = " ".join(letter for letter, _ in Counter("".join(lacking)).most_common(12))
-        raise ValueError(
-            f"The model's vocabulary lacks {lost / sum(lengths):.1%} of the transcripts' characters, such as "
-            f"{commonest}. Pass --vocabulary extend to add them, or --vocabulary new to replace it. In Python, pass "
-            "vocabulary and texts to load."
-        )
-    alphabet.report([one.text for one in utterances], "They are left out of the transcripts")
-    labels = [np.array(alphabet.labels(one.text), np.int32) for one in utterances]
-    unspelt = [
-        2 * len(letters) > length or (length > 0 and not len(ids))
-        for letters, length, ids in zip(lacking, lengths, labels, strict=True)
-    ]
-    kept = without(utterances, unspelt, "whose transcript is mostly characters that the model lacks")
-    return kept, [ids for ids, left_out in zip(labels, unspelt, strict=True) if not left_out]
+
+class StoredRunTask(SpeechTask):
+    """For a stored run whose identity lacks "spelt in full". It resumes only on the utterances that it began with."""
+
+    _spelt_in_full = False
+
+    def _spellable(self, utterances: list[Utterance], alphabet: Alphabet, skip: bool) -> list[Utterance]:
+        def is_mostly_lacking(text: str) -> bool:
+            length = len("".join(text.split()))
+            return 2 * len(alphabet.lacking(text)) > length or (length > 0 and not any(map(str.isalnum, text)))
+
+        unspelt = [is_mostly_lacking(utterance.text) for utterance in utterances]
+        return without(utterances, unspelt, "whose transcript is mostly characters that the model lacks")

@@ -4,8 +4,10 @@ A long recording is read and run in overlapping windows, so memory does not grow
 of its middle, and those are joined before repeats are collapsed.
 """
 
+import logging
 import math
-from collections.abc import Iterator, Sequence
+from collections import Counter
+from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import groupby
 from pathlib import Path
@@ -19,14 +21,17 @@ from torch import Tensor
 from evenbatch._support.checks import whole
 from evenbatch._support.types import Layout, Source
 from evenbatch.tasks import _defaults
+from evenbatch.tasks._pretrained import check_trained
 from evenbatch.tasks.speech._acoustics import Acoustics
-from evenbatch.tasks.speech._alphabet import plain
 from evenbatch.tasks.speech._audio import Recording, seconds_in
-from evenbatch.tasks.speech._utterance import Utterance, audio_of
+from evenbatch.tasks.speech._silence import with_transcripts
+from evenbatch.tasks.speech._spoken import plain
+from evenbatch.tasks.speech._utterance import Utterance, audio_key, audio_of, utterances_digest
 from evenbatch.tasks.speech._vocabulary import alphabet_of
 from evenbatch.training import Task
 from evenbatch.training._internal import predictions
 
+_log = logging.getLogger("evenbatch")
 _WHOLE = 40  # seconds. Up to this, an utterance is one window.
 _MIDDLE, _MARGIN = 24, 2  # seconds
 
@@ -58,16 +63,24 @@ class _Window(NamedTuple):
 
 
 class TranscriptionTask(Task):
-    """Utterances to transcribe. Its metric is `wer` and `cer`, from 0 to 100, over all of them together."""
+    """Utterances to transcribe. Its metric is `wer` and `cer`, from 0 to 100, over all of them together.
+
+    `empty` is as in `SpeechTask`.
+    """
 
     model: Any
     layout: Layout = "packed"
+    _is_trained = False  # a validation task is made before its model is trained
 
-    def __init__(self, utterances: Sequence[Utterance], model: Any, extractor: Any, tokenizer: Any) -> None:
-        self.model, self.utterances = model, list(utterances)
+    def __init__(
+        self, utterances: Sequence[Utterance], model: Any, extractor: Any, tokenizer: Any, *, empty: str = "refuse"
+    ) -> None:
+        self.model, self.utterances = model, with_transcripts(utterances, empty)
         self._acoustics, self._alphabet = Acoustics(model, extractor).prepared(), alphabet_of(model, tokenizer)
         rate = self._acoustics.frame_rate
-        self._windows = [window for at, one in enumerate(utterances) for window in _windows(at, one.duration, rate)]
+        self._windows = [
+            window for at, one in enumerate(self.utterances) for window in _windows(at, one.duration, rate)
+        ]
         self.sizes = np.array([window.stop - window.start for window in self._windows], float)
         self.layout, self.cost = self._acoustics.layout, self._acoustics.cost
 
@@ -76,11 +89,15 @@ class TranscriptionTask(Task):
 
     def predict(self, batch: list[Any]) -> list[Any]:
         """The likeliest token of each frame."""
-        return [logits.argmax(-1).int().cpu().numpy() for logits in self._acoustics.logits(batch)]
+        return [logits.argmax(-1).int().cpu().numpy() for logits in self._logits(batch)]
 
     def metric(self, results: list[NDArray[np.int32]]) -> dict[str, Any]:
         said, heard = self._compared(results)
-        self._alphabet.report([one.text for one in self.utterances], "All but punctuation count as errors")
+        texts = [utterance.text for utterance in self.utterances]
+        self._alphabet.report_tags(texts)
+        if lacking := Counter(piece for text in texts for piece in self._alphabet.lacking(text)):
+            listed = ", ".join(f"{piece!r} ({count:,})" for piece, count in lacking.most_common(30))
+            _log.warning("The model cannot write these characters, so their words count as errors: %s.", listed)
         if not any(said):
             raise ValueError("Every transcript is empty, so there is no error rate. Use speech transcribe.")
         rates = {"wer": 100 * jiwer.wer(said, heard), "cer": 100 * jiwer.cer(said, heard)}
@@ -88,6 +105,18 @@ class TranscriptionTask(Task):
 
     def merit(self, metric: dict[str, Any]) -> float:
         return -metric["wer"]
+
+    def identity(self) -> dict[str, Any]:
+        return {"data": utterances_digest(self.utterances)}
+
+    def sample_key(self, index: int) -> Hashable:
+        return audio_key(self.utterances[self._windows[index].utterance])
+
+    def _logits(self, inputs: list[Tensor]) -> list[Tensor]:
+        if not self._is_trained:
+            check_trained(self.model)
+            self._is_trained = True
+        return self._acoustics.logits(inputs)
 
     def _inputs(self, index: int) -> Tensor:
         at, start, stop, _ = self._windows[index]
@@ -130,7 +159,7 @@ class _Listening(TranscriptionTask):
 
     def predict(self, batch: list[Tensor | str]) -> list[Any]:
         inputs = [one for one in batch if not isinstance(one, str)]
-        best = (logits.float().softmax(-1).max(-1) for logits in (self._acoustics.logits(inputs) if inputs else []))
+        best = (logits.float().softmax(-1).max(-1) for logits in (self._logits(inputs) if inputs else []))
         frames = ((tokens.int().cpu().numpy(), chances.cpu().numpy()) for chances, tokens in best)
         return [one if isinstance(one, str) else next(frames) for one in batch]
 
@@ -162,12 +191,14 @@ def transcribe(
     budget: float = _defaults.SECONDS,
     device: str = "auto",
     channel: int | None = None,
+    allow_damage: bool = False,
 ) -> list[str]:
     """Return each audio file's transcript, in order. It does not depend on `budget`, or on the other files.
 
-    `channel` is the one to read, from 0. By default they are averaged.
+    `channel` is the one to read, from 0. By default they are averaged. With `allow_damage`, parts that cannot be
+    decoded are taken for silence, and not refused.
     """
-    opened = _opened(files, channel)
+    opened = _opened(files, channel, allow_damage)
     _raise_first(one for one in opened if isinstance(one, str))
     found = _heard(opened, (model, extractor, tokenizer), budget, device)
     _raise_first(one.error for one in found if one.error)
@@ -183,9 +214,10 @@ def transcribe_words(
     budget: float = _defaults.SECONDS,
     device: str = "auto",
     channel: int | None = None,
+    allow_damage: bool = False,
 ) -> list[Transcript]:
     """As `transcribe`, with each word's times. A file that cannot be read raises nothing: look at its `error`."""
-    return _heard(_opened(files, channel), (model, extractor, tokenizer), budget, device)
+    return _heard(_opened(files, channel, allow_damage), (model, extractor, tokenizer), budget, device)
 
 
 def _raise_first(errors: Iterator[str]) -> None:
@@ -193,7 +225,7 @@ def _raise_first(errors: Iterator[str]) -> None:
         raise ValueError(error)
 
 
-def _opened(files: Sequence[Source], channel: int | None) -> list[Utterance | str]:
+def _opened(files: Sequence[Source], channel: int | None, allow_damage: bool) -> list[Utterance | str]:
     """Each file as an utterance, or the reason that it cannot be read."""
     if isinstance(files, str | Path):
         raise TypeError(f"files is {files!r}. Pass a list of paths.")
@@ -201,14 +233,15 @@ def _opened(files: Sequence[Source], channel: int | None) -> list[Utterance | st
     found: list[Utterance | str] = []
     for path in map(Path, files):
         try:
-            found.append(Utterance(path, 0, seconds_in(Recording(path), channel), "", _channel=channel))
+            length = seconds_in(Recording(path), channel)
+            found.append(Utterance(path, 0, length, "", _channel=channel, _allow_damage=allow_damage))
         except ValueError as error:
             found.append(str(error))
     return found
 
 
 def _heard(opened: list[Utterance | str], loaded: tuple[Any, Any, Any], budget: float, device: str) -> list[Transcript]:
-    task = _Listening([one for one in opened if not isinstance(one, str)], *loaded)
+    task = _Listening([one for one in opened if not isinstance(one, str)], *loaded, empty="silence")
     found = task.transcripts(predictions(task, budget, None, device))
     return [Transcript("", [], one) if isinstance(one, str) else next(found) for one in opened]
 

@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from evenbatch.tasks.speech._audio import Recording, samples_of
+from evenbatch.training._internal import digest_of
 
 _log = logging.getLogger("evenbatch")
 
@@ -29,13 +30,33 @@ class Utterance:
     _where: str = field(default="", repr=False)
     _channel: int | None = field(default=None, repr=False)
     _member: Recording | None = field(default=None, repr=False)
+    _allow_damage: bool = field(default=False, repr=False)
+
+
+def named(utterance: Utterance) -> str:
+    return utterance._where + utterance.path.name
+
+
+def audio_key(utterance: Utterance) -> tuple[bytes, float, int]:
+    """Equal for two utterances that start at one place in one channel of a recording, or of its copies."""
+    recording = utterance._member or Recording(utterance.path)
+    return recording.fingerprint(), round(utterance.offset, 1), utterance._channel or 0
+
+
+def utterances_digest(utterances: Sequence[Utterance]) -> str:
+    return digest_of(
+        (utterance.path.name, utterance.offset, utterance.text, *{utterance._channel} - {None})
+        for utterance in utterances
+    )
 
 
 def audio_of(utterance: Utterance, rate: int, start: float = 0, stop: float = math.inf) -> NDArray[np.float32]:
     length = None if utterance._to_the_end and stop >= utterance.duration else min(stop, utterance.duration) - start
     recording = utterance._member or Recording(utterance.path)
     try:
-        return samples_of(recording, rate, utterance.offset + start, length, utterance._channel)
+        return samples_of(
+            recording, rate, utterance.offset + start, length, utterance._channel, utterance._allow_damage
+        )
     except ValueError as error:
         raise ValueError(f"{utterance._where}{error}") from None
 
@@ -43,7 +64,7 @@ def audio_of(utterance: Utterance, rate: int, start: float = 0, stop: float = ma
 def without(utterances: Sequence[Utterance], unwanted: Sequence[bool], why: str, timed: bool = True) -> list[Utterance]:
     """Leave some out, and say how many."""
     if gone := [utterance for utterance, leave in zip(utterances, unwanted, strict=True) if leave]:
-        hours, first = sum(utterance.duration for utterance in gone) / 3600, gone[0]._where + gone[0].path.name
+        hours, first = sum(utterance.duration for utterance in gone) / 3600, named(gone[0])
         _log.warning(
             "Left out %d of %d utterances%s %s. The first is %s",
             len(gone),

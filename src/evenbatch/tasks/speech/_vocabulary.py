@@ -11,7 +11,8 @@ import torch
 import transformers
 from torch import nn
 
-from evenbatch.tasks.speech._alphabet import Alphabet, is_separator, is_silent, plain
+from evenbatch.tasks.speech._alphabet import Alphabet
+from evenbatch.tasks.speech._spoken import NUMBER_MARK, plain, spoken
 
 _SUBWORDS = 1024  # as NeMo's own models have
 _FEWEST_FRAMES = 20  # a second. With fewer, quick speech has more characters than frames.
@@ -27,12 +28,17 @@ def alphabet_of(model: Any, tokenizer: Any) -> Alphabet:
 
 
 def renew(model: Any, texts: Sequence[str], frame_rate: float) -> Any:
-    """Return a tokenizer of the texts in lower case, with no punctuation but the apostrophe. The head starts afresh."""
+    """Return a tokenizer of what the texts say, in lower case. The head starts afresh.
+
+    A mark in a number makes one token with the digit after it, so that the same mark is not learnt as punctuation.
+    """
     if frame_rate < _FEWEST_FRAMES:
         backend = _learnt(texts)
         tokenizer = transformers.ParakeetTokenizer(tokenizer_object=backend, unk_token="<unk>", pad_token="<pad>")
     else:
-        tokens = ["<pad>", "<unk>", "|", *sorted(set(_spoken("".join(texts))) - {" "})]
+        said = " ".join(map(spoken, texts))
+        letters = set(NUMBER_MARK.sub(lambda match: match[0][1:], said)) - {" "}
+        tokens = ["<pad>", "<unk>", "|", *sorted(letters), *sorted(set(NUMBER_MARK.findall(said)))]
         tokenizer = _of_characters(dict(zip(tokens, range(len(tokens)), strict=True)), bos_token=None, eos_token=None)
     _resize(model, len(tokenizer), kept=0)
     model.config.update({"pad_token_id": tokenizer.pad_token_id, "bos_token_id": None, "eos_token_id": None})
@@ -49,28 +55,23 @@ def extend(model: Any, tokenizer: Any, texts: Sequence[str]) -> Any:
         capitals = (letter.upper() if len(letter.upper()) == 1 else letter for letter in plain(text))
         return "".join(capitals) if alphabet.has_only_capitals else plain(text)
 
-    letters = sorted({letter for one in set("".join(map(alphabet.lacking, texts))) for letter in cased(one)})
-    if not letters:
+    lacking = {piece for text in texts for piece in alphabet.lacking(text)}
+    marks = sorted(piece for piece in lacking if len(piece) > 1)
+    letters = sorted({letter for piece in lacking.difference(marks) for letter in cased(piece)})
+    if not lacking:
         return tokenizer
     if isinstance(tokenizer, transformers.Wav2Vec2CTCTokenizer):
-        for letter in letters:
-            vocabulary.setdefault(letter, max(vocabulary.values()) + 1)
+        for token in letters + marks:
+            vocabulary.setdefault(token, max(vocabulary.values()) + 1)
         names = ("bos_token", "eos_token", "unk_token", "pad_token", "word_delimiter_token", "do_lower_case")
         tokenizer = _of_characters(vocabulary, **{name: getattr(tokenizer, name) for name in names})
     elif tokenizer.is_fast and isinstance(tokenizer.backend_tokenizer.model, tokenizers.models.BPE):
-        tokenizer = _with_subwords(tokenizer, letters, texts)
+        tokenizer = _with_subwords(tokenizer, letters + sorted({mark[0] for mark in marks}), texts)
     else:
         raise ValueError(f"A {type(tokenizer).__name__} of this kind cannot be extended. Pass --vocabulary new.")
     kept = len(head_of(model).weight)
     _resize(model, max(kept, max(tokenizer.get_vocab().values()) + 1), kept)
     return tokenizer
-
-
-def _spoken(text: str) -> str:
-    letters = (
-        " " if one.isspace() or is_separator(one) else one * (one == "'" or not is_silent(one)) for one in plain(text)
-    )
-    return " ".join("".join(letters).split())
 
 
 def _of_characters(vocabulary: dict[str, int], **options: Any) -> Any:
@@ -88,7 +89,7 @@ def _learnt(texts: Sequence[str]) -> Any:
         "special_tokens": ["<pad>", "<unk>"],
         "show_progress": False,
     }
-    backend.train_from_iterator(map(_spoken, texts), tokenizers.trainers.BpeTrainer(**options))
+    backend.train_from_iterator(map(spoken, texts), tokenizers.trainers.BpeTrainer(**options))
     return backend
 
 

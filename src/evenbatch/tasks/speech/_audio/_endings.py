@@ -1,7 +1,6 @@
 """Tell whether a compressed file is whole. FFmpeg reads one that was cut short as if it were."""
 
 import io
-import logging
 import re
 from typing import Any
 
@@ -14,7 +13,6 @@ _KILOBITS = {  # of Layer III, by whether it is MPEG-1
     True: (0, 32, 40, 48, 56, 64, 80, 96, 112, 128, 160, 192, 224, 256, 320, 0),
     False: (0, 8, 16, 24, 32, 40, 48, 56, 64, 80, 96, 112, 128, 144, 160, 0),
 }
-_log = logging.getLogger("evenbatch")
 
 
 def check_stated_length(container: Any, stream: Any, seconds: float, last_time: float) -> None:
@@ -30,8 +28,8 @@ def check_stated_length(container: Any, stream: Any, seconds: float, last_time: 
         raise Unreadable(f"it was cut short, at {seconds:.1f} of {stated:.1f} s")
 
 
-def check_mp3(recording: Recording, start: int, frames: int, last: bytes, rate: int) -> None:
-    """`start` is the first frame's place. A header that counts the frames stands just before it, if there is one."""
+def check_mp3(recording: Recording, start: int, frames: int, last: bytes, rate: int) -> bool:
+    """Return whether it ends abruptly. `start` is the first frame's place, before which a header may count them."""
     with recording.open() as file:
         file.seek(before := max(0, start - _LONGEST_FRAME))
         header = _FRAME_COUNT.search(file.read(start - before))
@@ -39,22 +37,20 @@ def check_mp3(recording: Recording, start: int, frames: int, last: bytes, rate: 
         raise Unreadable(f"it was cut short, at {frames:,} of {stated:,} frames")
     if len(last) > 2 and last[0] == 0xFF and last[1] & 0xE6 == 0xE2:
         mpeg1 = last[1] & 0x18 == 0x18
-        if len(last) < (144_000 if mpeg1 else 72_000) * _KILOBITS[mpeg1][last[2] >> 4] // rate:
-            _warn_of_ending(recording)
+        return not header and len(last) < (144_000 if mpeg1 else 72_000) * _KILOBITS[mpeg1][last[2] >> 4] // rate
+    return False
 
 
-def check_ogg(recording: Recording) -> None:
-    """A page has flags at byte 5, of which 4 marks the last, its stream's number at 14, and a table of sizes at 26."""
+def check_ogg(recording: Recording) -> bool:
+    """Return whether it ends inside a page. A page has its stream's number at byte 14, and a table of sizes at 26.
+
+    The flag that marks the last page is no sign, as many recorders of live sound never set it.
+    """
     with recording.open() as file:
         head = file.read(_LONGEST_PAGE)
         file.seek(max(0, file.seek(0, io.SEEK_END) - _LONGEST_PAGE))
         page = file.read().rpartition(b"OggS\0")[2].ljust(22, b"\0")  # from its byte 5 on
     first_pages = re.match(rb"(?:OggS\0\x02.*?(?=OggS\0|\Z))*", head, re.DOTALL)
-    if not page[0] & 4 or len(page) < 22 + page[21] + sum(page[22 : 22 + page[21]]):
-        _warn_of_ending(recording)
     if first_pages and any(page[9:13]) and page[9:13] not in first_pages[0]:
         raise Unreadable("it is several recordings joined end to end")
-
-
-def _warn_of_ending(recording: Recording) -> None:
-    _log.warning("%s ends abruptly, and does not say how long it should be. It may have been cut short.", recording)
+    return len(page) < 22 + page[21] + sum(page[22 : 22 + page[21]])

@@ -4,7 +4,6 @@ A container's length may be a guess, so `scan` finds the last packet and decodes
 timestamps, so a gap is silence, and times agree with a video's picture.
 """
 
-import logging
 import math
 from array import array
 from bisect import bisect_right
@@ -28,12 +27,12 @@ _MARK_EVERY = 4  # seconds
 _LEAD_IN = 1.0  # seconds that are decoded before a segment, as a frame depends on those before it
 _JITTER = 0.1  # seconds. A timestamp that is further from the count of samples marks a gap.
 _LAST_PACKETS = 12
-_log = logging.getLogger("evenbatch")
 
 
 class Scan(NamedTuple):
     seconds: float
     channels: int
+    abrupt: bool
     rate: int
     origin: float  # the timestamp at which the recording starts
     format: str
@@ -49,11 +48,11 @@ def scan(recording: Recording) -> Scan:
 def _scan(recording: Recording, version: object) -> Scan:
     with _opened(recording) as (container, stream):
         name = container.format.name.split(",")[0]
-        first = next(_decoded(container.demux(stream), recording), None)
+        first = next(_decoded(container.demux(stream), []), None)
         if first is None:
             if name not in ("wav", "flac", "aiff"):
                 raise Unreadable("no sound in it can be decoded")
-            return Scan(0.0, stream.channels, stream.rate, 0.0, name, (array("d"), array("q")))
+            return Scan(0.0, stream.channels, False, stream.rate, 0.0, name, (array("d"), array("q")))
         pictures = (one.start_time * one.time_base for one in container.streams.video if one.start_time is not None)
         moving = [float(time) for time in pictures if name not in _BARE]  # in an MP3, a picture is its cover
         origin, rate, channels = min([first.time or 0.0, *moving]), first.sample_rate, first.layout.nb_channels
@@ -78,7 +77,7 @@ def _scan(recording: Recording, version: object) -> Scan:
                 end = max(end, float((packet.pts + (packet.duration or 0)) * packet.time_base))
         flush = av.Packet()  # an empty packet makes the decoder give up what it holds back
         flush.stream, flush.time_base = stream, stream.time_base
-        runs = _runs(_decoded([*last, flush], None), rate, -origin, exact=False)
+        runs = _runs(_decoded([*last, flush], []), rate, -origin, exact=False)
         if not runs:
             raise Unreadable("its end cannot be decoded")
         seconds = (runs[-1][0] + sum(frame.samples for frame in runs[-1][1])) / rate
@@ -87,10 +86,10 @@ def _scan(recording: Recording, version: object) -> Scan:
             seconds = stated  # the last page counts the samples, and the last timestamps may be a block short
         check_stated_length(container, stream, seconds, end)
     if name == "mp3":
-        check_mp3(recording, places[0], count, bytes(last[-1]), rate)
-    if name == "ogg":
-        check_ogg(recording)
-    return Scan(seconds, channels, rate, origin, name, (times, places))
+        abrupt = check_mp3(recording, places[0], count, bytes(last[-1]), rate)
+    else:
+        abrupt = name == "ogg" and check_ogg(recording)
+    return Scan(seconds, channels, abrupt, rate, origin, name, (times, places))
 
 
 def _is_whole(recording: Recording, stream: Any) -> bool:
@@ -99,16 +98,17 @@ def _is_whole(recording: Recording, stream: Any) -> bool:
     return not len(entries) or entries[len(entries) - 1].pos < (recording.size or recording.path.stat().st_size)
 
 
-def read(recording: Recording, offset: float, duration: float | None) -> tuple[NDArray[np.float32], int]:
-    """The samples as (frames, channels), and their rate."""
+def read(recording: Recording, offset: float, duration: float | None) -> tuple[NDArray[np.float32], int, float]:
+    """The samples as (frames, channels), their rate, and how many seconds of them could not be decoded."""
     found = scan(recording)
     start, length = round(offset * found.rate), round(found.seconds * found.rate)
     stop = length if duration is None else min(length, start + round(duration * found.rate))
     samples = np.zeros((max(stop - start, 0), found.channels), np.float32)
     if not len(samples):
-        return samples, found.rate
+        return samples, found.rate, 0.0
     lead_in = _LEAD_IN
-    while (runs := _runs_from(recording, found, offset - lead_in, stop / found.rate)) is None or (
+    damage: list[tuple[float, float]] = []
+    while (runs := _runs_from(recording, found, offset - lead_in, stop / found.rate, damage)) is None or (
         lead_in < offset and (not runs or runs[0][0] > start - found.rate * _LEAD_IN / 2)
     ):
         lead_in *= 4  # the seek failed, or landed late
@@ -118,11 +118,17 @@ def read(recording: Recording, offset: float, duration: float | None) -> tuple[N
         samples[max(at - start, 0) :][: len(piece)] = piece
     if not runs or runs[-1][0] + sum(frame.samples for frame in runs[-1][1]) < stop - 2 * _JITTER * found.rate:
         raise Unreadable(f"it cannot be decoded as far as {stop / found.rate:.1f} s")
-    return samples, found.rate
+    lost = sum(seconds for time, seconds in damage if start <= time * found.rate < stop)
+    return samples, found.rate, lost
 
 
-def _runs_from(recording: Recording, found: Scan, start: float, stop: float) -> list[tuple[int, list[Any]]] | None:
-    """Decode from `start` or before it, until `stop`. None if the file cannot be entered there."""
+def _runs_from(
+    recording: Recording, found: Scan, start: float, stop: float, damage: list[tuple[float, float]]
+) -> list[tuple[int, list[Any]]] | None:
+    """Decode from `start` or before it, until `stop`. None if the file cannot be entered there.
+
+    `damage` is filled with the time and the length of each packet that fails.
+    """
     times, places = found.marks
     mark = bisect_right(times, start + found.origin) - 1 if start > 0 else 0
     skip, shift = (places[mark], times[mark] - found.origin) if mark > 0 else (0, -found.origin)
@@ -133,10 +139,13 @@ def _runs_from(recording: Recording, found: Scan, start: float, stop: float) -> 
             except av.FFmpegError:
                 return None
         frames = []
-        for frame in _decoded(container.demux(stream), recording):
+        failed: list[Any] = []
+        for frame in _decoded(container.demux(stream), failed):
             frames.append(frame)
             if frame.pts is not None and frame.time + shift > stop + _JITTER:
                 break
+        unit = float(stream.time_base)
+        damage[:] = [((packet.pts or 0) * unit + shift, (packet.duration or 0) * unit) for packet in failed]
         return _runs(frames, found.rate, shift, exact=not sought)
 
 
@@ -168,24 +177,19 @@ def _runs(frames: Iterable[Any], rate: int, shift: float, exact: bool) -> list[t
     ]
 
 
-def _decoded(packets: Iterable[Any], recording: Recording | None) -> Iterator[Any]:
-    """Packets that fail at either end are tags, or follow a seek. Damage between them is reported for `recording`."""
-    begun = damaged = False
+def _decoded(packets: Iterable[Any], damaged: list[Any]) -> Iterator[Any]:
+    """Packets that fail at either end are tags, or follow a seek. Those between them are added to `damaged`."""
+    begun, failed = False, []
     for packet in packets:
         try:
             frames = packet.decode()
         except av.FFmpegError:
-            damaged = begun
+            failed.append(packet)
             continue
-        if frames and damaged and recording:
-            _warn_of_damage(recording)
-        begun = begun or bool(frames)
+        if frames:
+            damaged += failed if begun else []
+            begun, failed = True, []
         yield from frames
-
-
-@lru_cache(1 << 16)
-def _warn_of_damage(recording: Recording) -> None:
-    _log.warning("%s has parts that cannot be decoded. The rest is used.", recording)
 
 
 def _floats(frame: Any, channels: int) -> NDArray[np.float32]:

@@ -1,9 +1,12 @@
 """Where a recording's bytes are: in a file of their own, or inside an archive."""
 
+import hashlib
 import io
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, BinaryIO
+
+_BLOCKS, _BLOCK = 8, 4096  # of a fingerprint, and the bytes in each
 
 
 class Unreadable(Exception):
@@ -28,6 +31,16 @@ class Recording:
             return self.path.open("rb")
         size = self.size if self.member else self.path.stat().st_size
         return io.BufferedReader(_Part(self.path, self.start + skip, size - skip))
+
+    def fingerprint(self) -> bytes:
+        """The same for a copy under any name. It is a hash of the size, and of blocks spread evenly over the bytes."""
+        with self.open() as file:
+            size = file.seek(0, io.SEEK_END)
+            digest = hashlib.sha256(str(size).encode())
+            for start in range(0, size, max(size // _BLOCKS, _BLOCK)):
+                file.seek(start)
+                digest.update(file.read(_BLOCK))
+        return digest.digest()
 
 
 class _Part(io.RawIOBase):

@@ -1,16 +1,17 @@
 """Read a corpus in any of the layouts that toolkits use, and make a manifest of one that has none."""
 
 from evenbatch.tasks.speech._corpora._folder import Found, audio_files, make_manifest
-from evenbatch.tasks.speech._corpora._nemo import manifest_records, write_records
-from evenbatch.tasks.speech._corpora._read import LISTS, read_utterances, utterances_in
+from evenbatch.tasks.speech._corpora._nemo import json_lines, manifest_records, write_records
+from evenbatch.tasks.speech._corpora._read import files_of, read_utterances, utterances_in
 from evenbatch.tasks.speech._corpora._tarred import Shards, expanded, served
 
 __all__ = [
-    "LISTS",
     "Found",
     "Shards",
     "audio_files",
     "expanded",
+    "files_of",
+    "json_lines",
     "make_manifest",
     "manifest_records",
     "read_utterances",

@@ -19,7 +19,7 @@ class Entry(NamedTuple):
     offset: float = 0.0
     duration: float = 0.0  # or 0 for the rest of the recording
     channel: int | None = None
-    whole: bool = False  # whether it seems to be meant as the whole recording
+    fields: Mapping[str, Any] | None = None  # of a manifest's line, some of which only its audio can explain
 
 
 def located(name: object, key: str, folder: Path) -> Path:

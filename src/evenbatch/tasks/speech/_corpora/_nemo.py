@@ -9,16 +9,16 @@ from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from evenbatch._support.files import whole_file
+from evenbatch._support.files import write_whole
 from evenbatch._support.reading.records import records_in
 from evenbatch._support.reading.text import Fault, opened
 from evenbatch.tasks.speech._audio import Recording
 from evenbatch.tasks.speech._corpora._entry import Entry, located, seconds, transcript, transcript_in
+from evenbatch.tasks.speech._corpora._fields import check_followed
 from evenbatch.tasks.speech._corpora._tarred import Shards
 
 _AUDIO = ("audio_filepath", "audio_filename", "audio_file", "file_name")
 _TEXT = ("text", "normalized_text", "transcription", "transcript", "sentence")
-_OPTIONAL = ("offset", "duration", "shard_id", "text_filepath")
 
 
 def manifest_records(path: Path, column: str = "audio_filepath") -> Iterator[tuple[str, dict[str, Any]]]:
@@ -30,10 +30,14 @@ def manifest_records(path: Path, column: str = "audio_filepath") -> Iterator[tup
 
 
 def write_records(path: Path, records: Iterable[Mapping[str, Any]], ensure_ascii: bool = False) -> None:
+    write_whole(path, json_lines(path, records, ensure_ascii))
+
+
+def json_lines(path: Path, records: Iterable[Mapping[str, Any]], ensure_ascii: bool = False) -> bytes:
+    """The bytes to store at `path`, which are gzipped if its name says so."""
     text = "".join(json.dumps(record, ensure_ascii=ensure_ascii) + "\n" for record in records)
     stored = text.encode(errors="backslashreplace")  # a file name that is not valid UTF-8 becomes a JSON escape
-    with whole_file(path) as out:
-        out.write(gzip.compress(stored) if path.suffix == ".gz" else stored)
+    return gzip.compress(stored) if path.suffix == ".gz" else stored
 
 
 def is_skipped(record: dict[str, Any]) -> bool:
@@ -43,15 +47,20 @@ def is_skipped(record: dict[str, Any]) -> bool:
 
 
 def entry_of(record: dict[str, Any], where: str, folder: Path, shards: Shards) -> Entry:
-    fields = {name.casefold(): value for name, value in record.items() if value is not None}
-    for name in _OPTIONAL:  # an empty cell is how a table leaves a field out
-        if not str(fields.get(name)).strip():
-            del fields[name]
+    fields = {"_".join(name.casefold().split()): value for name, value in record.items() if value is not None}
+    # An empty cell is how a table leaves a field out.
+    fields = {name: value for name, value in fields.items() if name in _TEXT or not _is_blank(value)}
+    check_followed(fields)
     key = next((key for key in _AUDIO if key in fields), _AUDIO[0])
     path = located(fields.get(key), key, folder)
     member = shards.member(fields[key], fields.get("shard_id"), path)
-    if fields.get("text", "") == "" and "text_filepath" in fields:
-        fields["text"] = transcript_in(located(fields["text_filepath"], "text_filepath", folder))
-    text = transcript(next((fields[key] for key in _TEXT if key in fields), None))
+    if _is_blank(fields.get("text", "")) and "text_filepath" in fields:
+        fields["text_filepath"] = located(fields["text_filepath"], "text_filepath", folder)
+        fields["text"] = transcript_in(fields["text_filepath"])
+    texts = sorted((fields[key] for key in _TEXT if key in fields), key=_is_blank)
     times = seconds(fields, "offset"), seconds(fields, "duration")
-    return Entry(where, member or Recording(path), text, *times, whole="offset" not in fields)
+    return Entry(where, member or Recording(path), transcript(texts[0] if texts else None), *times, fields=fields)
+
+
+def _is_blank(value: object) -> bool:
+    return isinstance(value, str) and not value.strip()
