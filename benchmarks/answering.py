@@ -67,7 +67,8 @@ def reader_training():
 def reading():
     """Every thirtieth question of xquad.en. Only evenbatch's times include collating, and finding the spans."""
     yield "windows", "questions a second", "evenbatch ÷ this"
-    questions, (model, tokenizer) = qa.read_questions(path_of("xquad.en"))[::30], qa.load(ENCODER)
+    questions, tokenizer = qa.read_questions(path_of("xquad.en"))[::30], qa.load(ENCODER)[1]
+    model = transformers.AutoModelForQuestionAnswering.from_pretrained(ENCODER)  # whose head may stay random
     task, plain = qa.AnswerTask(questions, model, tokenizer), qa.load(ENCODER)[0].eval()
 
     @torch.no_grad()
@@ -109,6 +110,6 @@ def accuracy():
         return name, f"{scores['exact_match']:.2f}", f"{scores['f1']:.2f}"
 
     yield row(READER, qa.load(READER))
-    yield row(f"{ENCODER}, with a new head", loaded := qa.load(ENCODER))
+    loaded = qa.load(ENCODER)
     fit(qa.QuestionTask(qa.read_questions(path_of("squad1-train")), *loaded), Settings(budget=1536, steps=150, lr=1e-4))
-    yield row("the same, after 150 steps on squad1-train", loaded)
+    yield row(f"{ENCODER}, after 150 steps on squad1-train", loaded)

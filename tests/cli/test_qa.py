@@ -4,6 +4,10 @@ from pathlib import Path
 import pytest
 import transformers
 
+from evenbatch.tasks import qa
+from evenbatch.training import Settings, fit
+
+from support.synthetic_documents import lines, pdf
 from support.synthetic_qa import READER, encoder, squad
 
 FLAGS = ["--model", READER, "--window", 16, "--stride", 4]
@@ -13,8 +17,7 @@ FLAGS = ["--model", READER, "--window", 16, "--stride", 4]
 def test_a_model_learns_and_finds_an_answer_a_million_characters_in(cli):
     train, test = squad(Path("train.json"), 400, longest=40), squad(Path("test.json"), 60, seed=1, longest=40)
     model, windows = encoder(Path("model")), ["--window", 32, "--stride", 16, "--json"]
-    untrained = cli("qa", "evaluate", test, "--model", model, *windows)
-    assert untrained.result["f1"] < 50 and "random until trained" in untrained.err
+    assert "would be random" in cli("qa", "evaluate", test, "--model", model, *windows).status
     flags = ["--out", "run", "--budget", 256, "--epochs", 4, "--lr", 0.005, "--validation", test]
     trained = cli("qa", "train", train, "--model", model, *flags, *windows).result
     scores = cli("qa", "evaluate", test, "--model", "run", *windows).result
@@ -54,6 +57,26 @@ def test_a_question_that_is_also_a_path_is_answered_with_a_warning(cli):
     Path("a.txt").write_text("one red two")
     done = cli("qa", "ask", "what", "--context", "a.txt", *FLAGS, "--json")
     assert done.result["answer"] == "red" and "put a question before --context" in done.err
+    assert "which is a path" in cli("qa", "ask", "--context", "what", "a.txt", *FLAGS).status
+
+
+def test_a_pdfs_answer_is_printed_with_its_page_and_an_unreadable_document_stops_the_command(cli):
+    Path("a.pdf").write_bytes(pdf(lines("one two"), lines("six red ten")))
+    Path("b.txt").write_bytes("Renée".encode("cp1252"))
+    assert "b.txt" in cli("qa", "ask", "what?", "--context", ".", *FLAGS).status
+    columns = cli("qa", "ask", "what?", "--context", ".", "--skip-unreadable", "--top", 1, *FLAGS).out.split("\t")
+    assert (columns[2], *columns[4:]) == ("red", "a.pdf", "page 2\n")
+
+
+def test_a_run_that_was_stored_before_whole_words_were_sought_is_still_the_same_run(cli):
+    Path("train.csv").write_text("question,context,answer\nwhat?,bored red,red\nwhat?,one,blue")
+    questions = [qa.Question("", "what?", "bored red", ("red",), (2, 5)), qa.Question("", "what?", "one", ("blue",))]
+    task = qa.QuestionTask(questions, *qa.load(encoder(Path("model"))), skip_unusable=True)
+    stored = {name: task.identity()[name] for name in ("data", "model", "windows")}
+    task.identity = lambda: stored
+    fit(task, Settings(out="run", budget=4096, lr=5e-5))
+    assert cli("qa", "train", "train.csv", "--model", "model", "--out", "run").status == 0
+    assert "--skip-unusable" in cli("qa", "train", "train.csv", "--model", "model", "--out", "new").status
 
 
 def test_predictions_are_written_with_or_without_gold_answers(cli):
@@ -70,4 +93,7 @@ def test_predictions_are_written_with_or_without_gold_answers(cli):
 
     Path("twice.csv").write_text("id,question,context\nq,what?,red\nq,what?,blue")
     assert "2 questions have the id 'q'" in cli("qa", "evaluate", "twice.csv", *FLAGS, "--predictions", "x").status
-    assert "would overwrite" in cli("qa", "evaluate", "new.csv", *FLAGS, "--predictions", "./new.csv").status
+    command = ["qa", "evaluate", "new.csv", *FLAGS, "--predictions"]
+    assert "is an input" in cli(*command, "./new.csv", "--overwrite").status
+    assert "--overwrite" in cli(*command, "old.csv").status
+    assert cli(*command, "old.csv", "--overwrite").status == 0

@@ -47,8 +47,12 @@ def test_the_model_learns_is_evaluated_and_saves_and_loads(parts, tmp_path, capl
     assert evaluate(task, 100) == trainer.test_result
 
 
-def test_doc_stride_is_the_step_between_windows(parts, tmp_path):
-    words = [len(one.context.split()) for one in qa.read_questions(tmp_path / "train")]
+def test_doc_stride_is_the_step_between_windows_and_held_out_questions_have_none(parts, tmp_path):
+    train, dev, test = (
+        [one.context for one in qa.read_questions(tmp_path / name)] for name in ("train", "dev", "test")
+    )
+    words = [len(context.split()) for context in train if context not in dev + test]
+    assert len(words) < len(train)
     windows = sum(
         1 + math.ceil(max(count - 9, 0) / 3) for count in words
     )  # 13, less 3 special tokens and the question's 1

@@ -25,7 +25,6 @@ def test_the_tutorial_trains_saves_loads_and_answers(tmp_path, monkeypatch):
     squad(Path("train.json"), 300)
     squad(Path("test.json"), 20, seed=1)
     reader = hs.FARMReader(model_name_or_path=str(encoder(Path("encoder"))), use_gpu=True, **WINDOWS)
-    assert reader.eval_on_file(".", "test.json")["EM_text_answer"] < 50
     stopping = hs.EarlyStopping(metric="f1", mode="max", patience=9, save_dir="best")
     more = {"dev_split": 0.1, "evaluate_every": 40, "early_stopping": stopping, "use_amp": True}
     reader.train(data_dir=".", train_filename="train.json", use_gpu=True, n_epochs=4, learning_rate=0.005, **more)
@@ -94,7 +93,8 @@ def test_settings_that_a_script_puts_on_the_head_act_as_the_arguments_do():
 def test_early_stopping_scores_the_dev_file_as_the_reader_does(tmp_path):
     file, reader = squad(tmp_path / "file", 8), hs.FARMReader(READER, no_ans_boost=1000, **WINDOWS)
     stopping = hs.EarlyStopping(metric="f1", mode="max")
-    reader.train(tmp_path, file, file, n_epochs=1, learning_rate=0, save_dir=tmp_path / "out", early_stopping=stopping)
+    train = squad(tmp_path / "train", 8, seed=1)
+    reader.train(tmp_path, train, file, n_epochs=1, learning_rate=0, save_dir=tmp_path / "out", early_stopping=stopping)
     assert stopping.eval_values == [reader.eval_on_file(tmp_path, file)["f1"] / 100] == [0.25]
 
 
@@ -106,3 +106,25 @@ def test_a_folder_with_no_vocabulary_is_refused(tmp_path, load, kept):
             path.unlink()
     with pytest.raises(ValueError, match="has no tokenizer"):
         load(tmp_path)
+
+
+def test_the_reader_refuses_what_the_commands_do_and_scores_chinese_by_its_characters(tmp_path):
+    with pytest.raises(ValueError, match="would be random"):
+        hs.FARMReader(encoder(tmp_path / "encoder")).predict_on_texts("what?", ["red"])
+    reader = hs.FARMReader(READER, **WINDOWS)
+    (tmp_path / "zh").write_text("question,context,answer\nwhat?,one red two,red色", "utf-8")
+    assert reader.eval_on_file(tmp_path, "zh")["f1"] == pytest.approx(200 / 3)
+    (tmp_path / "train").write_text("question,context,answer\nwhat?,one red,red\nwhat?,one two,blue")
+    with pytest.raises(ValueError, match="skip_unusable=True"):
+        reader.train(tmp_path, "train", save_dir=tmp_path / "out")
+
+
+def test_training_replaces_neither_the_model_that_it_starts_from_nor_one_that_is_no_reader(tmp_path):
+    trained = hs.FARMReader(READER, **WINDOWS)
+    trained.save(tmp_path / "start")
+    trained, file = hs.FARMReader(tmp_path / "start", **WINDOWS), squad(tmp_path / "file", 4)
+    for folder, message in ((tmp_path / "start", "is the model that"), (encoder(tmp_path / "other"), "is no reader")):
+        with pytest.raises(ValueError, match=message):
+            trained.train(tmp_path, file, save_dir=folder)
+    for _ in range(2):
+        trained.train(tmp_path, file, n_epochs=1, save_dir=tmp_path / "out")

@@ -39,6 +39,12 @@ def encoder(folder, family="bert", **changes):
     return folder
 
 
+def reader(folder):
+    """An encoder that was saved with a head, of random weights."""
+    qa.load(encoder(folder))[0].save_pretrained(folder)
+    return folder
+
+
 def scored(file, model):
     return evaluate(qa.AnswerTask(qa.read_questions(file), *qa.load(model), SHORT), 64)
 

@@ -4,16 +4,16 @@ import json
 import logging
 import os
 from collections import Counter
-from contextlib import nullcontext
 from dataclasses import asdict
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from evenbatch._support.files import whole_file
+from evenbatch._support.outputs import guard_file
 from evenbatch.cli import _options as options
-from evenbatch.cli._common import is_first_rank, printable, quieten, report, settings_of
+from evenbatch.cli._common import is_first_rank, printable, quieten, report
+from evenbatch.cli._train import TrainingFlags, with_training_flags
 from evenbatch.tasks._internal import defaults
 
 app = typer.Typer(help="Extractive question answering.", no_args_is_help=True)
@@ -25,61 +25,62 @@ _Stride = Annotated[int, typer.Option(metavar="N", help="Tokens from one window'
 _AnswerLength = Annotated[int, typer.Option(metavar="N", help="The most tokens in an answer.")]
 _Language = Annotated[
     str | None,
-    typer.Option(metavar="L", help="Score by MLQA's rule, not SQuAD's: ar, de, en, es, hi, ja, th, vi, zh or other."),
+    typer.Option(
+        metavar="L",
+        help="Score by the rule of ar, de, en, es, hi, ja, th, vi, zh, other or squad. By default the script decides.",
+    ),
+]
+_QuestionLength = Annotated[
+    int | None, typer.Option(metavar="N", help="Cut questions to this many tokens. By default they are read whole.")
 ]
 
 
-def _windowing(window: int, stride: int) -> dict[str, int]:
-    return {"length": window, "stride": stride, "question_length": min(64, window // 2)}
-
-
 @app.command()
+@with_training_flags
 def train(
-    command: typer.Context,
+    flags: TrainingFlags,
     file: _File,
     model: options.ModelOption,
-    out: options.RunOption,
     budget: _Budget = defaults.TOKENS,
-    max_samples: options.MaxSamplesOption = None,
-    accumulate: options.AccumulateOption = 1,
-    epochs: options.EpochsOption = None,
-    steps: options.StepsOption = None,
     lr: options.LrOption = 5e-5,
-    save_every: options.SaveEveryOption = 500,
-    validation: options.ValidationOption = None,
-    evaluate_every: options.EvaluateEveryOption = None,
-    keep_best: options.KeepBestOption = False,
-    track: options.TrackOption = None,
-    shard: options.ShardOption = False,
-    precision: options.PrecisionOption = options.Precision.auto,
-    compile: options.CompileOption = False,
     window: _Window = 384,
     stride: _Stride = 128,
+    question_length: _QuestionLength = None,
     answerless: Annotated[int, typer.Option(metavar="N", help="The most windows without the answer, a question.")] = 2,
+    skip_unusable: Annotated[
+        bool, typer.Option("--skip-unusable", help="Leave out questions whose answer is in no window of the context.")
+    ] = False,
     language: _Language = None,
-    seed: options.SeedOption = 0,
-    device: options.DeviceOption = "auto",
-    as_json: options.JsonOption = False,
 ) -> None:
     """Fine-tune an encoder, packed with no padding."""
     from evenbatch.tasks import qa  # isort: skip - first, so that a missing package names this extra
     from evenbatch import training
+    from evenbatch.tasks.qa._internal import questions_in
+    from evenbatch.training._internal import stored_identity
 
     quieten()
-    if language and not validation:
+    if language and not flags.validation:
         raise ValueError("--language sets how --validation is scored. Pass that too, or leave --language out.")
-    settings = settings_of(command.params)
-    questions, held = qa.read_questions(file), validation and qa.read_questions(validation)
-    loaded, windowing = qa.load(model, seed=seed), qa.Windowing(**_windowing(window, stride))
-    task = qa.QuestionTask(questions, *loaded, windowing, answerless=answerless)
+    settings = flags.settings(budget=budget, lr=lr)
+    stored = stored_identity(flags.out)
+    whole_words = not stored or stored.get("whole words", False)
+    if stored and not whole_words:  # an earlier release began the run, and it resumes on the samples that it had
+        question_length, skip_unusable = question_length or min(64, window // 2), True
+    questions = questions_in(file, whole_words=whole_words)
+    held_out = flags.validation and qa.read_questions(flags.validation)
+    loaded = qa.load(model, seed=flags.seed)
+    windowing = qa.Windowing(length=window, stride=stride, question_length=question_length)
+    task = qa.QuestionTask(questions, *loaded, windowing, answerless=answerless, skip_unusable=skip_unusable)
+    task._whole_words = whole_words
     if task.sizes.max(initial=0) > budget:
         raise ValueError(
             f"A window has {task.sizes.max()} tokens, and --budget is {budget}. Raise it, or lower --window."
         )
-    scoring = qa.AnswerTask(held, *loaded, windowing, language=language) if held else None
+    scoring = qa.AnswerTask(held_out, *loaded, windowing, language=language) if held_out else None
     result = training.fit(task, settings, validation=scoring)
     report(
-        {**asdict(result), "questions": len(questions) - len(task.left_out), "left_out": len(task.left_out)}, as_json
+        {**asdict(result), "questions": len(questions) - len(task.left_out), "left_out": len(task.left_out)},
+        flags.as_json,
     )
 
 
@@ -90,6 +91,7 @@ def evaluate(
     budget: _Budget = defaults.TOKENS,
     window: _Window = 384,
     stride: _Stride = 128,
+    question_length: _QuestionLength = None,
     answer_length: _AnswerLength = 30,
     unanswerable: Annotated[
         bool | None,
@@ -100,6 +102,7 @@ def evaluate(
         Path | None,
         typer.Option(metavar="FILE", help="Write each id's answer, in SQuAD's form. The questions need no answers."),
     ] = None,
+    overwrite: options.OverwriteOption = False,
     device: options.DeviceOption = "auto",
     as_json: options.JsonOption = False,
 ) -> None:
@@ -108,29 +111,29 @@ def evaluate(
     from evenbatch.tasks.qa._internal import has_unanswerable, language_of
 
     quieten()
-    language, windowing = language_of(language), qa.Windowing(**_windowing(window, stride))
+    language, windowing = (
+        language_of(language),
+        qa.Windowing(length=window, stride=stride, question_length=question_length),
+    )
+    output = predictions and guard_file(predictions, "qa evaluate", inputs=[file, model], overwrite=overwrite)
     questions = qa.read_questions(file, need_answers=predictions is None)
     if predictions:
-        if predictions.exists() and predictions.samefile(file):
-            raise ValueError(f"--predictions would overwrite the questions in {file}. Name another file.")
         ((name, count),) = Counter(one.id for one in questions).most_common(1)
         if count > 1:
             raise ValueError(f"{file}: {count} questions have the id {name!r}. For --predictions, give each its own.")
-    # It is opened first, so that a bad path fails before the model has run.
-    with whole_file(predictions) if predictions and is_first_rank() else nullcontext() as out:
-        found = qa.predict(
-            questions,
-            *qa.load(model),
-            windowing,
-            answer_length=answer_length,
-            unanswerable=has_unanswerable(questions) if unanswerable is None else unanswerable,
-            budget=budget,
-            device=device,
-        )
-        answers = [one.answer for one in found]
-        if out:
-            by_id = {one.id: answer for one, answer in zip(questions, answers, strict=True)}
-            out.write(f"{json.dumps(by_id, indent=1)}\n".encode())
+    best = qa.predict(
+        questions,
+        *qa.load(model),
+        windowing,
+        answer_length=answer_length,
+        unanswerable=has_unanswerable(questions) if unanswerable is None else unanswerable,
+        budget=budget,
+        device=device,
+    )
+    answers = [answer.answer for answer in best]
+    if output and is_first_rank():
+        by_id = {question.id: answer for question, answer in zip(questions, answers, strict=True)}
+        output.write(f"{json.dumps(by_id, indent=1)}\n".encode())
     report(qa.scores(questions, answers, language=language), as_json)
 
 
@@ -138,14 +141,18 @@ def evaluate(
 def ask(
     command: typer.Context,
     question: Annotated[str, typer.Argument(metavar="QUESTION", help="What to find.")],
-    context: Annotated[list[Path], typer.Option(metavar="PATH...", help="Text files, and folders of them.")],
+    context: Annotated[list[Path], typer.Option(metavar="PATH...", help="Text, HTML, PDF or DOCX files, and folders.")],
     model: options.ModelOption,
     top: Annotated[int, typer.Option(metavar="N", help="How many answers to give.")] = 3,
     budget: _Budget = defaults.TOKENS,
     window: _Window = 384,
     stride: _Stride = 128,
+    question_length: _QuestionLength = None,
     answer_length: _AnswerLength = 30,
     unanswerable: Annotated[bool, typer.Option(help="Whether the model may give no answer.")] = False,
+    skip_unreadable: Annotated[
+        bool, typer.Option("--skip-unreadable", help="Leave out a folder's documents that cannot be read.")
+    ] = False,
     device: options.DeviceOption = "auto",
     as_json: options.JsonOption = False,
 ) -> None:
@@ -154,15 +161,17 @@ def ask(
 
     quieten()
     if os.path.exists(question):  # noqa: PTH110 - pathlib fails on a question that is too long for a name
+        if Path(question).suffix or "/" in question or os.sep in question:
+            raise ValueError(f"The question is {question!r}, which is a path. Put a question before --context.")
         logging.getLogger("evenbatch").warning(
             "The question is %r, which is also a path. If you meant a document, put a question before --context.",
             question,
         )
     answers = qa.ask(
         question,
-        qa.read_documents([*context, *command.args]),
+        qa.read_documents([*context, *command.args], skip_unreadable=skip_unreadable),
         *qa.load(model),
-        qa.Windowing(**_windowing(window, stride)),
+        qa.Windowing(length=window, stride=stride, question_length=question_length),
         top=top,
         answer_length=answer_length,
         unanswerable=unanswerable,
@@ -171,7 +180,7 @@ def ask(
     )
     lines = [
         f"{one.score:.3f}\t{one.start}:{one.end}\t{' '.join(one.answer.split()) or '(no answer)'}"
-        f"\t{one.confidence:.3f}\t{printable(str(one.document or ''))}"
+        f"\t{one.confidence:.3f}\t{printable(str(one.document or ''))}" + (f"\tpage {one.page}" if one.page else "")
         for one in answers
     ]
     report({**asdict(answers[0]), "answers": list(map(asdict, answers))}, as_json, "\n".join(lines))

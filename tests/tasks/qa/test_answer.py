@@ -1,6 +1,4 @@
-import gzip
 import itertools
-import os
 
 import numpy as np
 import pytest
@@ -8,12 +6,12 @@ import torch
 
 from evenbatch.tasks import qa
 
-from support.synthetic_qa import COLOURS, FILLERS, READER, SHORT, encoder
+from support.synthetic_qa import COLOURS, FILLERS, READER, SHORT, encoder, reader
 
 
 @pytest.fixture(scope="module")
 def untrained(tmp_path_factory):
-    return qa.load(encoder(tmp_path_factory.mktemp("encoder")))
+    return qa.load(reader(tmp_path_factory.mktemp("encoder")))
 
 
 def texts(seed, count):
@@ -78,27 +76,6 @@ def test_a_context_that_cannot_be_read_is_refused(untrained, context, message):
         qa.ask("what?", context, *untrained)
 
 
-def test_a_folder_gives_its_text_once_and_names_what_is_not_text(tmp_path, monkeypatch, caplog):
-    monkeypatch.chdir(tmp_path)
-    (tmp_path / "in/.git").mkdir(parents=True)
-    text = {"a": b"\xef\xbb\xbfone\r\ntwo", "b": "né".encode("utf-16"), "c.gz": gzip.compress(b"six"), "empty": b""}
-    others = {"d.pdf": b"%PDF-1.7 a", "e.docx": b"PK\3\4\0\0", "latin": "né".encode("latin-1")}
-    for name, content in (text | others | {".git/HEAD": b"ten"}).items():
-        (tmp_path / "in" / name).write_bytes(content)
-    (tmp_path / "in/loop").symlink_to(tmp_path / "in")
-    os.mkfifo("in/pipe")
-    assert qa.read_documents(["in", tmp_path / "in/a"]) == {
-        "in/a": "one\ntwo",
-        "in/b": "né",
-        "in/c.gz": "six",
-        "in/empty": "",
-    }
-    assert "Left out 4 files" in caplog.text and all(name in caplog.text for name in [*others, "pipe"])
-    for name, message in (("d.pdf", "not a text file"), ("latin", "line 1: .* UTF-8"), ("empty", "no text in")):
-        with pytest.raises(ValueError, match=message):
-            qa.read_documents(f"in/{name}")
-
-
 def test_texts_that_share_a_name_are_refused(untrained):
     series = pytest.importorskip("pandas").Series(["one red", "two", "six"], index=[0, 1, 0])
     with pytest.raises(ValueError, match="2 texts under the name 0"):
@@ -110,3 +87,22 @@ def test_a_question_that_is_cut_short_is_reported_once(untrained, caplog):
     assert "not read" not in caplog.text
     qa.ask("one two six what?", ["red", "blue"], *untrained, SHORT)
     assert "over 4 tokens, whose ends are not read: 1 (id 'one two six what?')" in caplog.text
+
+
+def test_a_long_question_is_read_whole_or_refused(untrained):
+    def size(words, **options):
+        questions = [qa.Question("q", "one " * words, "red")]
+        return qa.AnswerTask(questions, *untrained, qa.Windowing(**options)).sizes.tolist()
+
+    assert size(192) == [192 + 4] and size(193, question_length=64) == [64 + 4]
+    with pytest.raises(ValueError, match="Raise --window to 386, or pass --question-length 192"):
+        size(193)
+    assert size(193, length=386) == [193 + 4]
+
+
+def test_an_encoder_with_no_trained_head_gives_no_answer(tmp_path):
+    loaded = qa.load(encoder(tmp_path))
+    with pytest.raises(ValueError, match="would be random"):
+        qa.ask("what?", "red", *loaded)
+    with pytest.raises(ValueError, match="would be random"):
+        qa.predict([qa.Question("", "what?", "red")], *loaded)

@@ -5,6 +5,7 @@ import shutil
 import pytest
 import torch
 
+from evenbatch.compat.haystack import FARMReader
 from evenbatch.tasks import qa
 
 from support.synthetic_qa import READER, SHORT
@@ -66,3 +67,17 @@ def test_an_older_folder_with_only_a_vocabulary_loads(folder):
     weights = torch.load(folder / "language_model.bin") | {"embeddings.position_ids": torch.arange(32)}
     torch.save(weights, folder / "language_model.bin", _use_new_zipfile_serialization=False)
     assert qa.load(folder)[1].tokenize("red Red") == ["red", "[UNK]"]
+
+
+def test_of_two_models_in_a_folder_the_one_saved_over_the_other_or_named_is_used(folder):
+    def bias(source):
+        return qa.load(source)[0].qa_outputs.bias.tolist()
+
+    old, reader = bias(folder), FARMReader(folder, max_seq_len=16)
+    reader.inferencer.model.prediction_heads[0].bias.data.fill_(7)
+    reader.save(folder)
+    assert bias(folder) == [7, 7] != bias(folder / "language_model.bin") == old
+    torch.save(dict(reversed(torch.load(folder / "prediction_head_0.bin").items())), folder / "prediction_head_0.bin")
+    with pytest.raises(ValueError, match="holds two models"):  # as if Haystack had saved there since
+        bias(folder)
+    assert bias(folder / "config.json") == [7, 7]

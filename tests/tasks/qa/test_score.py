@@ -15,7 +15,7 @@ def test_scores_are_those_of_torchmetrics():
     for _ in range(300):
         answer, *gold = (" ".join(rng.choice(pieces, rng.integers(1, 4))) for _ in range(rng.integers(2, 5)))
         expected = squad_score({"id": "", "prediction_text": answer}, {"id": "", "answers": {"text": gold}})
-        assert scored(gold, answer) == pytest.approx((expected["exact_match"].item(), expected["f1"].item()))
+        assert scored(gold, answer, "squad") == pytest.approx((expected["exact_match"].item(), expected["f1"].item()))
 
 
 @pytest.mark.parametrize(
@@ -29,7 +29,7 @@ def test_no_answer_is_scored_as_in_squad_2(gold, answer, score):
 @pytest.mark.parametrize(
     ("language", "gold", "answer", "exact", "f1"),
     [
-        (None, "图书馆", "图书馆。", 0, 0),
+        ("squad", "图书馆", "图书馆。", 0, 0),
         ("zh", "图书馆", "图书馆。", 100, 100),
         ("ZH-cn", "图书馆", "在图书馆", 0, 85.71),
         ("zh", "1990年", "1990", 0, 66.67),
@@ -49,20 +49,22 @@ def test_a_language_is_scored_as_in_mlqa(language, gold, answer, exact, f1):
 
 
 @pytest.mark.parametrize(
-    ("gold", "language", "advice"),
+    ("question", "gold", "language"),
     [
-        ("图书馆", None, "--language zh"),
-        ("图书馆", "en", "--language zh"),
-        ("図書館で", "zh", "--language ja"),
-        ("แมว", None, "--language th"),
-        ("«chat»", None, "--language."),
-        ("图书馆", "ja", ""),
-        ("café", None, ""),
+        ("哪里", ["图书馆", "1990"], "zh"),
+        ("", ["図書館で"], "ja"),
+        ("どこ", ["図書館"], "ja"),
+        ("", ["แมว"], "th"),
+        ("", ["الكتاب"], "ar"),
+        ("", ["किताब"], "hi"),
+        ("", ["«chat»"], "other"),
+        ("", ["café", "1990\u201391"], None),
+        ("", ["北京", *["Beijing"] * 4], None),
     ],
 )
-def test_answers_that_plainly_need_a_language_get_a_warning(caplog, gold, language, advice):
-    scored([gold], gold, language)
-    assert advice in caplog.text and bool(advice) == bool(caplog.text)
+def test_the_answers_script_picks_the_rule_and_the_result_names_it(question, gold, language):
+    result = qa.scores([qa.Question("", question, "", (text,)) for text in gold], gold)
+    assert (result["rule"], result.get("language")) == ("MLQA" if language else "SQuAD", language)
 
 
 def test_an_unknown_language_is_refused():
@@ -70,16 +72,16 @@ def test_an_unknown_language_is_refused():
         scored(["a"], "a", "cn")
 
 
-def test_real_chinese_answers_with_other_edges_are_scored_by_their_characters(data, caplog):
+def test_real_chinese_answers_with_other_edges_are_scored_by_their_characters(data):
     questions = qa.read_questions(data / "qa/xquad.zh.json.gz")
     plain = [one for one in questions if all("\u4e00" <= letter <= "\u9fa5" for letter in one.answers[0])]
     answers = [one.answers[0][1:] + "。" for one in plain]
     expected = [200 * (len(one.answers[0]) - 1) / (2 * len(one.answers[0]) - 1) for one in plain]
     assert len(plain) > 500 and qa.scores(plain, answers, language="zh")["f1"] == pytest.approx(np.mean(expected))
-    qa.scores(english := qa.read_questions(data / "qa/xquad.en.json.gz"), [""] * len(english))
-    assert "--language" not in caplog.text
-    assert qa.scores(questions, [one.answers[0] + "。" for one in questions])["f1"] < 30
-    assert "--language zh" in caplog.text
+    assert qa.scores(questions, [one.answers[0] + "。" for one in questions])["exact_match"] == 100
+    for name in ("xquad.en", "squad1-train", "squad2-small"):
+        english = qa.read_questions(data / f"qa/{name}.json.gz")
+        assert qa.scores(english, [""] * len(english))["rule"] == "SQuAD"
 
 
 def test_answers_of_the_wrong_type_are_refused():

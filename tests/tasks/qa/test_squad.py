@@ -2,10 +2,11 @@ import gzip
 import json
 
 import datasets
-import duckdb
 import pytest
 
 from evenbatch.tasks import qa
+
+from support.columnar import parquet
 
 CONTEXT = "😀 ten cats,\r\nten dogs"
 FLAT = [
@@ -52,10 +53,9 @@ def test_every_form_gives_the_same_questions(read, text, save):
     ]
 
 
-def test_parquet_gives_the_questions_of_json_lines(read, tmp_path):
-    expected = read("\n".join(json.dumps(record | {"id": "a"}) for record in FLAT))
-    duckdb.read_json(str(tmp_path / "file")).write_parquet(str(tmp_path / "made"))
-    assert read((tmp_path / "made").read_bytes()) == expected
+def test_parquet_gives_the_questions_of_json_lines(read):
+    records = [record | {"id": "a"} for record in FLAT]
+    assert read(parquet(records)) == read("\n".join(map(json.dumps, records)))
 
 
 @pytest.mark.parametrize(
@@ -165,12 +165,46 @@ def test_a_question_whose_answers_are_not_given_is_not_taken_for_unanswerable(tm
     assert [one.labelled for one in qa.read_questions(tmp_path / "file", need_answers=False)] == labelled
 
 
-def test_the_empty_cells_that_merging_leaves_are_reported(read, caplog):
-    assert len(read("question,context,answer\na,b,b\nc,,")) == 2
-    assert "empty question or context: 1 (id 'line 3')" in caplog.text
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("question,context,answer\na,b,b\nc,,", 'line 3: "context" is empty.* merged'),
+        ("question,context,answer\na,b,\nc,d,", "no question has an answer"),
+        ("question,context,answer,is_impossible\na,b,b,false\nc,d,,false", 'line 3: .* is not "is_impossible"'),
+        ("question,context,answer,split\na,b,b,train\nc,d,d,validation", "mixes train, validation"),
+    ],
+)
+def test_a_table_that_would_teach_something_wrong_is_refused(read, text, message):
+    with pytest.raises(ValueError, match=message):
+        read(text)
 
 
-@pytest.mark.parametrize(("impossible", "warned"), [("", True), ("true", False)])
-def test_a_file_with_no_answer_at_all_is_reported_unless_it_says_so(read, caplog, impossible, warned):
-    (question,) = read(f"question,context,answer,is_impossible\nWho?,Nobody.,,{impossible}")
-    assert question.labelled and ("all count as unanswerable" in caplog.text) == warned
+def test_a_file_may_say_that_no_question_has_an_answer(read):
+    assert read("question,context,answer,is_impossible\nWho?,Nobody.,,true")[0].labelled
+
+
+@pytest.mark.parametrize(
+    ("context", "answer", "start", "span"),
+    [
+        ("patented ten", "ten", "", (9, 12)),
+        ("patented ten", "ten", 1, (9, 12)),
+        ("patented ten", "ten", 2, (2, 5)),
+        ("Ten patented", "ten", "", (0, 3)),
+        ("Ten or ten", "ten", "", (7, 10)),
+        ("patented", "ten", "", (2, 5)),
+        ("1990 or 90", "90", "", (8, 10)),
+        ("在图书馆 图书", "图书", "", (1, 3)),
+    ],
+)
+def test_an_answer_is_sought_in_whole_words_first(read, context, answer, start, span):
+    assert read(f"question,context,answer,answer_start\nq,{context},{answer},{start}")[0].span == span
+
+
+def test_real_answers_with_no_offsets_are_inside_a_word_only_where_their_labellers_put_them(read, data):
+    def is_inside(question):
+        edges = (question.context[max(at - 1, 0) : at + 1] for at in question.span)
+        return any(len(pair) == 2 and pair.isalnum() for pair in edges)
+
+    labelled = qa.read_questions(data / "qa/squad1-train.json.gz")
+    bare = read(json.dumps([{"question": q.question, "context": q.context, "answer": q.answers[0]} for q in labelled]))
+    assert all(is_inside(gold) for gold, guessed in zip(labelled, bare, strict=True) if is_inside(guessed))

@@ -7,11 +7,11 @@ import transformers
 from evenbatch.tasks import qa
 from evenbatch.tasks.qa._task import labelled
 from evenbatch.tasks.qa._windows import Encoded
-from evenbatch.training import evaluate
+from evenbatch.training import Settings, evaluate, fit
 
 from support import synthetic_qa
 from support.launch import on_ranks
-from support.synthetic_qa import SHORT, encoder, squad
+from support.synthetic_qa import SHORT, encoder, reader, squad
 
 
 @pytest.mark.parametrize(
@@ -67,8 +67,12 @@ def test_answerless_windows_are_capped_and_no_answer_is_lost_between_windows(tmp
         qa.Question("absent", "what?", context, ("blue",)),
     ]
     model, tokenizer = qa.load(encoder(tmp_path))
+    with pytest.raises(ValueError, match=r"2 questions .*'too long', 'absent'.* --skip-unusable"):
+        qa.QuestionTask(questions, model, tokenizer, SHORT)
+    with pytest.raises(ValueError, match="never to answer"):
+        qa.QuestionTask(questions[1:2], model, tokenizer, SHORT)
     for cap, windows in ((None, 16 + 1 + 16), (3, 3 + 1 + 3), (0, 1 + 1)):
-        task = qa.QuestionTask(questions, model, tokenizer, SHORT, answerless=cap)
+        task = qa.QuestionTask(questions, model, tokenizer, SHORT, answerless=cap, skip_unusable=True)
         assert (len(task.sizes), task.left_out) == (windows, ["too long", "absent"])
     batch = task.batch([0], None)
     first, last = batch["places"][0]
@@ -81,8 +85,17 @@ def test_a_question_that_is_not_labelled_is_never_learnt_as_unanswerable(tmp_pat
         qa.QuestionTask([qa.Question("a", "what?", "red", labelled=False)], *qa.load(encoder(tmp_path)))
 
 
+def test_a_validation_question_is_not_trained_on_but_others_of_its_context_are(tmp_path):
+    loaded, context = qa.load(encoder(tmp_path)), "one red " * 9
+    questions = [qa.Question("", text, context, ("red",), (4, 7)) for text in ("what?", "one?")]
+    task = qa.QuestionTask(questions, *loaded, SHORT)
+    scoring = qa.AnswerTask([qa.Question("", " What?", context.strip(), ("red",))], *loaded, SHORT)
+    result = fit(task, Settings(budget=64), validation=scoring)
+    assert result.held_out == result.samples == len(task.sizes) / 2
+
+
 def test_each_question_counts_once_on_any_ranks(tmp_path):
-    arguments = squad(tmp_path / "file.json", 21, longest=40), encoder(tmp_path / "model")
+    arguments = squad(tmp_path / "file.json", 21, longest=40), reader(tmp_path / "model")
     alone, _ = found = synthetic_qa.answered(*arguments)
     assert [alone["questions"], alone["answerable"]["questions"], alone["unanswerable"]["questions"]] == [21, 15, 6]
     assert on_ranks(3, synthetic_qa.answered, *arguments) == [found] * 3

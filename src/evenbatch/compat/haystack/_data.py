@@ -21,6 +21,7 @@ from evenbatch.tasks.qa._internal import (
     held_out,
     labelled,
     load,
+    question_keys,
     with_vocabulary,
 )
 from evenbatch.tensors import pad
@@ -63,6 +64,7 @@ class SquadProcessor(Partial):
     """Names the files of questions under `data_dir`, and says how their contexts are cut into windows.
 
     `max_seq_len` is the tokens in a window. `doc_stride` is the step from one to the next, and not their overlap.
+    With `skip_unusable`, training questions whose answer is in no window are left out, and not refused.
     """
 
     def __init__(
@@ -77,7 +79,9 @@ class SquadProcessor(Partial):
         test_filename: Source | None = None,
         dev_split: float = 0,
         doc_stride: int = 128,
-        max_query_length: int = 64,
+        max_query_length: int | None = None,
+        *,
+        skip_unusable: bool = False,
         **others: object,
     ) -> None:
         labels = None if label_list == _LABELS else label_list
@@ -88,6 +92,7 @@ class SquadProcessor(Partial):
         self.tokenizer, self.data_dir = tokenizer, Path(data_dir or ".")
         self.max_seq_len, self.doc_stride, self.max_query_length = max_seq_len, doc_stride, max_query_length
         self.train_filename, self.dev_filename, self.test_filename = train_filename, dev_filename, test_filename
+        self.skip_unusable = skip_unusable
         _ = self._windowing  # which checks the three
 
     @property
@@ -125,6 +130,7 @@ class DataSilo(Partial):
             _log.warning("dev_split is not used, as there is a dev file. Pass dev_filename=None to use it.")
         elif processor.dev_split and "train" in self._questions:
             self._questions["train"], self._questions["dev"] = held_out(self._questions["train"], processor.dev_split)
+        self._leave_out_held_out()
         self.loaders = {part: self._loader(part, self._questions.get(part)) for part in names}
 
     def get_data_loader(self, dataset_name: str) -> DataLoader[Any] | None:
@@ -135,6 +141,18 @@ class DataSilo(Partial):
         """The number of windows in "train", "dev" or "test"."""
         loader: Any = self.loaders[dataset_name]
         return 0 if loader is None else len(loader.dataset)
+
+    def _leave_out_held_out(self) -> None:
+        training = self._questions.get("train", [])
+        held_out_keys = set(question_keys([*self._questions.get("dev", []), *self._questions.get("test", [])]))
+        keys = question_keys(training)
+        kept = [question for question, key in zip(training, keys, strict=True) if key not in held_out_keys]
+        if len(kept) == len(training):
+            return
+        if not kept:
+            raise ValueError("Every training question is in the dev or test file too. Name files with other questions.")
+        _log.warning("Left out %d training questions that are in the dev or test file too.", len(training) - len(kept))
+        self._questions["train"] = kept
 
     def _loader(self, part: str, questions: list[Question] | None) -> DataLoader[Any] | None:
         if questions is None:

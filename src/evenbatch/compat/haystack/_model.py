@@ -14,7 +14,7 @@ from evenbatch.compat._lacking import Partial
 from evenbatch.compat._refuse import refuse
 from evenbatch.compat.haystack._data import SquadProcessor, hub_options
 from evenbatch.compat.haystack._results import Ranking
-from evenbatch.tasks.qa._internal import farm_folder, farm_model, load_model
+from evenbatch.tasks.qa._internal import farm_folder, farm_model, load_model, supersede_farm
 
 
 class LanguageModel(Partial, nn.Module):
@@ -118,6 +118,7 @@ class AdaptiveModel(Partial, nn.Module):
     def save(self, save_dir: Source) -> None:
         """Write the encoder and the head as one transformers model. `SquadProcessor.save` adds the tokenizer."""
         Path(save_dir).mkdir(parents=True, exist_ok=True)  # transformers only logs it when that is a file
+        supersede_farm(self.model.config, Path(save_dir))
         self.model.save_pretrained(save_dir)
 
     @classmethod
@@ -164,7 +165,10 @@ class AdaptiveModel(Partial, nn.Module):
             raise ValueError(f"The model is {model.config.model_type}, whose head differs. Use evenbatch.tasks.qa.")
         head = QuestionAnsweringHead([layer.in_features, layer.out_features])
         head.load_state_dict(layer.state_dict())
-        return cls(LanguageModel(model.base_model), [head], 0.1, ["per_token"], device)
+        adaptive = cls(LanguageModel(model.base_model), [head], 0.1, ["per_token"], device)
+        model.qa_outputs, model.dropout = head, nn.Identity()
+        adaptive.model = model  # the loaded one knows its weights' files, and which of them are random
+        return adaptive
 
 
 def _reader(source: Source, **options: Any) -> tuple[Any, list[str]]:

@@ -17,7 +17,7 @@ from evenbatch.compat.haystack._stopping import EarlyStopping
 from evenbatch.compat.haystack._training import Trainer, initialize_device_settings, initialize_optimizer, set_all_seeds
 from evenbatch.tasks._internal import defaults
 from evenbatch.tasks.qa import Question, read_questions
-from evenbatch.tasks.qa._internal import ScoredWindow, SpanTask, scored_windows
+from evenbatch.tasks.qa._internal import ScoredWindow, SpanTask, local_folder, scored_windows
 from evenbatch.training._internal import predictions
 
 _NO_DOCUMENTS = 1024.0  # Haystack's logit for no answer, and its gap, when there is nothing to read
@@ -78,7 +78,7 @@ class FARMReader(Partial):
         local_files_only: bool = False,
         force_download: bool = False,
         use_auth_token: str | bool | None = None,
-        max_query_length: int = 64,
+        max_query_length: int | None = None,
         preprocessing_batch_size: int | None = None,
         **others: object,
     ) -> None:
@@ -125,6 +125,7 @@ class FARMReader(Partial):
         grad_acc_steps: int = 1,
         early_stopping: EarlyStopping | None = None,
         max_query_length: int | None = None,
+        skip_unusable: bool = False,
         **others: object,
     ) -> None:
         """Fine-tune the reader, and save it in `save_dir`, which is by default under saved_models."""
@@ -132,6 +133,8 @@ class FARMReader(Partial):
         set_all_seeds(42)
         model, own = self.inferencer.model, self.inferencer.processor
         folder = Path(save_dir or Path("saved_models", type(model.model.base_model).__name__.removesuffix("Model")))
+        for target in filter(None, [folder, early_stopping and early_stopping.save_dir]):
+            _check_replaceable(Path(target), self.model_name_or_path)
         device = self.devices[0] if use_gpu is None and not devices else _device(use_gpu, devices)
         processor = SquadProcessor(
             own.tokenizer,
@@ -143,6 +146,7 @@ class FARMReader(Partial):
             dev_split=dev_split,
             doc_stride=own.doc_stride,
             max_query_length=max_query_length or own.max_query_length,
+            skip_unusable=skip_unusable,
         )
         silo = DataSilo(processor, batch_size)
         _, optimizer, schedule = initialize_optimizer(
@@ -205,7 +209,7 @@ class FARMReader(Partial):
     ) -> dict[str, Any]:
         """Score the reader on a file of questions. The result has Haystack's keys, such as "EM" and "f1", up to 100.
 
-        Answers are compared by SQuAD's rule, where Haystack compares positions.
+        Answers are compared as `qa.scores` does, where Haystack compares positions.
         """
         refuse("FARMReader.eval_on_file", others)
         questions = read_questions(Path(data_dir, test_filename))
@@ -241,6 +245,17 @@ class FARMReader(Partial):
             document_ids=[str(document.id)],
             meta=page,
         )
+
+
+def _check_replaceable(folder: Path, start: Source) -> None:
+    """Training may replace a reader that was saved earlier, but not the one that it starts from."""
+    if not (folder / "config.json").exists():
+        return
+    remedy = "Pass another save_dir. To replace that model all the same, call save afterwards."
+    if (source := local_folder(start)) and source.samefile(folder):
+        raise ValueError(f"save_dir is {folder}, which is the model that training starts from. {remedy}")
+    if b"ForQuestionAnswering" not in (folder / "config.json").read_bytes():
+        raise ValueError(f"save_dir is {folder}, which holds a model that is no reader. {remedy}")
 
 
 def _device(use_gpu: bool | None, devices: Sequence[Any] | None) -> Any:

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, Self
 from evenbatch._support.checks import whole
 from evenbatch.compat._refuse import refuse
 from evenbatch.tasks.qa import Question
-from evenbatch.tasks.qa._internal import ScoredWindow, Span, matched
+from evenbatch.tasks.qa._internal import ScoredWindow, Span, language_in, matched
 
 ANSWER_LENGTH = 1000  # tokens
 
@@ -60,9 +60,10 @@ class Ranking:
     def metrics(self, questions: Sequence[Question], windows: Sequence[Sequence[ScoredWindow]]) -> dict[str, Any]:
         """Under Haystack's keys, as shares of 1."""
         parts: dict[str, list[dict[str, float]]] = {"": [], "_text_answer": [], "_no_answer": []}
+        language = language_in(questions)
         for one, own in zip(questions, windows, strict=True):
             texts = [one.context[start:end] for start, end, *_ in self.candidates(own)[0]]
-            exact, f1 = zip(*(matched(one.answers, text) for text in texts), strict=True)
+            exact, f1 = zip(*(matched(one.answers, text, language) for text in texts), strict=True)
             row = {"EM": exact[0], "f1": f1[0], "top_n_accuracy": float(any(f1))}
             for part in ("", "_text_answer" if one.answers else "_no_answer"):
                 parts[part].append(row | {"top_n_EM": max(exact), "top_n_f1": max(f1)})

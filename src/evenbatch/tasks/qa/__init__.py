@@ -2,7 +2,7 @@
 
 from evenbatch._support.extras import require
 
-require("qa", "torch", "accelerate", "transformers")
+require("qa", "torch", "accelerate", "transformers", "inscriptis", "mammoth", "pypdfium2", "w3lib")
 
 from evenbatch.tasks.qa._answer import AnswerTask, ask, predict
 from evenbatch.tasks.qa._documents import read_documents

@@ -2,16 +2,17 @@
 
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import astuple
 from typing import Any
 
 from evenbatch._support.checks import whole
 from evenbatch.tasks import _defaults
 from evenbatch.tasks.qa._rank import Answer, Document, ranked
-from evenbatch.tasks.qa._score import language_of, scores
+from evenbatch.tasks.qa._score import language_in, language_of, scores
 from evenbatch.tasks.qa._spans import Logits, SpanTask, scored_windows
 from evenbatch.tasks.qa._squad import Question, has_unanswerable
 from evenbatch.tasks.qa._windows import LONGEST, Windowing
-from evenbatch.training._internal import predictions
+from evenbatch.training._internal import digest_of, predictions
 
 
 class AnswerTask(SpanTask):
@@ -37,7 +38,7 @@ class AnswerTask(SpanTask):
         unanswerable: bool | None = None,
         language: str | None = None,
     ) -> None:
-        self._language = language_of(language)
+        self._language = language_of(language) or language_in(questions)
         super().__init__(questions, model, tokenizer, windowing, answer_length)
         self._may_decline = has_unanswerable(questions) if unanswerable is None else unanswerable
 
@@ -48,6 +49,14 @@ class AnswerTask(SpanTask):
     def merit(self, metric: dict[str, Any]) -> float:
         """The F1, by which `keep_best` compares two evaluations."""
         return metric["f1"]
+
+    def identity(self) -> dict[str, Any]:
+        """The questions and how they are scored, on which a run's validation figures rest."""
+        data = digest_of(
+            (question.question, question.context, question.answers) for question in self._encoded.questions
+        )
+        scoring = [self._language, self._longest, self._may_decline, *astuple(self._windowing)]
+        return {"data": data, "scoring": scoring}
 
     def _best(self, results: list[Logits]) -> list[Answer]:
         pairs = zip(self._encoded.questions, scored_windows(self, results), strict=True)

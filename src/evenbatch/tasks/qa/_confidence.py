@@ -9,7 +9,7 @@ docs/benchmarks.md has the data that they were fitted to, and how they do on oth
 import math
 import re
 
-from evenbatch.tasks.qa._score import UNSPACED
+from evenbatch.tasks.qa._scripts import UNSPACED
 from evenbatch.tasks.qa._spans import Span
 from evenbatch.tasks.qa._squad import Question
 

@@ -1,46 +1,63 @@
-"""Read the text files, and the folders of them, that a question is asked of."""
+"""Read the files, and the folders of them, that a question is asked of."""
 
 import logging
 import os
+import re
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import TextIO
 
-from evenbatch._support.reading.text import Fault, checked_text, opened, shown, text_of
+from evenbatch._support.reading.text import Fault, checked_text, opened, shown, text_of, uncompressed_name
 from evenbatch._support.types import Source
+from evenbatch.tasks.qa._markup import LARGEST, docx_text, html_text, pdf_text
 from evenbatch.tasks.qa._windows import LONGEST
 
 _log = logging.getLogger("evenbatch")
 _SNIFFED = 4096  # characters
+_LARGEST_FILE = 1 << 30  # bytes of a PDF or a DOCX file, pictures included
+_HTML = {".html", ".htm", ".xhtml"}
+_HTML_START = re.compile(rb"(?:\xef\xbb\xbf)?\s*(?:<\?xml[^>]*>\s*)?<(?:!doctype\s+html|html)[\s>]", re.IGNORECASE)
+_PICTURES = {".png", ".jpg", ".jpeg", ".gif", ".webp", ".svg"}
+_OTHER_DOCUMENTS = {
+    *(".doc", ".rtf", ".odt", ".pages", ".epub", ".mobi", ".djvu", ".mht", ".mhtml", ".msg"),
+    *(".xls", ".xlsx", ".ods", ".ppt", ".pptx", ".odp"),
+}
 
 
-class _NotText(Fault):
-    """Any other fault stops the reading of a folder too."""
-
-
-def read_documents(paths: Source | Iterable[Source]) -> dict[str, str]:
+def read_documents(paths: Source | Iterable[Source], *, skip_unreadable: bool = False) -> dict[str, str]:
     """Each file's text by its path, for `ask`. A file that is reached twice is read once.
 
-    A folder stands for all the files under it that are not hidden, in the order of their names. Those that are not text
-    are left out, with a warning that names them. A file that is given itself must be text.
+    Plain text is read as it is, and HTML, PDF and DOCX as the text that they show. A PDF's pages end in form feeds.
+
+    Args:
+        paths: Files and folders. A folder stands for the documents under it that are not hidden, in order of name.
+        skip_unreadable: Leave out, and do not refuse, a folder's documents that cannot be read.
     """
     given = [Path(path) for path in ([paths] if isinstance(paths, str | os.PathLike) else paths)]
-    texts, left_out = {}, []
-    seen: set[str] = set()
-    for path in given:
-        if not path.is_dir():
-            if _is_new(path, seen) or path in left_out:
-                with opened(path) as stream:
-                    texts[str(path)] = _text(text_of(stream))
+    named = {os.path.realpath(path) for path in given}
+    texts, others, faults = {}, [], []
+    for file in _files_under(given):
+        is_named = os.path.realpath(file) in named
+        try:  # a folder may hold a pipe or a broken link
+            text = _text_in(file) if is_named or (file.is_file() and not _is_accessory(file)) else None
+        except (ValueError, OSError) as error:
+            if is_named:
+                raise
+            faults.append(str(error))
             continue
-        for file in _files_under(path, seen):
-            if (text := _text_if_any(file)) is None:
-                left_out.append(file)
-            else:
-                texts[str(file)] = text
-    if left_out:
-        names = ", ".join(shown(str(file)) for file in left_out[:20]) + ", and more" * (len(left_out) > 20)
-        _log.warning("Left out %d files that are not UTF-8 text (%s). Convert them to that.", len(left_out), names)
+        if text is not None:
+            texts[str(file)] = text
+        elif is_named:
+            raise ValueError(f"{file}: this is not a text file. Name plain text, HTML, PDF or DOCX.")
+        else:
+            others.append(file)
+    if faults and not skip_unreadable:
+        remedy = "Correct those, or pass --skip-unreadable (skip_unreadable=True in Python) to ask only the others."
+        raise ValueError("\n".join([*faults[:20], f"Documents that cannot be read: {len(faults):,}. {remedy}"]))
+    for fault in faults:
+        _log.warning("Left out %s", fault)
+    if others:
+        names = ", ".join(shown(str(file)) for file in others[:20]) + ", and more" * (len(others) > 20)
+        _log.warning("Left out %d files that are not documents (%s).", len(others), names)
     if not any(text.strip() for text in texts.values()):
         raise ValueError(
             f"The context is empty: there is no text in {', '.join(map(str, given[:5]))}. Name text files."
@@ -48,42 +65,47 @@ def read_documents(paths: Source | Iterable[Source]) -> dict[str, str]:
     return texts
 
 
-def _files_under(folder: Path, seen: set[str]) -> Iterator[Path]:
-    """Links are followed, and `seen` ends their loops."""
-    waiting = [folder]
+def _files_under(paths: list[Path]) -> Iterator[Path]:
+    """Links are followed, each once."""
+    waiting, seen = paths[::-1], set()
     while waiting:
-        if not _is_new(path := waiting.pop(), seen):
+        if (real := os.path.realpath(path := waiting.pop())) in seen:
             continue
+        seen.add(real)
         if path.is_dir():
             waiting += sorted((entry for entry in path.iterdir() if not entry.name.startswith(".")), reverse=True)
         else:
             yield path
 
 
-def _is_new(path: Path, seen: set[str]) -> bool:
-    new = (real := os.path.realpath(path)) not in seen
-    seen.add(real)
-    return new
+def _is_accessory(file: Path) -> bool:
+    """Word's lock on an open document, or a script or a style that a browser saved beside a page."""
+    page = file.parent.name.removesuffix("_files")
+    beside_a_page = page != file.parent.name and any((file.parent.parent / (page + end)).is_file() for end in _HTML)
+    return file.name.startswith("~$") or (beside_a_page and file.suffix.lower() not in _HTML)
 
 
-def _text_if_any(file: Path) -> str | None:
-    if not file.is_file():  # a pipe, or a broken link
-        return None
+def _text_in(file: Path) -> str | None:
+    """None for a picture, a program or the like, in which nobody would look for an answer."""
+    suffix = Path(uncompressed_name(file.name)).suffix.lower()
     with opened(file) as stream:
-        try:
-            return _text(text_of(stream))
-        except _NotText:
+        head = stream.peek(_SNIFFED)
+        if head.startswith(b"%PDF-") or suffix in (".pdf", ".docx", ".docm"):
+            if len(stored := stream.read(_LARGEST_FILE + 1)) > _LARGEST_FILE:
+                raise Fault(f"it has over {_LARGEST_FILE:,} bytes. Split it up.")
+            is_pdf = head.startswith(b"%PDF-") or suffix == ".pdf"
+            text = "" if not stored else pdf_text(stored, file) if is_pdf else docx_text(stored)
+        elif suffix in _HTML or _HTML_START.match(head):
+            text = html_text(stream.read(LARGEST + 1))
+        elif suffix in _PICTURES:
             return None
-
-
-def _text(stream: TextIO) -> str:
-    head = stream.read(_SNIFFED)
-    if "\0" in head or head.startswith(("%PDF-", "{\\rtf")):
-        raise _NotText("this is not a text file. Convert it to plain text first.")
-    try:
-        text = checked_text(head + stream.read(LONGEST + 1 - len(head)), 1, "lines")
-    except Fault as fault:
-        raise _NotText(fault.problem, fault.where) from None
-    if len(text) > LONGEST:
-        raise Fault(f"it has over {LONGEST:,} characters. Split it up.")
+        elif suffix in _OTHER_DOCUMENTS or head.startswith(b"{\\rtf"):
+            raise Fault("this format is not read. Save it as PDF, DOCX, HTML or plain text.")
+        else:
+            text = text_of(stream).read(LONGEST + 1)
+            if "\0" in text[:_SNIFFED]:
+                return None
+            checked_text(text, 1, "lines")
+        if len(text) > LONGEST:
+            raise Fault(f"it has over {LONGEST:,} characters. Split it up.")
     return text

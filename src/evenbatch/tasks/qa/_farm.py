@@ -4,7 +4,6 @@ It holds the encoder's weights and the head's, each written by `torch.save`, the
 tensors are unpickled, and a config cannot name code to load.
 """
 
-import logging
 import pickle
 from pathlib import Path
 from typing import Any
@@ -13,25 +12,39 @@ import torch
 import transformers
 from torch import Tensor
 
+from evenbatch._support.outputs import file_checksum
 from evenbatch._support.reading.records import document_of
 from evenbatch._support.reading.text import Fault, blocks_of, opened, text_of
 from evenbatch._support.types import Source
 from evenbatch.tasks._pretrained import load, local_folder
 from evenbatch.tasks._weights import seeded
+from evenbatch.training._internal import note_weight_files
 
-_log = logging.getLogger("evenbatch")
+_SUPERSEDED = "supersedes_haystack_head"
 _ENCODER, _HEAD, _LAYER = "language_model.bin", "prediction_head_0.bin", "feed_forward.feed_forward.0."
 _NAMES_CODE = ("auto_map", "attn_implementation", "experts_implementation", "quantization_config")
 
 
 def farm_folder(source: Source) -> Path | None:
-    """The folder, if it holds Haystack's files and no transformers model."""
+    """The folder, if the model that `source` means is in Haystack's files. Of two models, a file's name picks one."""
     if not (folder := local_folder(source)) or not (folder / _ENCODER).exists():
         return None
-    if (folder / "config.json").exists():
-        _log.warning("%s holds two models. That of config.json is used: move it away to use %s.", folder, _ENCODER)
-        return None
-    return folder
+    if Path(source).name == _ENCODER or not (config := folder / "config.json").exists():
+        return folder
+    if Path(source).is_dir() and _object_in(config).get(_SUPERSEDED, "") != _head_checksum(folder):
+        raise ValueError(f"{folder} holds two models. Name the one to use: {config} or {folder / _ENCODER}.")
+    return None
+
+
+def supersede_farm(config: Any, folder: Path) -> None:
+    """Note in a config that is to be saved in `folder` that its model replaces any that Haystack saved there."""
+    vars(config).pop(_SUPERSEDED, None)
+    if (folder / _ENCODER).exists():
+        setattr(config, _SUPERSEDED, _head_checksum(folder))
+
+
+def _head_checksum(folder: Path) -> str | None:
+    return file_checksum(folder / _HEAD) if (folder / _HEAD).exists() else None
 
 
 def farm_model(folder: Path) -> Any:
@@ -57,6 +70,7 @@ def farm_model(folder: Path) -> Any:
         if name not in weights or weights[name].shape != shapes.get(name):
             raise ValueError(f"{folder} has weights that do not fit its config, such as {name}. Save the reader again.")
     model.load_state_dict(weights, strict=False)
+    note_weight_files(model, [folder / _ENCODER, folder / _HEAD])
     return model.eval()
 
 

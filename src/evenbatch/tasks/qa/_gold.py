@@ -24,6 +24,11 @@ def is_impossible(fields: dict[str, Any]) -> bool:
     return str(fields.get("is_impossible")).strip().lower() in ("true", "1", "1.0", "yes")
 
 
+def is_possible(fields: dict[str, Any]) -> bool:
+    """Whether the record says outright that there is an answer."""
+    return str(fields.get("is_impossible")).strip().lower() in ("false", "0", "0.0", "no")
+
+
 def gold_in(fields: dict[str, Any], context: str) -> list[tuple[str, int | None]] | None:
     """Each answer's text and offset. None if the record does not say what its answers are."""
     if is_impossible(fields):

@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Sequence
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -12,7 +13,7 @@ from torch import Tensor
 from evenbatch._support.types import Source
 from evenbatch.tasks._pretrained import layout_for, load_model, load_tokenizer
 from evenbatch.tasks.qa._farm import farm_folder, farm_model, farm_tokenizer
-from evenbatch.tasks.qa._squad import Question, listed
+from evenbatch.tasks.qa._squad import Question, listed, question_keys
 from evenbatch.tasks.qa._windows import Encoded, Window, Windowing
 from evenbatch.tensors import concat, pad
 from evenbatch.tensors._internal import padding_position, sent
@@ -58,6 +59,14 @@ class WindowTask(Task):
             most = self._windowing.question_length
             _log.warning("Questions of over %d tokens, whose ends are not read: %d (%s).", most, len(cut), listed(cut))
         self.layout, self.cost = layout_for(model), known_cost(model)
+
+    def sample_key(self, index: int) -> tuple[str, str]:
+        """The window's question and its whole context."""
+        return self._keys[self._windows[index].question]
+
+    @cached_property
+    def _keys(self) -> list[tuple[str, str]]:
+        return question_keys(self._encoded.questions)
 
     def _serve(self, windows: list[Window]) -> None:
         self._windows, self.sizes = windows, np.array([self._encoded.size(window) for window in windows], np.int64)

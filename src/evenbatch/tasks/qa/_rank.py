@@ -15,6 +15,7 @@ from itertools import islice
 import numpy as np
 
 from evenbatch.tasks.qa._confidence import confidence_in, log_odds
+from evenbatch.tasks.qa._markup import PAGE_END
 from evenbatch.tasks.qa._spans import ScoredWindow, Span
 from evenbatch.tasks.qa._squad import Question
 
@@ -30,6 +31,7 @@ class Answer:
         score: Its probability among the best spans of all the documents that were asked.
         confidence: From 0 to 1, how likely it is to be right. It does not depend on the other documents.
         document: The key or index of its document. None if one text was asked, and for no answer.
+        page: Where it starts, from 1, in a text whose pages end in form feeds, as a PDF's do. Otherwise None.
     """
 
     answer: str
@@ -38,6 +40,7 @@ class Answer:
     score: float
     confidence: float = 0.0
     document: str | int | None = None
+    page: int | None = None
 
 
 @dataclass(frozen=True)
@@ -69,7 +72,9 @@ def ranked(documents: Sequence[Document], top: int, may_decline: bool) -> list[A
     for key, number, span in chosen:
         asked, name = documents[number].asked, documents[number].name
         text = asked.context[span.start : span.end]
-        answers.append(Answer(text, span.start, span.end, math.exp(key - total), confidence_in(asked, span), name))
+        page = asked.context.count(PAGE_END, 0, span.start) + 1 if PAGE_END in asked.context else None
+        score, confidence = math.exp(key - total), confidence_in(asked, span)
+        answers.append(Answer(text, span.start, span.end, score, confidence, name, page))
     if may_decline:
         declined = Answer("", 0, 0, math.exp(nothing - total), 1 - answers[0].confidence)
         answers.insert(sum(key >= nothing for key, _, _ in chosen), declined)

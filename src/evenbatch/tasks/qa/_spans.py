@@ -13,6 +13,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import NDArray
 
 from evenbatch._support.checks import whole
+from evenbatch.tasks._pretrained import check_trained
 from evenbatch.tasks.qa._model import WindowTask
 from evenbatch.tasks.qa._squad import Question
 from evenbatch.tasks.qa._windows import Encoded, Window, Windowing
@@ -80,10 +81,14 @@ class SpanTask(WindowTask):
     ) -> None:
         super().__init__(questions, model, tokenizer, windowing)
         self._longest = whole("answer_length", answer_length, least=1)
+        self._is_trained = False  # a validation task is made before its model is trained
         self._serve(self._encoded.every_window())
 
     def predict(self, batch: dict[str, Any]) -> list[Logits]:
         """Run the model, and return each window's logits for the answer's start and end."""
+        if not self._is_trained:
+            check_trained(self.model)
+            self._is_trained = True
         logits = self._logits(batch).cpu()
         totals = logits.logsumexp(dim=1)
         if not totals.isfinite().all():

@@ -4,13 +4,16 @@ import logging
 import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
+from functools import cache
 from pathlib import Path
 from typing import Any
 
 from evenbatch._support.reading.records import records_in
 from evenbatch._support.reading.text import Fault, Stream, checked_text, opened, placed, shown
 from evenbatch._support.types import Source
-from evenbatch.tasks.qa._gold import gold_in, is_impossible
+from evenbatch.tasks._splits import check_one_split
+from evenbatch.tasks.qa._gold import gold_in, is_impossible, is_possible
+from evenbatch.tasks.qa._locate import nearest_characters, places_of
 
 _log = logging.getLogger("evenbatch")
 _MOVED, _LOST = "moved to the nearest occurrence of their text", "that are not in their context"
@@ -54,40 +57,53 @@ class Question:
 def read_questions(path: Source, *, need_answers: bool = True) -> list[Question]:
     """Read a file of questions: SQuAD's JSON, or JSON Lines, Parquet or CSV with a question in each record.
 
-    An answer whose offset is off moves to the nearest occurrence of its text. Moved and missing ones are logged.
+    An answer whose offset is off or missing is found by its text, in whole words first. Such answers are logged.
 
     Without `need_answers`, a question with no field for its answers is read as not `labelled`. So are all of them if
     none has an answer or is marked `is_impossible`, which is how test sets are published.
     """
+    return questions_in(path, need_answers)
+
+
+def questions_in(path: Source, need_answers: bool = True, whole_words: bool = True) -> list[Question]:
+    """Only a stored run that was begun without `whole_words` has a use for that."""
     questions: list[Question] = []
     doubts: dict[str, list[str]] = {_MOVED: [], _LOST: [], _GUESSED: []}
-    marked = False
+    marked, splits = False, set()
     with opened(Path(path)) as stream:
         for where, fields in _records(stream):
             with placed(where):
-                question, found = _question(fields, where)
+                question, found = _question(fields, where, whole_words)
             if need_answers and not question.labelled:
                 remedy = "Add them, or only answer the questions, with qa evaluate --predictions FILE."
-                raise Fault(f'the question has no "answers" or "answer". {remedy}', where)
+                raise Fault(f'the question has no "answers" or "answer", and is not "is_impossible". {remedy}', where)
             questions.append(question)
+            splits.add(str(fields.get("split")))
             marked |= bool(question.answers) or is_impossible(fields)
             for doubt in found:
                 doubts[doubt].append(question.id)
         if not questions:
             raise Fault("there are no questions in it. Pass a file in SQuAD's format.")
-    if blank := [one.id for one in questions if not (one.question.strip() and one.context.strip())]:
-        _log.warning("%s: questions with an empty question or context: %d (%s).", path, len(blank), listed(blank))
-    if need_answers and not marked:
-        remedy = "If their answers are only left out, use qa evaluate --predictions FILE."
-        _log.warning("%s: no question has an answer, so all count as unanswerable. %s", path, remedy)
+        if need_answers and not marked:
+            raise Fault(
+                'no question has an answer. Add the answers, or mark as "is_impossible" the questions that have none. '
+                "To only answer them, use qa evaluate --predictions FILE, or need_answers=False in Python."
+            )
+    check_one_split(path, splits)
     for doubt, ids in doubts.items():
         if ids:
             _log.warning("%s: answers %s: %d (%s).", path, doubt, len(ids), listed(ids))
-    return questions if need_answers or marked else [replace(one, labelled=False) for one in questions]
+    return questions if marked else [replace(one, labelled=False) for one in questions]
 
 
 def has_unanswerable(questions: Iterable[Question]) -> bool:
     return any(one.labelled and not one.answers for one in questions)
+
+
+def question_keys(questions: Iterable[Question]) -> list[tuple[str, str]]:
+    """Two are equal if they ask the same of the same context, whatever their spacing and letter case."""
+    folded = cache(lambda text: " ".join(text.casefold().split()))
+    return [(folded(question.question), folded(question.context)) for question in questions]
 
 
 def listed(ids: list[str]) -> str:
@@ -116,7 +132,7 @@ def _asked_in(record: Any, where: str) -> Iterator[tuple[str, dict[str, Any]]]:
             yield f"{inner}, question {turn}", {"context": shared.get("context"), **_fields(asked, inner)}
 
 
-def _question(fields: dict[str, Any], where: str) -> tuple[Question, list[str]]:
+def _question(fields: dict[str, Any], where: str, whole_words: bool) -> tuple[Question, list[str]]:
     """Also return what is in doubt about its answers' places."""
     question, context = _string(fields, "question"), _string(fields, "context")
     gold = gold_in(fields, context)
@@ -125,24 +141,17 @@ def _question(fields: dict[str, Any], where: str) -> tuple[Question, list[str]]:
         if bare := checked_text(text, 0).strip():
             start = start if start is None else start + len(text) - len(text.lstrip())
             texts.append(text)
-            if not (span := _nearest(context, bare, start or 0)):
+            if not (places := (places_of if whole_words else nearest_characters)(bare, context, start)):
                 doubts.append(_LOST)
                 continue
-            spans.append(span)
-            if start is None and context.count(bare) > 1:
+            spans.append(places[0])
+            if start is None and len(places) > 1:
                 doubts.append(_GUESSED)
-            elif start not in (None, span[0]):
+            elif start not in (None, places[0][0]):
                 doubts.append(_MOVED)
+    labelled = bool(texts) or (gold is not None and not is_possible(fields))
     name = where if fields.get("id") in (None, "") else str(fields["id"])
-    return Question(name, question, context, tuple(texts), spans[0] if spans else None, gold is not None), doubts
-
-
-def _nearest(context: str, text: str, start: int) -> tuple[int, int] | None:
-    if found := [at for at in (context.find(text, start), context.rfind(text, 0, start + len(text))) if at >= 0]:
-        at = min(found, key=lambda at: abs(at - start))
-        return at, at + len(text)
-    loosely = re.finditer(r"\s+".join(map(re.escape, text.split())), context)  # its line ends may have been changed
-    return min((match.span() for match in loosely), key=lambda span: abs(span[0] - start), default=None)
+    return Question(name, question, context, tuple(texts), spans[0] if spans else None, labelled), doubts
 
 
 def _fields(record: Any, where: str | None) -> dict[str, Any]:
@@ -160,4 +169,6 @@ def _list(fields: dict[str, Any], name: str, where: str | None) -> list[Any]:
 def _string(fields: dict[str, Any], name: str) -> str:
     if not isinstance(value := fields.get(name), str):
         raise Fault(f'"{name}" is {shown(value)}. Make it a string.')
+    if not value.strip():
+        raise Fault(f'"{name}" is empty. Fill it in, in every row if cells were merged, or remove the question.')
     return checked_text(value, 0)

@@ -21,6 +21,7 @@ from evenbatch.tasks.qa._windows import Encoded, Window, Windowing
 from evenbatch.training._internal import digest_of, mean_loss
 
 _log = logging.getLogger("evenbatch")
+_UNUSABLE = "whose answer is not in the context, or is longer than a window"
 _Label = tuple[int, int] | None  # the answer's first and last token in the context
 
 
@@ -32,6 +33,7 @@ class QuestionTask(WindowTask):
         model: A transformers model with a span head. It and `tokenizer` are as from `load`.
         windowing: How contexts are cut.
         answerless: The most windows without the answer that a question keeps, or None for all.
+        skip_unusable: Leave out, and do not refuse, the questions of `left_out`.
     """
 
     unit = "tokens"
@@ -44,15 +46,21 @@ class QuestionTask(WindowTask):
         windowing: Windowing | None = None,
         *,
         answerless: int | None = 2,
+        skip_unusable: bool = False,
     ) -> None:
         super().__init__(questions, model, tokenizer, windowing)
         cap = None if answerless is None else whole("answerless", answerless, least=0)
         windows, self._labels, self.left_out, capped = labelled(self._encoded, cap)
+        _check_usable(self._labels, self.left_out, skip_unusable)
         self._serve(windows)
+        self._answerless, self._whole_words = cap, True
         if self.left_out:
-            what = "whose answer is not in the context, or is longer than a window"
             _log.warning(
-                "Left out %d of %d questions, %s (%s).", len(self.left_out), len(questions), what, listed(self.left_out)
+                "Left out %d of %d questions, %s (%s).",
+                len(self.left_out),
+                len(questions),
+                _UNUSABLE,
+                listed(self.left_out),
             )
         if capped:
             _log.info("Left out %d windows without the answer, to keep at most %d a question.", capped, cap)
@@ -83,7 +91,11 @@ class QuestionTask(WindowTask):
     def identity(self) -> dict[str, Any]:
         """The questions, the model's name and the windowing, which must be unchanged for a run to resume."""
         data = digest_of((one.question, one.context, one.span) for one in self._encoded.questions)
-        return {"data": data, "model": short_name(self.model), "windows": asdict(self._windowing)}
+        windows = asdict(self._windowing)
+        if windows["question_length"] is None:  # stored runs have the limit that would have cut none
+            windows["question_length"] = max(min(64, windows["length"] // 2), self._encoded.longest_question)
+        identity = {"data": data, "model": short_name(self.model), "windows": windows}
+        return identity | {"answerless": self._answerless, "whole words": self._whole_words}
 
     def export(self, folder: Path) -> None:
         """Write the model and its tokenizer, so that `load` and transformers can read the folder."""
@@ -118,6 +130,16 @@ def labelled(encoded: Encoded, cap: int | None) -> tuple[list[Window], list[_Lab
         labels += [label] * len(holding) + [None] * len(kept)
         capped += len(others) - len(kept)
     return windows, labels, left_out, capped
+
+
+def _check_usable(labels: list[_Label], left_out: list[str], skip_unusable: bool) -> None:
+    if left_out and not skip_unusable:
+        raise ValueError(
+            f"There are {len(left_out):,} questions {_UNUSABLE} ({listed(left_out)}). Copy each answer from its "
+            "context, or pass --skip-unusable (skip_unusable=True in Python) to leave those questions out."
+        )
+    if not any(labels):
+        raise ValueError("No question has an answer to learn, so the model would learn never to answer. Add some.")
 
 
 def held_out(questions: Sequence[Question], share: float) -> tuple[list[Question], list[Question]]:

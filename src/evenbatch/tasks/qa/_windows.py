@@ -14,7 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from evenbatch._support.checks import whole
-from evenbatch.tasks.qa._squad import Question
+from evenbatch.tasks.qa._squad import Question, listed
 
 LONGEST = 1 << 24  # characters in a context. The tokenizer needs a few hundred bytes for each.
 _GROUP = 1 << 19  # characters that are tokenized together, so that a folder needs no more than its longest file
@@ -27,16 +27,19 @@ class Windowing:
     Attributes:
         length: The most tokens in a window, with its question and the special tokens.
         stride: Tokens from one window's start to the next's.
-        question_length: The most tokens of a question. The rest is cut off, with a warning.
+        question_length: Cut questions to this many tokens. By default they are read whole, and one that would fill
+            over half a window is refused.
     """
 
     length: int = 384
     stride: int = 128
-    question_length: int = 64
+    question_length: int | None = None
 
     def __post_init__(self) -> None:
-        for name in ("length", "stride", "question_length"):
+        for name in ("length", "stride"):
             whole(name, getattr(self, name), least=1)
+        if self.question_length is not None:
+            whole("question_length", self.question_length, least=1)
 
 
 class Window(NamedTuple):
@@ -62,10 +65,9 @@ class Encoded:
         self._layout = [(sides[at], ids[at], types[at]) for at in places]
         self._specials, self._classifier = len(places) - 2, tokenizer.cls_token_id
         self._has_types = "token_type_ids" in tokenizer.model_input_names
-        if windowing.length <= windowing.question_length + self._specials:
-            raise ValueError(
-                f"A window of {windowing.length} has no room after a question of {windowing.question_length}."
-            )
+        most = windowing.question_length or max(windowing.length // 2, min(64, windowing.length - self._specials - 1))
+        if windowing.length <= most + self._specials:
+            raise ValueError(f"A window of {windowing.length} has no room after a question of {most}.")
 
         for one in questions:
             if max(len(one.context), len(one.question)) > LONGEST:
@@ -76,10 +78,17 @@ class Encoded:
         core.no_padding()
         asked = _encodings(core.encode_batch_fast, [one.question.strip() for one in questions])
         whole_ids = [np.array(encoding.ids, np.int32) for encoding in asked]
-        self._asked = [ids[: windowing.question_length] for ids in whole_ids]
-        self.cut_short = [
-            one.id for one, ids in zip(questions, whole_ids, strict=True) if len(ids) > windowing.question_length
-        ]
+        self._asked = [ids[:most] for ids in whole_ids]
+        self.longest_question = max(map(len, whole_ids), default=0)
+        self.cut_short = [question.id for question, ids in zip(questions, whole_ids, strict=True) if len(ids) > most]
+        if self.cut_short and windowing.question_length is None:
+            ids_of_first = listed(list(dict.fromkeys(self.cut_short))[:3])
+            raise ValueError(
+                f"Questions of up to {self.longest_question} tokens ({ids_of_first}) leave too little of "
+                f"a window of {windowing.length}. Raise --window to {2 * self.longest_question}, or pass "
+                f"--question-length {most} to cut off their ends. In Python, those are length and question_length of "
+                "Windowing, or Haystack's max_seq_len and max_query_length."
+            )
         distinct = list(dict.fromkeys(one.context for one in questions))
         known = dict(zip(distinct, map(_context, _encodings(core.encode_batch, distinct)), strict=True))
         self._contexts = [known[one.context] for one in questions]
