@@ -214,6 +214,7 @@ def test_a_long_file_loses_no_row_and_names_a_late_line(read):
         ("", "no sizes in it"),
         (" \n\n", "no sizes in it"),
         ("duration\n", "no sizes in it"),
+        ("id,length\n", "no sizes in it"),
         ("[]", "no sizes in it"),
         ("1\n\nNaN\n", "line 3: the size is nan.*Correct it"),
         ("nan\n1\n2\n", "line 1: the size is nan"),

@@ -7,9 +7,10 @@ from typing import Annotated, Any
 import typer
 
 from evenbatch.cli import _options as options
-from evenbatch.cli._common import printable, quieten, report, settings_of
+from evenbatch.cli._common import printable, quieten, report
 from evenbatch.cli._mixtures import WeightsOption, names_of, weights_of
 from evenbatch.cli._show import progress
+from evenbatch.cli._train import TrainingFlags, with_training_flags
 from evenbatch.tasks._internal import defaults
 
 app = typer.Typer(help="Language models.", no_args_is_help=True)
@@ -94,30 +95,18 @@ def show(
 
 
 @app.command()
+@with_training_flags
 def train(
-    command: typer.Context,
+    flags: TrainingFlags,
     tokens: Annotated[
         list[Path],
         typer.Argument(metavar="TOKENS...", help="Files from lm prepare, Megatron, llm.c or nanoGPT, or .npy."),
     ],
     model: _Model,
-    out: options.RunOption,
     context: _Context = None,
     budget: _Budget = None,
-    max_samples: options.MaxSamplesOption = None,
-    accumulate: options.AccumulateOption = 1,
-    epochs: options.EpochsOption = None,
-    steps: options.StepsOption = None,
     weights: WeightsOption = None,
     lr: Annotated[float | None, typer.Option(metavar="X", help="The peak learning rate.")] = None,
-    save_every: options.SaveEveryOption = 500,
-    validation: options.ValidationOption = None,
-    evaluate_every: options.EvaluateEveryOption = None,
-    keep_best: options.KeepBestOption = False,
-    track: options.TrackOption = None,
-    shard: options.ShardOption = False,
-    precision: options.PrecisionOption = options.Precision.auto,
-    compile: options.CompileOption = False,
     lora: Annotated[
         int | None, typer.Option(metavar="RANK", min=1, help="Train a LoRA adapter of this rank, and not the model.")
     ] = None,
@@ -125,9 +114,6 @@ def train(
         bool, typer.Option("--recompute", help="Save memory by computing activations again in the backward pass.")
     ] = False,
     tokenizer: _Tokenizer = None,
-    seed: options.SeedOption = 0,
-    device: options.DeviceOption = "auto",
-    as_json: options.JsonOption = False,
 ) -> None:
     """Train on whole documents, packed with no padding. --lr is 0.00005, 0.0002 for LoRA and 0.002 for tiny."""
     from evenbatch.tasks import lm  # isort: skip - first, so that a missing package names this extra
@@ -138,19 +124,18 @@ def train(
     quieten()
     if budget and context and context > budget:
         raise ValueError(f"--context {context} does not fit --budget {budget}. Lower the one, or raise the other.")
-    settings = settings_of(
-        command.params,
+    settings = flags.settings(
         weights=None if weights is None else weights_of(weights, tokens),
         budget=budget or max(defaults.TOKENS, context or 0),
         lr=(2e-3 if model == "tiny" else 2e-4 if lora else 5e-5) if lr is None else lr,
     )
-    dtype = "auto" if shard else "bfloat16" if lora and is_bf16(device_named(device), precision) else "float32"
-    loaded = lm.load(model, tokenizer=tokenizer, tokens=tokens[0], seed=seed, lora=lora, dtype=dtype)
-    begun = stored_identity(out)  # a run that split or cut its long chats must go on with the same samples
-    whole_turns = begun is None or begun.get("whole_turns", False)
-    usual = usual_context(loaded[0], budget)
-    if context is None and begun and begun.get(CHATS_CUT, True) and begun.get("context") == usual:
-        context = usual
+    frozen_in_bf16 = lora and is_bf16(device_named(flags.device), flags.precision)
+    dtype = "auto" if flags.shard else "bfloat16" if frozen_in_bf16 else "float32"
+    loaded = lm.load(model, tokenizer=tokenizer, tokens=tokens[0], seed=flags.seed, lora=lora, dtype=dtype)
+    begun = stored_identity(flags.out) or {}  # a run that split or cut its long chats must go on with the same samples
+    whole_turns = not begun or begun.get("whole_turns", False)
+    if context is None and begun.get(CHATS_CUT, True) and begun.get("context") == usual_context(loaded[0], budget):
+        context = begun["context"]
     files = tokens[0] if len(tokens) == 1 and weights is None else dict(zip(names_of(tokens), tokens, strict=True))
     task = lm.LanguageTask(files, *loaded, context=context, budget=budget, recompute=recompute, whole_turns=whole_turns)
     if (longest := int(task.sizes.max())) > settings.budget:
@@ -160,8 +145,8 @@ def train(
                 f"{budget} to keep only the turns that fit."
             )
         settings = replace(settings, budget=longest)
-    held_out = None if validation is None else lm.LanguageTask(validation, *loaded, context=context, budget=budget)
-    report(asdict(training.fit(task, settings, validation=held_out)) | _long_chats(task), as_json)
+    held_out = lm.LanguageTask(flags.validation, *loaded, context=context, budget=budget) if flags.validation else None
+    report(asdict(training.fit(task, settings, validation=held_out)) | _long_chats(task), flags.as_json)
 
 
 @app.command()

@@ -69,7 +69,7 @@ def test_a_separator_splits_a_text_file_wherever_its_reads_end(prepared, monkeyp
 
 def sentencepiece_like(folder, words):
     """It puts a space and an opening token before every text, as Llama's does."""
-    pieces = ["<s>", "</s>", "▁", *"abc", *(f"▁{word}" for word in words)]
+    pieces = ["<s>", "</s>", "▁", *"abc\u3002", *(f"▁{word}" for word in words)]
     core = tokenizers.Tokenizer(tokenizers.models.Unigram([(piece, -1.0) for piece in pieces]))
     normalizers = tokenizers.normalizers
     core.normalizer = normalizers.Sequence([normalizers.Prepend("▁"), normalizers.Replace(" ", "▁")])
@@ -85,6 +85,11 @@ def test_a_long_document_has_the_tokens_of_the_whole_text_and_large_ids_do_not_w
     ((ids, _),) = prepared(text, "in.txt", tmp_path / "tokenizer")
     assert ids == [*tokenizer(text).input_ids, 1]
     assert max(ids) > 65_535
+
+
+def test_a_long_text_with_no_spaces_has_the_tokens_of_the_whole_text(prepared, tmp_path):
+    tokenizer, text = sentencepiece_like(tmp_path / "tokenizer", ["abc"]), "abc\u3002" * 20_000
+    assert prepared(text, "in.txt", tmp_path / "tokenizer")[0][0] == [*tokenizer(text).input_ids, 1]
 
 
 def test_a_real_tokenizer_with_prompts_and_a_chat_template(prepared, data, tmp_path):

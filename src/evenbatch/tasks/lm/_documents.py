@@ -29,7 +29,7 @@ from evenbatch.tasks.lm._records import KINDS, Passage, Records
 from evenbatch.tasks.lm._token_records import Tokenized
 
 _PASSAGE = 1 << 15  # characters. The tokenizer needs some hundred bytes for each.
-_LAST_WORD_GAP = re.compile(r".*\w(?= \w)", re.DOTALL)
+_LAST_WORD_GAP = re.compile(r".*\w(?= \w)|.*\w(?=[\n\u3002\uff0c])", re.DOTALL)  # or, with no spaces, of a clause
 _JSON_NAME = re.compile(r"\.(jsonl?|ndjson)$", re.IGNORECASE)
 _TABLE_NAME = re.compile(r"\.[ct]sv$", re.IGNORECASE)
 _HEADER = re.compile(rb'(?:\xef\xbb\xbf)?("?\w*"?(?:[,;\t]"?\w+"?)+)\r?\n')

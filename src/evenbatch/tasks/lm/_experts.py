@@ -24,7 +24,9 @@ class Balancing:
         self._network = network
         self._logits: tuple[Tensor, ...] = ()
         self._function: Any = getattr(inspect.getmodule(network.forward), "load_balancing_loss_func", None)
-        self._counts = [getattr(network, name, None) for name in ("num_experts", "num_experts_per_tok")]
+        self._counts = [
+            getattr(network, name, getattr(config, name, None)) for name in ("num_experts", "num_experts_per_tok")
+        ]
         if self.weight and not (self._function and all(self._counts)):
             _log.warning("%s has no balancing loss, so its router_aux_loss_coef is not used.", type(network).__name__)
             self.weight = 0

@@ -137,7 +137,7 @@ class _Encoder:
         if self._of_bytes:
             return (np.frombuffer(passage.text.encode(), np.uint8) for passage in passages)
         # Some tokenizers treat the start of a text specially, so the middle of a document is given a word to follow.
-        anchored = [not passage.first and passage.text.startswith(" ") for passage in passages]
+        anchored = [not passage.first and passage.text[:1] in " \n\u3002\uff0c" for passage in passages]
         texts = [_ANCHOR * anchor + passage.text for anchor, passage in zip(anchored, passages, strict=True)]
         encodings = self._core.encode_batch_fast(texts, add_special_tokens=False)
         return (encoding.ids[self._anchor * anchor :] for anchor, encoding in zip(anchored, encodings, strict=True))

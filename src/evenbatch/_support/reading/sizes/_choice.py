@@ -58,6 +58,7 @@ class Choice:
             return [_position(self.column, names), *counts]
         if usual is not None:
             return [usual, *counts]
+        numeric = numeric or [at for at, name in enumerate(names) if _is_size(name)]  # so that its bad cell is named
         others = [0] if len(names) == 1 else [at for at in numeric if at not in counts and names[at]]
         candidates = [at for at in others if _is_size(names[at]) or (names[at].isdecimal() and not beside_prose)]
         frequencies = [] if counts else [at for at in others if _COUNT.fullmatch(words(names[at]))]
