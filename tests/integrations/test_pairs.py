@@ -1,8 +1,8 @@
 import pytest
 import torch
 
-from evenbatch.integrations._pairs import pair_sizes, uneven_gather
 from evenbatch.integrations.transformers import attach
+from evenbatch.integrations.transformers._pairs import pair_sizes, uneven_gather
 
 from support import preference_jobs
 from support.launch import on_ranks
@@ -47,7 +47,9 @@ def test_a_pairs_size_counts_its_prompt_once_unless_it_is_padded_or_has_dropout(
 
 
 def test_a_fillers_rewards_are_not_logged(monkeypatch):
-    monkeypatch.setattr("evenbatch.integrations._pairs.gather_object", lambda own: [*own, (True, torch.ones(3))])
+    monkeypatch.setattr(
+        "evenbatch.integrations.transformers._pairs.gather_object", lambda own: [*own, (True, torch.ones(3))]
+    )
     assert [len(uneven_gather(None, real)(torch.zeros(2))) for real in (True, False)] == [5, 3]
 
 

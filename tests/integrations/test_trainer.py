@@ -7,7 +7,6 @@ import pytest
 import torch
 import transformers
 
-from evenbatch.integrations._examples import lengths_in
 from evenbatch.integrations.transformers import attach
 from evenbatch.tensors import pad
 
@@ -74,13 +73,6 @@ def test_evaluation_is_left_as_it_was(tmp_path):
     assert after.metrics["test_loss"] == before.metrics["test_loss"]
 
 
-def test_lengths_come_by_column_through_a_shuffle_and_by_sample_through_a_transform():
-    table = datasets.Dataset.from_list(trainer_jobs.samples("causal")).shuffle(0).select(range(20)).with_format("torch")
-    assert lengths_in(table).tolist() == [len(row["input_ids"]) for row in table]
-    cut = table.with_transform(lambda rows: {"input_ids": [ids[:3] for ids in rows["input_ids"]]})
-    assert lengths_in(cut).tolist() == [3] * 20
-
-
 def test_a_checkpoint_with_no_plan_or_other_data_needs_ignore_data_skip(tmp_path):
     trainer_jobs.trainer_of("causal", tmp_path, max_steps=1, save_strategy="steps", save_steps=1).train()
     with pytest.raises(ValueError, match="ignore_data_skip=True"):
@@ -114,7 +106,10 @@ def test_a_checkpoint_holds_one_position_and_a_plain_trainer_loads_it(tmp_path):
         json.loads(path.read_text())["stateful_callbacks"]
         for path in (tmp_path / "checkpoint-2" / "trainer_state.json", RELEASED)
     )
-    assert (saved.keys(), saved["evenbatch"].keys()) == (released.keys(), {*released["evenbatch"], "checksum"})
+    assert (saved.keys(), saved["evenbatch"].keys()) == (
+        released.keys(),
+        {*released["evenbatch"], "checksum", "recent_targets"},
+    )
     plain = trainer_jobs.trainer_of("causal", tmp_path, max_steps=3, restore_callback_states_from_checkpoint=True)
     assert len(trainer_jobs.steps_of(plain, True)) == 1
 

@@ -100,8 +100,8 @@ def steps_of(trainer, checkpoint=None):
 
 
 def replayed(kind, model, steps):
-    """Plain SGD on the mean over each step's targets, a sample at a time. Return each step's loss."""
-    rows, losses = samples(kind), []
+    """Plain SGD, a sample at a time, on each step's sum over the steps' mean count. Return each step's mean loss."""
+    rows, losses, counts = samples(kind), [], []
     optimizer = torch.optim.SGD(model.parameters(), LR)
     for step in steps:
         total = count = 0
@@ -112,7 +112,8 @@ def replayed(kind, model, steps):
                     total + model(input_ids=torch.tensor([row["input_ids"]]), labels=labels).loss * targets,
                     count + targets,
                 )
-        (total / count).backward()
+        counts.append(count)
+        (total / np.mean(counts)).backward()
         optimizer.step()
         optimizer.zero_grad()
         losses.append(total.item() / count)

@@ -15,7 +15,6 @@ from evenbatch._support.types import Budget
 from evenbatch.integrations._indexed import IndexedSource
 from evenbatch.integrations._iterable import IterableSource
 from evenbatch.integrations._loader_checks import is_iterable
-from evenbatch.integrations._old_loader import Planned, check_dataset, check_sampler, sampler_for  # noqa: F401
 from evenbatch.integrations._size_check import SizeCheck
 from evenbatch.integrations._source import Batch as Batch
 from evenbatch.integrations._source import Position, Source

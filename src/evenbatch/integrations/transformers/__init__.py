@@ -4,7 +4,7 @@ from evenbatch._support.extras import require
 
 require("train", "torch", "accelerate", "transformers")
 
-from evenbatch.integrations._trainer import attach
-from evenbatch.integrations._vision import balance_vision
+from evenbatch.integrations.transformers._attach import attach
+from evenbatch.integrations.transformers._vision import balance_vision
 
 __all__ = ["attach", "balance_vision"]

@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from accelerate.utils import gather_object
 from torch import Tensor
+from transformers.utils.logging import tqdm
 
 from evenbatch._support.types import Ints
 from evenbatch._support.wrappers import unwrapped
@@ -61,11 +62,12 @@ def unpad_models(trainer: Any) -> bool:
     return all(setup.can_share and setup.wants_to_share for setup in setups) and not has_dropout(models[0], True)
 
 
-def pair_sizes(trainer: Any, loader: Any, packed: bool) -> Ints:
+def pair_sizes(trainer: Any, loader: Any, packed: bool, show_progress: bool = False) -> Ints:
     """The tokens that each pair occupies, as the collator cuts it: two padded rows, or its part of a flat one."""
     shares, sizes = packed and unpad_models(trainer), []
     limit = getattr(setup_of(unwrapped(trainer.model)), "plain_length", np.inf) if packed else np.inf
-    for start in range(0, len(loader.dataset), _AT_A_TIME):
+    starts = range(0, len(loader.dataset), _AT_A_TIME)
+    for start in tqdm(starts, desc="Measuring pairs", disable=not show_progress, delay=1):
         pairs = [loader.dataset[index] for index in range(start, min(start + _AT_A_TIME, len(loader.dataset)))]
         batch = loader.collate_fn(pairs)
         if any(name.startswith("pixel_values") for name in batch):

@@ -1,0 +1,84 @@
+"""What a `Trainer` gets in place of its `DataLoader`."""
+
+import copy
+from collections.abc import Callable, Iterator, Mapping
+from functools import partial
+from typing import Any
+
+from evenbatch._support.types import Floats
+from evenbatch.integrations._loader import Batch, Loader
+from evenbatch.integrations._size_check import sizes_at, spread
+from evenbatch.integrations.transformers._old_sizes import CORRECTED
+from evenbatch.integrations.transformers._sizes import Measure
+
+_CANDIDATES = 64  # samples, from which the loss trial chooses
+_SURVEYED = 4096  # sizes, from which the logs take a cost where there is none
+
+
+class TrainerLoader:
+    """A stream runs through its epochs until `max_steps`, which the trainer takes for one epoch.
+
+    Attributes:
+        options: The plan's, with its budget.
+        last: The batch that was drawn last.
+        in_training: Whether the trainer finishes the steps. Otherwise each loop is a look at the same epoch.
+    """
+
+    def __init__(
+        self, make: Callable[[Callable[..., Any]], Loader], collate: Any, options: Mapping[str, Any], sizes: Any
+    ) -> None:
+        self.collate, self.options, self._sizes = collate, options, sizes
+        self._streamed: list[Any] = []
+        self._make = partial(make, self._collate_streamed if callable(sizes) else collate)
+        self.loader = self._make()
+        self.dataset, self.in_training = self.loader.dataset, False
+        self.last: Batch | None = None
+
+    def __len__(self) -> int:
+        if self.loader.length is None:
+            raise TypeError("A stream has no length.")
+        return self.loader.length
+
+    def __iter__(self) -> Iterator[Any]:
+        if self.loader.consumed and not self.in_training:
+            epoch, self.loader = self.loader.epoch, self._make()
+            self.set_epoch(epoch)
+        for step in self._steps():
+            for batch in step:
+                self.last = batch
+                yield batch.data
+            if not self.in_training:
+                self.loader.finish_step()
+
+    def set_epoch(self, epoch: int) -> None:
+        if self.loader.kind != "stream":
+            self.loader.set_epoch(epoch)
+
+    def some_samples(self) -> list[Any]:
+        """From all over the dataset, or the first that a stream has served."""
+        if self.loader.kind == "stream":
+            return self._streamed
+        return [self.dataset[index] for index in spread(len(self.dataset), _CANDIDATES)]
+
+    def some_sizes(self) -> Floats | None:
+        return None if callable(self._sizes) else sizes_at(self._sizes, spread(len(self.dataset), _SURVEYED))
+
+    def state_dict(self) -> dict[str, Any]:
+        """For a stream, every process must call it."""
+        return self.loader.state_dict() | ({CORRECTED: 2} if isinstance(self._sizes, Measure) else {})
+
+    def _steps(self) -> Iterator[list[Batch]]:
+        if self.loader.kind != "stream":
+            yield from self.loader.steps()
+            return
+        empty_epochs = 0  # in a row. The rest of a resumed epoch may be empty
+        while (empty_epochs := empty_epochs + 1) <= 2:
+            for step in self.loader.steps():
+                empty_epochs = 0
+                yield step
+            self.loader.set_epoch(self.loader.epoch + 1)
+        raise ValueError("The train_dataset has no samples that fit the budget. Give it some.")
+
+    def _collate_streamed(self, samples: list[Any]) -> Any:
+        self._streamed += map(copy.copy, samples[: _CANDIDATES - len(self._streamed)])
+        return self.collate(samples)

@@ -1,0 +1,167 @@
+"""Find out what a trainer's loss is a mean over, by comparing pairs of samples with the same samples alone.
+
+A pair's loss is the mean of its samples' losses weighed by their tokens, or their plain mean, or their sum. If it is
+none of those, no weighing makes a step's gradient independent of how the step is divided into batches.
+
+An untrained model gives every sample nearly the same loss, and then all means agree. So the batches run a second time,
+with the output of the model's last layer magnified. Only forward passes are run, about twenty short ones, and they are
+the same on all ranks, which is what FSDP and DeepSpeed need.
+"""
+
+import copy
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from typing import Any, TypeVar
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from evenbatch._support.wrappers import unwrapped
+from evenbatch.distributed._internal import gathered, rank_and_ranks
+from evenbatch.integrations._targets import TargetCounter, labels_in
+from evenbatch.integrations.transformers._flatten import Flattened, shifts_labels
+from evenbatch.integrations.transformers._isolation import trying_collator, trying_loss
+from evenbatch.integrations.transformers._pairs import on_pairs
+from evenbatch.integrations.transformers._trial_batches import Group, trial_batches
+
+_Value = TypeVar("_Value")
+Losses = dict[Group, float]
+
+# How far a pair's loss may be from its parts, as a share of it. A small term over the whole batch stays within these.
+_TOLERANCE = 0.02
+_WITH_EXPERTS = 0.1  # their balancing loss is greater for a sample alone
+_IN_HALF_PRECISION = 0.1
+_ON_PAIRS_IN_HALF_PRECISION = 0.3  # the loss is a difference of sums of hundreds of rounded log-probabilities
+_SMALL_LOSS = 0.1  # in half precision, a smaller loss is mostly rounding
+_MAGNIFIED = 4.0  # the root mean square that the last layer's output is given
+_REMEDY = (
+    'If you know what it is a mean over, pass targets="tokens", "samples", "sum", or a function that gives a batch\'s '
+    "count. If it depends on which samples share a batch, as a contrastive loss does, leave the trainer's batches as "
+    "they are, and call evenbatch.tensors.unpad(trainer.model) in place of attach."
+)
+
+
+def find_targets(
+    trainer: Any, samples: Callable[[], Sequence[Any]], collate: Any, loss_of: Callable[[Any], Tensor]
+) -> TargetCounter:
+    """Every rank must call it. `samples` gives some of the training set's, and `loss_of` a batch's loss."""
+    shifted = shifts_labels(trainer.model)
+    with trying_collator(trainer):
+        batches = _from_first_rank(lambda: _batches(samples(), collate, shifted))
+    if not batches:
+        return TargetCounter(shifted=shifted)
+    try:
+        with trying_loss(trainer, trainer.model_wrapped):
+            rounds = [_losses(batches, loss_of)]
+            if not on_pairs(trainer):  # a policy that is magnified is no longer like its reference
+                with _magnified(trainer.model, lambda: loss_of(copy.deepcopy(batches[min(batches)]))):
+                    rounds.append(_losses(batches, loss_of))
+    except Exception as error:  # a loss may need gradients, or training mode
+        raise _untried(error) from error
+    return _best_fit(batches, gathered(rounds)[0], shifted, *_tolerance(trainer))
+
+
+def _batches(samples: Sequence[Any], collate: Any, shifted: bool) -> dict[Group, Any]:
+    if not isinstance(collate, Flattened):
+        return trial_batches(samples, collate, shifted)
+    return {group: collate.flatten(rows) for group, rows in trial_batches(samples, collate.collate, shifted).items()}
+
+
+def _from_first_rank(make: Callable[[], _Value]) -> _Value:
+    """Ranks may hold other samples, or draw other augmentations."""
+    value, failure, cause = None, None, None
+    if rank_and_ranks()[0] == 0:
+        try:
+            value = make()
+        except Exception as error:
+            failure, cause = _untried(error), error
+    value, failure = gathered((value, failure))[0]
+    if failure is not None:
+        raise failure from cause
+    return value  # type: ignore[return-value]
+
+
+def _untried(error: Exception) -> ValueError:
+    return ValueError(f"attach could not try the loss on a few samples: {str(error).rstrip('.')}. {_REMEDY}")
+
+
+def _losses(batches: Mapping[Group, Any], loss_of: Callable[[Any], Tensor]) -> Losses:
+    return {group: float(loss_of(copy.deepcopy(batch))) for group, batch in batches.items()}
+
+
+@contextmanager
+def _magnified(model: nn.Module, run: Callable[[], Any]) -> Iterator[None]:
+    """Scale the output of the last layer that `run` goes through. Each sample's loss still depends on it alone."""
+    last: list[Any] = []
+
+    def watch(module: nn.Module, _inputs: Any, output: Any) -> None:
+        if isinstance(output, Tensor) and output.is_floating_point() and output.ndim and output.numel():
+            last[:] = module, output
+
+    with ExitStack() as hooks:
+        for module in model.modules():
+            if next(module.parameters(), None) is not None and not isinstance(module, torch.jit.ScriptModule):
+                hooks.enter_context(module.register_forward_hook(watch))
+        run()
+    if not last:
+        yield
+        return
+    layer = last[0]
+    spread = float(torch.linalg.vector_norm(last[1], dtype=torch.float32)) / last.pop().numel() ** 0.5
+    factor = max(_MAGNIFIED / spread, 1.0) if spread > 1e-6 else 1.0
+    with layer.register_forward_hook(lambda _module, _inputs, output: output * factor):
+        yield
+
+
+def _tolerance(trainer: Any) -> tuple[float, float]:
+    """The error that is allowed, and the least loss that it is a share of."""
+    halves = (torch.bfloat16, torch.float16)
+    autocast = trainer.accelerator.mixed_precision != "no" or torch.is_autocast_enabled(trainer.args.device.type)
+    if autocast or any(weight.dtype in halves for weight in trainer.model.parameters()):
+        return _ON_PAIRS_IN_HALF_PRECISION if on_pairs(trainer) else _IN_HALF_PRECISION, _SMALL_LOSS
+    config = getattr(unwrapped(trainer.model), "config", None)
+    text_config = config.get_text_config() if hasattr(config, "get_text_config") else config  # type: ignore[union-attr]
+    return _WITH_EXPERTS if hasattr(text_config, "router_aux_loss_coef") else _TOLERANCE, 1e-4
+
+
+def _best_fit(
+    batches: Mapping[Group, Any], rounds: list[Losses], shifted: bool, tolerance: float, small_loss: float
+) -> TargetCounter:
+    """The likeliest of the counters that fit, unless the last round clearly favours another."""
+    errors = {
+        counter: [_error(counter, batches, losses, small_loss) for losses in rounds]
+        for counter in _candidates(batches[min(batches)], shifted)
+    }
+    fitting = {counter: by_round[-1] for counter, by_round in errors.items() if max(by_round) <= tolerance}
+    if not fitting:
+        nearest = min(errors, key=lambda counter: max(errors[counter]))
+        raise ValueError(
+            "The loss of two samples together is not a mean or a sum of their losses alone, so a plan would change "
+            f'what is learnt. The nearest is targets="{nearest.targets}", which is off by {max(errors[nearest]):.0%}. '
+            f"A loss that counts the padding or weighs the classes does this too. {_REMEDY}"
+        )
+    return next(counter for counter, error in fitting.items() if error <= 2 * min(fitting.values()) + 1e-5)
+
+
+def _candidates(batch: Any, shifted: bool) -> list[TargetCounter]:
+    """The likeliest first."""
+    labels, by_sample = labels_in(batch), [TargetCounter("samples"), TargetCounter("sum")]
+    if labels is None:
+        return by_sample
+    by_token = [TargetCounter("tokens", shifted), TargetCounter("tokens", not shifted)]
+    return by_sample + by_token if labels.is_floating_point() else by_token + by_sample
+
+
+def _error(counter: TargetCounter, batches: Mapping[Group, Any], losses: Losses, small_loss: float) -> float:
+    """The largest over the pairs. A pair whose loss is not finite tells nothing, as an impossible transcript's."""
+    together = {group: loss for group, loss in losses.items() if len(group) > 1 and np.isfinite(loss)}
+    typical = max(sum(map(abs, together.values())) / max(len(together), 1), small_loss)
+    worst = 0.0
+    for group, loss in together.items():
+        counts = [counter.count(batches[(number,)], 1) for number in group]
+        total = 1 if counter.targets == "sum" else counter.count(batches[group], len(group))
+        weighed = sum(count * losses[(number,)] for count, number in zip(counts, group, strict=True))
+        error = abs(weighed / total - loss) / max(abs(loss), typical) if total else np.inf
+        worst = max(worst, error if np.isfinite(error) else 1.0)
+    return worst

@@ -1,0 +1,77 @@
+"""The batches of the loss trial: a few unlike samples, each alone and in pairs."""
+
+import copy
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from evenbatch.integrations._size_check import extents_of
+from evenbatch.integrations._targets import TargetCounter, labels_in
+
+Group = tuple[int, ...]  # the numbers of the chosen samples in one batch
+_MOST_CLASSES = 3
+
+
+def trial_batches(samples: Sequence[Any], collate: Callable[[list[Any]], Any], shifted: bool) -> dict[Group, Any]:
+    """Empty if no sample has a target. The shortest sample is paired with itself, and with each of the others."""
+    counter = TargetCounter(shifted=shifted)
+
+    def collated(group: Sequence[Any]) -> Any:
+        return collate([copy.copy(sample) for sample in group])  # a collator may change its samples
+
+    chosen = [samples[number] for number in _unlike([collated([sample]) for sample in samples], counter)]
+    if not chosen:
+        return {}
+    together = collated(chosen)
+    is_random = not all(_equal(together, collated(chosen)) for _ in range(2))
+
+    def batch_of(group: Group) -> Any:
+        """A collator that draws at random, as masked language modelling does, must draw only once."""
+        return _rows(together, len(chosen), group) if is_random else collated([chosen[number] for number in group])
+
+    alone = {(number,): batch_of((number,)) for number in range(len(chosen))}
+    numbers = [number for (number,), batch in alone.items() if counter.count(batch, 1)]
+    pairs = [(numbers[0], number) for number in numbers]
+    return {(number,): alone[(number,)] for number in numbers} | {pair: batch_of(pair) for pair in pairs}
+
+
+def _unlike(batches: list[Any], counter: TargetCounter) -> list[int]:
+    """Short samples that differ in their length, their count of targets and their class. The shortest is first."""
+    counts = [counter.count(batch, 1) for batch in batches]
+    sizes = [next((extent.cells for extent in extents_of(batch)), 0) for batch in batches]
+    by_size = [number for number in np.argsort(sizes, kind="stable").tolist() if counts[number]]
+    if not by_size:
+        return []
+    shorter = by_size[: len(by_size) - len(by_size) // 4]
+    shortest_of_class: dict[Any, int] = {}
+    for number in by_size:
+        labels = labels_in(batches[number])
+        if labels is not None and labels.numel() == 1:
+            shortest_of_class.setdefault(labels.item(), number)
+    extremes = [shorter[0], shorter[-1], min(shorter, key=counts.__getitem__), max(shorter, key=counts.__getitem__)]
+    return list(
+        dict.fromkeys([*extremes, *list(shortest_of_class.values())[:_MOST_CLASSES], shorter[len(shorter) // 2]])
+    )
+
+
+def _equal(first: Any, second: Any) -> bool:
+    if isinstance(first, Tensor):
+        return first.shape == second.shape and torch.equal(first.nan_to_num(), second.nan_to_num())
+    if isinstance(first, Mapping):
+        return first.keys() == second.keys() and all(_equal(first[name], second[name]) for name in first)
+    if isinstance(first, list | tuple):
+        return len(first) == len(second) and all(map(_equal, first, second))
+    return True
+
+
+def _rows(batch: Mapping[str, Any], count: int, group: Group) -> dict[str, Any]:
+    rows = dict(batch)
+    for name, value in batch.items():
+        if isinstance(value, list | tuple) or getattr(value, "ndim", 0):
+            if len(value) != count:
+                raise ValueError(f"the collator draws at random, and its {name} has no row for each sample")
+            rows[name] = value[list(group)] if isinstance(value, Tensor) else [value[number] for number in group]
+    return rows

@@ -1,0 +1,38 @@
+"""Two ranks, under each way of sharing a model, train as one process does. The trial runs in all of them."""
+
+import importlib.util
+
+import numpy as np
+import pytest
+
+from support import sharded_trainer_jobs
+from support.launch import on_ranks
+
+SLOW = [
+    ("fsdp2", "dpo"),
+    ("fsdp2", "summed"),
+    ("ddp", "summed"),
+    ("zero2", "causal"),
+    ("zero3", "causal"),
+    ("zero3", "summed"),
+]
+
+
+@pytest.mark.parametrize(
+    ("how", "task"), [("fsdp2", "causal"), *(pytest.param(*case, marks=pytest.mark.long) for case in SLOW)]
+)
+def test_two_ranks_train_and_resume_as_one_process_does(how, task, tmp_path):
+    if how.startswith("zero") and not importlib.util.find_spec("deepspeed"):
+        pytest.skip("DeepSpeed is not installed")
+    expected = sharded_trainer_jobs.trained(None, task, str(tmp_path / "one"))
+    for outcome in on_ranks(2, sharded_trainer_jobs.trained, how, task, str(tmp_path / "two")):
+        assert isinstance(outcome, dict), outcome
+        assert outcome["sharded"] == (how != "ddp")
+        np.testing.assert_allclose(outcome["losses"], expected["losses"], rtol=1e-4)
+        np.testing.assert_allclose(outcome["weights"], expected["weights"], atol=1e-5)
+        np.testing.assert_allclose(outcome["resumed"], outcome["weights"], atol=1e-7)
+
+
+def test_every_rank_is_told_of_a_refusal(tmp_path):
+    outcomes = on_ranks(2, sharded_trainer_jobs.contrastive, str(tmp_path))
+    assert all("not a mean or a sum" in str(outcome) for outcome in outcomes), outcomes

@@ -1,0 +1,135 @@
+"""`attach` finds out what a loss is a mean over. The plain trainer's gradient of one batch is the right answer."""
+
+import random
+
+import numpy as np
+import pytest
+import torch
+import transformers as hf
+
+from evenbatch.integrations.transformers import attach
+from evenbatch.tensors import pad
+
+from support import heads, trainer_jobs
+from support.heads import (
+    MeanOfSamples,
+    Summed,
+    built,
+    error_of_a_divided_step,
+    gradient_of,
+    one_step_trainer,
+    samples_for,
+)
+
+CLASS_WEIGHTS = torch.tensor([1.0, 5.0])
+
+
+class ClassWeighted(hf.Trainer):
+    def compute_loss(self, model, inputs, return_outputs=False, num_items_in_batch=None):
+        labels = inputs.pop("labels")
+        return torch.nn.functional.cross_entropy(model(**inputs).logits, labels, CLASS_WEIGHTS)
+
+
+@pytest.mark.parametrize("name", heads.RIGHT)
+def test_a_divided_step_has_one_batchs_gradient(name, tmp_path):
+    assert error_of_a_divided_step(*built(name), tmp_path) < 1e-4
+
+
+@pytest.mark.parametrize("name", heads.REFUSED)
+def test_a_loss_that_no_weighing_makes_right_is_refused_before_any_update(name, tmp_path):
+    with pytest.raises(ValueError, match=r"not a mean or a sum.*targets=.*unpad"):
+        error_of_a_divided_step(*built(name), tmp_path)
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {"kind": MeanOfSamples},
+        {"kind": Summed},
+        {"label_smoothing_factor": 0.2},
+        {"kind": MeanOfSamples, "attached": {"targets": "samples"}},
+        {"kind": Summed, "attached": {"targets": "sum"}},
+        {"attached": {"targets": "tokens"}},
+        {"attached": {"layout": "packed", "multiple_of": 16}},
+    ],
+)
+def test_a_trainers_own_loss_is_weighed_as_it_is_computed(changes, tmp_path):
+    assert error_of_a_divided_step(*built("causal"), tmp_path, **changes) < 1e-4
+
+
+@pytest.mark.parametrize("kind", [hf.Trainer, MeanOfSamples])
+@pytest.mark.parametrize("autocast", [False, True])
+def test_half_precision_still_tells_tokens_from_samples(kind, autocast, tmp_path):
+    model, head = built("causal")
+    model = model if autocast else model.bfloat16()
+    assert error_of_a_divided_step(model, head, tmp_path, kind=kind, bf16=autocast) < 0.02
+    wrong = {"targets": "tokens" if kind is MeanOfSamples else "samples"}
+    assert error_of_a_divided_step(model, head, tmp_path, wrong, kind=kind, bf16=autocast) > 0.1
+
+
+def test_weighted_classes_are_refused_and_right_with_a_function(tmp_path):
+    torch.manual_seed(0)
+    model = hf.BertForSequenceClassification(hf.BertConfig(**heads.BERT))
+    with pytest.raises(ValueError, match="weighs the classes"):
+        error_of_a_divided_step(model, "classification", tmp_path, kind=ClassWeighted)
+    by_weight = {"targets": lambda batch: CLASS_WEIGHTS[batch["labels"]].sum()}
+    assert error_of_a_divided_step(model, "classification", tmp_path, by_weight, kind=ClassWeighted) < 1e-4
+
+
+def test_a_balancing_loss_is_allowed(tmp_path):
+    torch.manual_seed(0)
+    config = hf.MixtralConfig(**heads.TEXT, num_key_value_heads=2, output_router_logits=True, router_aux_loss_coef=0.02)
+    assert error_of_a_divided_step(hf.MixtralForCausalLM(config), "causal", tmp_path) < 0.02
+
+
+@pytest.mark.parametrize(("seed", "layout"), [(None, "padded"), (3, "packed")])
+def test_the_trial_changes_nothing_though_the_collator_the_model_and_the_trainer_keep_state(seed, layout, tmp_path):
+    class Counting(hf.Trainer):
+        def compute_loss(self, model, *arguments, **options):
+            self.calls.append(random.random() + np.random.rand())  # noqa: NPY002
+            self.log({"calls": len(self.calls)})
+            model.count += 1
+            return super().compute_loss(model, *arguments, **options)
+
+    def trained(targets):
+        torch.manual_seed(0)
+        model = hf.BertForMaskedLM(hf.BertConfig(**heads.TEXT))
+        model.register_buffer("count", torch.zeros(()))
+        collator = hf.DataCollatorForLanguageModeling(trainer_jobs.tokenizer(mask_token="3"), seed=seed)
+        samples = [{"input_ids": sample["input_ids"] * 2} for sample in samples_for("causal")]
+        trainer = one_step_trainer(model, samples, collator, tmp_path, Counting, max_steps=3)
+        trainer.calls = []
+        attach(trainer, 100, targets=targets, layout=layout).train()
+        return model.state_dict(), trainer.calls, len(trainer.state.log_history)
+
+    torch.testing.assert_close(trained(None), trained("tokens"), rtol=0, atol=0)
+
+
+def test_a_stream_is_tried_on_its_first_samples(tmp_path):
+    class Clips(torch.utils.data.IterableDataset):
+        def __iter__(self):
+            return iter(samples_for("ctc"))
+
+    def made(samples, **changes):
+        return one_step_trainer(heads.without_dropout(built("ctc mean")[0]), samples, pad, tmp_path, **changes)
+
+    streamed = attach(made(Clips(), gradient_accumulation_steps=4), 160 * 60)
+    whole = made(samples_for("ctc"), per_device_train_batch_size=9)
+    torch.testing.assert_close(gradient_of(streamed), gradient_of(whole), atol=1e-4, rtol=1e-3)
+
+
+def test_a_loss_that_cannot_be_tried_needs_targets(tmp_path):
+    class Penalised(hf.Trainer):
+        def compute_loss(self, model, inputs, **_):
+            loss = model(**inputs).loss
+            return loss + 0 * torch.autograd.grad(loss, model.lm_head.weight, retain_graph=True)[0].sum()
+
+    with pytest.raises(ValueError, match=r"could not try the loss.*does not require grad.*targets="):
+        error_of_a_divided_step(*built("causal"), tmp_path, kind=Penalised)
+    assert error_of_a_divided_step(*built("causal"), tmp_path, {"targets": "tokens"}, kind=Penalised) < 1e-4
+
+
+@pytest.mark.parametrize(("targets", "message"), [("token", "'tokens'"), (lambda _: -1, "targets returned -1")])
+def test_bad_targets_are_named(targets, message, tmp_path):
+    with pytest.raises(ValueError, match=message):
+        error_of_a_divided_step(*built("causal"), tmp_path, {"targets": targets})
