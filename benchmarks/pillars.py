@@ -19,7 +19,7 @@ from clock import spread, timed
 from in_step import one_thread
 
 from evenbatch.tasks import lidar
-from evenbatch.tasks.lidar.data._internal import intersections
+from evenbatch.tasks.lidar.data._internal import overlaps as box_overlaps
 from evenbatch.tasks.lidar.folders._internal import camera_of, objects_in
 from evenbatch.training import Settings, fit
 
@@ -129,8 +129,7 @@ def found_cars(frames, model):
         found = lidar.detect(camera.view_of(lidar.read_scan(frame.velodyne, model.config).points), model)
         truth = camera.boxes_of(labels.values[np.isin(labels.names, "Car")])
         sure = found.boxes[np.isin(found.labels, "Car") & (found.scores > 0.3)]
-        shared = intersections(*(np.ascontiguousarray(boxes[:, [0, 1, 3, 4, 6]]) for boxes in (truth, sure)))
-        overlaps = shared / (np.add.outer(truth[:, 3] * truth[:, 4], sure[:, 3] * sure[:, 4]) - shared)
+        overlaps = box_overlaps(truth, sure)["bev"]
         best.append(overlaps.max(axis=1, initial=0))
         others += np.count_nonzero(overlaps.max(axis=0, initial=0) <= 0.5)
     return np.concatenate(best), others

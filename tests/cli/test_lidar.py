@@ -84,11 +84,11 @@ def test_only_a_run_from_before_load_from_was_followed_goes_on_without_it(cli, m
     assert cli(*train, "run", "--steps", 2).result["steps"] == 2
 
 
-def test_held_out_frames_are_left_out_of_a_split_too_and_a_resume_keeps_the_scale(cli, made, tmp_path):
+def test_held_out_frames_are_left_out_of_a_split_too_and_a_resume_goes_on_as_it_began(cli, made, tmp_path):
     (tmp_path / "all.txt").write_text("0 1 2 3")
     (tmp_path / "val.txt").write_text("3")
     train = "lidar", "train", "kitti", *made, "--split", "all.txt", "--validation", "val.txt", "--out", "run", "--json"
-    result = cli(*train, "--intensity-scale", "1/2").result
+    result = cli(*train, "--intensity-scale", "1/2", "--update-norm").result
     assert (result["samples"], result["held_out"]) == (3, 1)
     assert cli(*train, "--epochs", 2).result["samples"] == 6
 

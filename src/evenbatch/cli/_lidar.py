@@ -179,10 +179,13 @@ def train(
     from evenbatch.tasks import lidar  # isort: skip - first, so that a missing package names this extra
     from evenbatch import training
     from evenbatch.tasks.lidar._internal import load_to_train, trainable
+    from evenbatch.training._internal import stored_identity
 
     settings = flags.settings(budget=budget, lr=lr, oversize=oversize.value)
     units = _units(intensity_scale, length_scale, z_shift)
     loaded = trainable(load_to_train(model, config, flags.out, flags.seed, units))
+    if freeze_norm is None and (identity := stored_identity(flags.out)):  # a run goes on as it began
+        freeze_norm = identity.get("freeze_norm", False)
     read, others, held = partial(lidar.read_frames, label_z=label_z), [], None
     frames = read(folder, split)
     if validation is not None:

@@ -15,12 +15,12 @@ def test_python_json_and_yaml_read_alike_through_their_bases(tmp_path, encoding)
     texts = {
         "base/model.json": json.dumps(synthetic_lidar.document(), indent=1),
         "base/more.yaml": yaml.safe_dump({"_base_": "model.json", "model": {"test_cfg": {"max_num": 7}}}),
-        "mine/last.py": "_base_ = ['../base/more.yaml']  # é\nmodel = dict(voxel_encoder=dict(legacy=1 > 2))\n",
+        "mine/last.PY": "_base_ = ['../base/more.yaml']  # é\nmodel = dict(voxel_encoder=dict(legacy=1 > 2))\n",
     }
     for name, text in texts.items():
         (tmp_path / name).parent.mkdir(exist_ok=True)
         (tmp_path / name).write_text(text, encoding=encoding, newline="\r\n")
-    found = lidar.read_config(tmp_path / "mine/last.py")
+    found = lidar.read_config(tmp_path / "mine/last.PY")
     wanted = synthetic_lidar.document(test_cfg__max_num=7, voxel_encoder__legacy=False)
     assert json.loads(found._stored) == json.loads(lidar.read_config(wanted)._stored)
     assert (found._selection.most_boxes, found._architecture.encoder.legacy) == (7, False)
@@ -31,6 +31,7 @@ def test_python_json_and_yaml_read_alike_through_their_bases(tmp_path, encoding)
     [
         ("a.py", "_base_ = 'a.py'", "loop"),
         ("a.py", "x = 1\nmodel = (", "line 2: this is not valid Python"),
+        ("a.py", "_base_ = 'absent.py'", "absent.py"),
         ("a.py", "model = undefined", "NameError"),
         ("a.py", "_base_ = ['mmdet3d::x.py']", "another package"),
         ("a.py", "with read_base():\n  from .a import *", "loop"),

@@ -6,13 +6,12 @@ import sys
 from support import synthetic_lidar
 
 PROGRAM = """
-import os, sys
+import sys
 from evenbatch.tasks.lidar import read_config
 
 read_config(), read_config("plain.json")
 assert "mmengine" not in sys.modules
 assert read_config("a.py").classes == ("Car", "Cyclist")
-assert os.environ["XDG_CACHE_HOME"] == sys.argv[1]
 """
 
 
@@ -25,4 +24,4 @@ def test_it_is_imported_only_when_needed_and_survives_another_process_half_writt
     for grammar in (grammars := list(cache.rglob("*.pickle"))):
         grammar.write_bytes(b"")
     assert grammars or sys.platform == "win32"
-    subprocess.run([sys.executable, "-c", PROGRAM, cache], check=True, **options)
+    subprocess.run([sys.executable, "-c", PROGRAM], check=True, **options)

@@ -31,11 +31,11 @@ def read_document(path: Path) -> tuple[dict[str, Any], tuple[Path, ...]]:
     text, parsed = _read_file(path)
     if isinstance(parsed, dict) and "_base_" not in parsed and "{{" not in text:
         return parsed, (path.absolute(),)
-    if not path.suffix.islower():
-        raise ValueError(f"{path}: mmengine needs the ending {path.suffix.lower()}, in lower case. Rename the file.")
     files: list[Path] = []
+    lowered = path.with_suffix(path.suffix.lower())  # mmengine knows the endings only in lower case
 
     def read_text(file: Path) -> str:
+        file = path if file.resolve() == lowered.resolve() else file
         files.append(file.absolute())
         if len(files) > _READS_OF_A_FILE * _MOST_FILES:
             raise _BadFile(f"{path}: its bases lead in a loop, or to over {_MOST_FILES} files. Remove a base.")
@@ -43,7 +43,7 @@ def read_document(path: Path) -> tuple[dict[str, Any], tuple[Path, ...]]:
 
     lazy = isinstance(parsed, ast.Module) and _is_lazy(parsed)
     try:
-        document = merged_config(path, lazy, read_text)
+        document = merged_config(lowered, lazy, read_text)
     except _BadFile:
         raise
     except Exception as error:  # a program may raise anything

@@ -2,7 +2,6 @@
 
 import importlib
 import io
-import os
 import sys
 import tempfile
 from collections.abc import Callable
@@ -18,19 +17,17 @@ def import_mmengine(module: str = "mmengine") -> Any:
     Here yapf gets a cache of its own, and makes the grammars anew.
     """
     if "yapf" not in sys.modules:
-        # The cache is under HOME on macOS. On Windows, yapf never manages to name it.
-        variables = ("XDG_CACHE_HOME", "HOME") if sys.platform == "darwin" else ("XDG_CACHE_HOME",)
-        with tempfile.TemporaryDirectory() as cache, mock.patch.dict(os.environ, dict.fromkeys(variables, cache)):
+        with tempfile.TemporaryDirectory() as cache, mock.patch("platformdirs.user_cache_dir", return_value=cache):
             importlib.import_module("yapf.yapflib.yapf_api")
     return importlib.import_module(module)
 
 
 def merged_config(path: Path, lazy: bool, read_text: Callable[[Path], str]) -> dict[str, Any]:
-    """The config with its bases. mmengine gets each file's text from `read_text`, which may refuse it."""
+    """The config with its bases. mmengine gets each file's text from `read_text`, and not from the disk."""
 
     def open_text(name: str, mode: str = "r", **options: Any) -> IO[str]:
         return io.StringIO(read_text(Path(name))) if mode == "r" else Path(name).open(mode, **options)
 
     module = import_mmengine("mmengine.config.config")
-    with mock.patch.object(module, "open", open_text, create=True):
+    with mock.patch.object(module, "open", open_text, create=True), mock.patch.object(module, "check_file_exist"):
         return module.Config.fromfile(path, import_custom_modules=False, lazy_import=lazy).to_dict()
