@@ -10,6 +10,7 @@ from torch.nn.utils.rnn import pad_sequence
 import evenbatch as eb
 
 dist.init_process_group("gloo")
+torch.manual_seed(dist.get_rank())  # each rank has signals of its own
 signals = (torch.randn(10 + number % 90, 1) for number in range(1000 + 700 * dist.get_rank()))
 stream = eb.Stream(signals, budget=800, collate=pad_sequence, window=32)
 model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(1, 1, bias=False))

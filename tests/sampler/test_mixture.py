@@ -157,6 +157,14 @@ def test_a_source_of_three_samples_leaves_padded_steps_efficient(ranks):
     )
 
 
+@pytest.mark.parametrize("layout", ["packed", "padded"])
+@pytest.mark.parametrize("window", [None, 1, 4])
+@pytest.mark.parametrize(("size", "budget", "count"), [(20, 4000, 200), (7, 100, 14), (0.5, 5.2, 10)])
+def test_equal_sizes_fill_whole_batches_at_any_window(layout, window, size, budget, count):
+    sizes = {"web": [size] * 3000, "code": [size] * 700, "chat": [size] * 90}
+    assert set(map(len, mixture(sizes, budget, layout=layout, window=window, accumulate=2, steps=30))) == {count}
+
+
 def test_a_sources_shuffle_never_changes():
     def mixed(bits):
         bits = (bits % 2**64 ^ bits % 2**64 >> 30) * 0xBF58476D1CE4E5B9 % 2**64

@@ -192,6 +192,13 @@ def test_equal_sizes_fill_whole_batches_at_any_window(layout, window, size, budg
         assert list(map(len, batches)) == [count] * 30
 
 
+def test_a_resume_at_a_windows_end_may_accumulate_more():
+    first, second = (stream([10] * 200, 100, size=int, window=4, accumulate=count) for count in (1, 2))
+    list(itertools.islice(first.steps(), 4))
+    second.load_state_dict(first.state_dict())
+    assert len(list(second.steps())) == 8
+
+
 def test_a_padded_blend_fills_its_batches_at_the_smallest_window():
     sources = {"short": itertools.repeat(4), "long": itertools.repeat(256)}
     batches = list(itertools.islice(stream(sources, 1024, size=int, window=1), 256))

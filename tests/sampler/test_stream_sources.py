@@ -103,6 +103,7 @@ def test_workers_that_each_repeat_the_dataset_are_refused_before_the_first_batch
 def test_ranks_with_the_same_samples_are_refused_and_those_with_their_own_are_not():
     first, second = on_ranks(2, stream_jobs.overlapping)
     assert first == second
+    assert "the same seed on every rank" in first.pop("split after a shuffle each")
     refused = [name for name, error in first.items() if error]
     assert refused == list(first)[:5]
-    assert all("Ranks 0 and 1 both have" in first[name] for name in refused)
+    assert all("Ranks 0 and 1 begin with the same" in first[name] for name in refused)

@@ -81,6 +81,14 @@ def uneven():
     return found
 
 
+def _split(seed, rank):
+    import datasets
+    from datasets.distributed import split_dataset_by_node
+
+    rows = datasets.Dataset.from_dict({"id": range(400)}).to_iterable_dataset(8)
+    return split_dataset_by_node(rows.shuffle(seed=seed, buffer_size=50), rank, 2)
+
+
 def overlapping():
     """The error, if any, from each way of giving two ranks their samples."""
     dist.init_process_group("gloo")
@@ -100,6 +108,8 @@ def overlapping():
     }
     stream = partial(eb.Stream, budget=64, size=lambda _: 4)
     errors = {name: _failure(stream(samples).steps()) for name, samples in cases.items()}
+    for name, seed in (("split after a shuffle each", rank), ("split after one shuffle", 0)):
+        errors[name] = _failure(stream(_split(seed, rank), window=1).steps())
     return errors | {"meant": _failure(stream(rows, check_samples=False).steps())}
 
 

@@ -21,7 +21,16 @@ def resumes_exactly(source: Any) -> bool:
     """Whether the source has a state that loses nothing. That of `datasets` leaves out its shuffle buffer."""
     if not (hasattr(source, "state_dict") and hasattr(source, "load_state_dict")):
         return False
-    return not any(_is_datasets_stream(layer) and _has_shuffle_buffer(layer) for layer in _layers(source))
+    return not any(_is_datasets_stream(layer) and _shuffle_buffers(layer) for layer in _layers(source))
+
+
+def shuffle_before_split(source: Any) -> str:
+    """The random state of a `datasets` stream that has been split by node, or else nothing.
+
+    It takes each rank's share of the shuffled shards, whichever was asked for first. So all must shuffle alike.
+    """
+    split = [layer for layer in _layers(source) if _is_datasets_stream(layer) and layer._distributed]
+    return "".join(str(buffer.generator.bit_generator.state) for layer in split for buffer in _shuffle_buffers(layer))
 
 
 def workers_of(source: Any) -> int:
@@ -47,14 +56,14 @@ def _is_datasets_stream(source: Any) -> bool:
     return isinstance(source, getattr(sys.modules.get("datasets"), "IterableDataset", ()))
 
 
-def _has_shuffle_buffer(stream: Any) -> bool:
+def _shuffle_buffers(stream: Any) -> list[Any]:
     """`datasets` has no public way to tell, so this looks through its private tree of iterables."""
-    waiting = [stream._ex_iterable]
+    buffers, waiting = [], [stream._ex_iterable]
     while waiting:
         iterable = waiting.pop()
         if hasattr(iterable, "buffer_size"):
-            return True
+            buffers.append(iterable)
         waiting += getattr(iterable, "ex_iterables", [])
         if hasattr(iterable, "ex_iterable"):
             waiting.append(iterable.ex_iterable)
-    return False
+    return buffers

@@ -55,6 +55,7 @@ class _Extent(NamedTuple):
     amount: float  # in that many steps
     kept_apart: list[int]  # the sources whose passes last long enough to end a window
     crossing: int  # the steps of a window that holds the end of such a pass
+    in_step: int  # the samples that fill a step exactly, if they have one size. Otherwise 0
 
 
 @dataclass(frozen=True, eq=False)
@@ -132,22 +133,28 @@ class Mixer:
         if shares not in self._extents:
             self._extents[shares] = self._extent(shares)
         extent = self._extents[shares]
-        drawn = self._draw(start.cursors, extent.amount * _FILLS[0], self.options.slots)
+        fills = (1.0, *_FILLS) if extent.in_step else _FILLS
+        drawn = self._draw_steps(start.cursors, extent, extent.steps, fills[0])
         steps = self._steps_within_passes(extent, start.cursors, drawn)
-        amount = extent.amount * (steps / extent.steps)
-        for fill in _FILLS:  # one step too many would leave all the steps of a short window part-full
-            if (steps, fill) != (extent.steps, _FILLS[0]):
-                drawn = self._draw(start.cursors, amount * fill, self.options.slots)
+        for fill in fills:  # one step too many would leave all the steps of a short window part-full
+            if (steps, fill) != (extent.steps, fills[0]):
+                drawn = self._draw_steps(start.cursors, extent, steps, fill)
             plan, problem = self._plan(drawn, start.step)
             if len(plan) <= steps * (2 - fill) or steps >= _ENOUGH:
                 break
         if len(plan.indices) < len(plan) * plan.slots:
-            drawn = self._draw(start.cursors, amount * fill, len(plan) * plan.slots)
+            drawn = self._draw(start.cursors, extent.amount * steps / extent.steps * fill, len(plan) * plan.slots)
             plan, problem = self._plan(drawn, start.step)
         owners = np.repeat(np.arange(len(drawn)), [len(one.kept) for one in drawn])
         plan = with_even_shares(plan, problem, owners, np.concatenate([one.amounts for one in drawn]))
         indices = np.concatenate([source.start + one.indices for source, one in zip(self.sources, drawn, strict=True)])
         return Window(start, int(min(len(plan), left)), plan, problem, indices[plan.indices], drawn)
+
+    def _draw_steps(self, cursors: list[Cursor], extent: _Extent, steps: int, fill: float) -> list[_Drawn]:
+        amount = extent.amount * steps / extent.steps
+        if fill == 1:  # by count, since each source's rounding would miss it
+            return self._soonest(cursors, amount, steps * extent.in_step)
+        return self._draw(cursors, amount * fill, self.options.slots)
 
     def _steps_within_passes(self, extent: _Extent, cursors: list[Cursor], drawn: list[_Drawn]) -> int:
         """The whole steps before a source begins its next pass, or else those of a window that crosses into it."""
@@ -209,29 +216,33 @@ class Mixer:
         batches = steps * self.options.slots
         drawn = self._draw([Cursor(share=share) for share in shares], max(batches, 64) * in_batch, 1)
         alone = replace(self._planned, ranks=1, accumulate=1)
-        needed = Batcher(problem_of(np.concatenate([one.sizes for one in drawn]), alone)).count
-        amount = batches * max(batches, 64) * in_batch / needed
+        trial = problem_of(np.concatenate([source.sizes for source in drawn]), alone)
+        if in_step := _equal_in_batch(trial) * self.options.slots:
+            amount = steps * in_step * (float(trial.sizes[0, 0]) if self.by == "size" else 1.0)
+        else:
+            amount = batches * max(batches, 64) * in_batch / Batcher(trial).count
         lengths = self._pass_lengths(shares, amount / steps)
         kept_apart = np.flatnonzero((self._least_pass <= lengths) & (lengths < np.inf))
         crossing = 1
         if (1 / lengths[kept_apart]).sum() > 2 / self._least_pass:  # many sources, whose ends follow each other closely
             crossing = int(max(self._least_pass, lengths[kept_apart].min() / _ENOUGH))
-        return _Extent(steps, amount, kept_apart.tolist(), crossing)
+        return _Extent(steps, amount, kept_apart.tolist(), crossing, in_step)
 
     def _draw(self, cursors: list[Cursor], amount: float, least: int) -> list[_Drawn]:
         """The samples that are due within `amount`, or else the `least` that are due first."""
-        reach = amount
-        while True:
-            drawn = [self._next(number, cursor, reach) for number, cursor in enumerate(cursors)]
-            counts = [len(one.kept) for one in drawn]
-            if sum(counts) >= least:
-                break
-            reach *= 2
-        if reach == amount:
-            return drawn
-        soonest = np.argsort(np.concatenate([one.due for one in drawn]), kind="stable")[:least]
+        drawn = [self._next(number, cursor, amount) for number, cursor in enumerate(cursors)]
+        return drawn if sum(len(source.kept) for source in drawn) >= least else self._soonest(cursors, amount, least)
+
+    def _soonest(self, cursors: list[Cursor], amount: float, count: int) -> list[_Drawn]:
+        """The `count` samples that are due first. `amount` is a guess at when the last is."""
+        counts: list[int] = []
+        while sum(counts) < count:
+            amount *= 2
+            drawn = [self._next(number, cursor, amount) for number, cursor in enumerate(cursors)]
+            counts = [len(source.kept) for source in drawn]
+        soonest = np.argsort(np.concatenate([source.due for source in drawn]), kind="stable")[:count]
         taken = np.bincount(np.repeat(np.arange(len(drawn)), counts)[soonest], minlength=len(drawn))
-        return [one.first(count) for one, count in zip(drawn, taken.tolist(), strict=True)]
+        return [source.first(first) for source, first in zip(drawn, taken.tolist(), strict=True)]
 
     def _next(self, number: int, cursor: Cursor, amount: float) -> _Drawn:
         source, wanted = self.sources[number], max(cursor.share * amount + cursor.owed, 0)
@@ -248,3 +259,13 @@ class Mixer:
             if (taken := int(np.searchsorted(due, amount, side="right"))) < len(kept) or not count:
                 return _Drawn(positions, kept, indices, sizes, amounts, due).first(taken)
             count *= 2
+
+
+def _equal_in_batch(problem: Problem) -> int:
+    """How many of the samples fill a batch, if all have one size that fits and is not zero. Otherwise 0."""
+    size = problem.sizes[0].astype(np.float64)
+    if problem.over is not None or not size.all() or (problem.sizes != problem.sizes[0]).any():
+        return 0
+    on_grid = [dimension.on_grid(size[[column]]) for column, dimension in enumerate(problem.dimensions)]
+    fitting = [limit // sizes[0] for sizes, limit in on_grid if limit < math.inf]
+    return int(min([*fitting, problem.options.max_samples or math.inf]))

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 
 from evenbatch.sampler._fingerprint import same_samples
-from evenbatch.sampler._iterables import workers_of
+from evenbatch.sampler._iterables import shuffle_before_split, workers_of
 from evenbatch.sampler._ranks import Place
 from evenbatch.sampler._reader import Reader
 
@@ -19,6 +19,7 @@ class OverlapCheck:
     def __init__(self, readers: Mapping[str, Reader], place: Place) -> None:
         self._readers, self._place = readers, place
         self._compared = dict.fromkeys(readers, 0)
+        self._shuffles_checked = False
 
     def prepare(self) -> None:
         """Call it before reading. The process group may be younger than the stream."""
@@ -44,9 +45,11 @@ class OverlapCheck:
         """Every rank must call it, with what `check_workers` returned on each. If one raises, all do."""
         if not any(all_news):
             return
+        if not self._shuffles_checked:
+            self._check_same_shuffles()
         rank = self._place.rank if len(all_news) > 1 else 0
         overlaps = (
-            f"Ranks {rank} and {other} both have the first samples of {self._readers[name].label}"
+            f"Ranks {rank} and {other} begin with the same items in {self._readers[name].label}"
             for other in range(rank + 1, len(all_news))
             for name, prints in all_news[rank].items()
             if same_samples(prints, all_news[other].get(name, []))
@@ -57,3 +60,15 @@ class OverlapCheck:
                 f"islice(samples, rank, None, ranks) does, and shuffle with one seed before dividing. {_REMEDY}"
             )
         self._compared |= {name: len(prints) for name, prints in all_news[rank].items()}
+
+    def _check_same_shuffles(self) -> None:
+        """The first samples of a large dataset would seldom show this."""
+        states = {name: shuffle_before_split(reader.source) for name, reader in self._readers.items()}
+        shuffles = self._place.gathered(states)
+        for name, reader in self._readers.items():
+            if len({rank[name] for rank in shuffles if rank.get(name)}) > 1:
+                raise ValueError(
+                    f"The ranks shuffle {reader.label} differently, so the shares that split_dataset_by_node takes "
+                    "would overlap, and miss samples. Pass shuffle the same seed on every rank."
+                )
+        self._shuffles_checked = True

@@ -262,6 +262,11 @@ def _position(stream: Stream) -> Callable[[], dict[str, Any]]:
         return partial(dict, loaded)
     if (window := stream._window) is not None and not stream._ended:
         return partial(window.record.state, stream._step - window.record.fields["step"])
-    unread = {"done": 0, "sources": {}, "source_states": {}, "after_end": stream._ended or stream._after_end}
+    unread: dict[str, Any] = {
+        "done": 0,
+        "sources": {},
+        "source_states": {},
+        "after_end": stream._ended or stream._after_end,
+    }
     fields = stream._planner.fields(stream._step) | {"epoch": stream.epoch + stream._ended}
     return partial(sealed, "stream", FORMAT, fields | unread)

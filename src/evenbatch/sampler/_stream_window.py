@@ -65,7 +65,7 @@ def next_cut(readers: list[Reader], options: Options, by: str, pace: Pace, batch
     guess = int(np.searchsorted(summed[lengths - 1], pace.fill * batches * _ROUNDING, side="right")) - 1
     if is_last(readers, counts_in(len(sources)), pace):
         guess = len(lengths) - 1
-    enough = batches + 1 if equal or batches < _MANY_BATCHES else batches - batches // 256
+    enough = batches + 1 if equal or batches < _MANY_BATCHES else batches
     choice = _last_that_fits(lambda choice: batcher_for(choice).count, len(lengths), max(guess, 0), batches, enough)
     counts, fill = counts_in(lengths[choice]), float(summed[lengths[choice] - 1]) / batches
     return Cut(counts, batcher_for(choice), Pace(pace.shares, _clocks_after(readers, counts, by, pace), fill))
