@@ -11,20 +11,18 @@ from accelerate import Accelerator
 from counting import dataset, new_model, sizes
 from torch.utils.data import DataLoader
 
-from evenbatch.distributed import loss_scale
 from evenbatch.integrations.accelerate import prepare
 from evenbatch.tensors import pad
 
 out, accelerator, model = Path(sys.argv[1]), Accelerator(cpu=not torch.cuda.is_available()), new_model()
-model, optimizer = accelerator.prepare(model, torch.optim.AdamW(model.parameters(), 1e-2))
 loader = prepare(accelerator, DataLoader(dataset, collate_fn=pad), sizes, budget=256)
+model, optimizer = accelerator.prepare(model, torch.optim.AdamW(model.parameters(), 1e-2))
 if out.exists():
     accelerator.load_state(out)
 
 for _ in range(loader.epoch, 2):
     for number, batch in enumerate(loader):
-        mean, targets = model(**batch).loss, (batch["labels"][:, 1:] != -100).sum()
-        accelerator.backward(mean * targets * loss_scale(targets))
+        accelerator.backward(model(**batch).loss)
         optimizer.step()
         optimizer.zero_grad()
         if number % 5 == 0:

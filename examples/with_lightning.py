@@ -11,7 +11,6 @@ from counting import dataset, new_model, sizes
 from lightning.pytorch.callbacks import ModelCheckpoint
 from torch.utils.data import DataLoader
 
-from evenbatch.distributed import loss_scale
 from evenbatch.integrations.lightning import prepare
 from evenbatch.tensors import pad
 
@@ -22,8 +21,7 @@ class Counter(lightning.LightningModule):
         self.model = new_model()
 
     def training_step(self, batch):
-        mean, targets = self.model(**batch).loss, (batch["labels"][:, 1:] != -100).sum()
-        return mean * targets * loss_scale(targets)
+        return self.model(**batch).loss
 
     def configure_optimizers(self):
         return torch.optim.AdamW(self.parameters(), 1e-2)

@@ -1,3 +1,5 @@
+from itertools import islice
+
 import pytest
 import torch
 from accelerate import Accelerator, skip_first_batches
@@ -8,6 +10,7 @@ from evenbatch.integrations import accelerate, lightning
 
 from support import loader_jobs
 from support.launch import on_ranks
+from support.lightning_jobs import Numbers
 
 EVERY = list(range(loader_jobs.COUNT))
 
@@ -103,3 +106,39 @@ def test_lightning_takes_the_loader_from_its_hook_and_refuses_it_beside_another(
             loader_jobs.Recorder(),
             [lightning.prepare(trainer, loader_jobs.plain(), loader_jobs.SIZES, 60), loader_jobs.plain()],
         )
+
+
+def loader_of(kind):
+    accelerator = Accelerator(cpu=True)
+    if kind == "stream":
+        return accelerate.prepare(accelerator, data.DataLoader(Numbers()), lambda _: 20, 60)
+    if kind == "mixture":
+        return accelerate.prepare(accelerator, loader_jobs.plain(), {"all": loader_jobs.SIZES}, 60, steps=9)
+    return accelerate.prepare(accelerator, loader_jobs.plain(), loader_jobs.SIZES, 60)
+
+
+def taken(loader, count=None):
+    return [batch.tolist() for batch in islice(loader, count)]
+
+
+@pytest.mark.parametrize("kind", ["epoch", "mixture", "stream"])
+def test_a_peek_moves_nothing_and_a_loop_that_is_left_early_is_not_served_again(kind):
+    whole, loader, resumed = taken(loader_of(kind)), loader_of(kind), loader_of(kind)
+    assert taken(loader, 1) == taken(loader, 1) == whole[:1]
+    assert taken(loader, 3) == whole[:3]
+    resumed.load_state_dict(loader.state_dict())
+    assert taken(resumed) == whole[3:]
+    assert taken(loader) == (list(eb.BatchSampler(loader_jobs.SIZES, 60, epoch=1)) if kind == "epoch" else whole[3:])
+
+
+def test_a_batch_that_fails_to_load_is_read_again_by_the_next_loop():
+    def collate(numbers):
+        if len(seen) == 2 and failures:
+            raise failures.pop()
+        return torch.tensor(numbers)
+
+    failures, seen = [OSError("The disk is busy.")], []
+    loader = accelerate.prepare(Accelerator(cpu=True), loader_jobs.plain(collate_fn=collate), loader_jobs.SIZES, 60)
+    with pytest.raises(OSError, match="busy"):
+        seen.extend(batch.tolist() for batch in loader)
+    assert served(seen, taken(loader)) == EVERY

@@ -1,3 +1,4 @@
+from importlib.util import find_spec
 from itertools import islice
 
 import lightning
@@ -39,6 +40,15 @@ def test_it_does_so_on_two_ranks_and_with_fillers():
         assert isinstance(updates, dict), updates
         for case, weights in updates.items():
             torch.testing.assert_close(torch.tensor(weights), after_one_batch(case[0]), msg=str(case))
+
+
+def test_accelerate_does_so_under_deepspeeds_default_config():
+    if not find_spec("deepspeed"):
+        pytest.skip("DeepSpeed is not installed")
+    for outcome in on_ranks(2, weight_jobs.under_deepspeed):
+        assert isinstance(outcome, tuple), outcome
+        assert outcome[0] == "DeepSpeedEngine"
+        torch.testing.assert_close(torch.tensor(outcome[1]), after_one_batch("tokens"))
 
 
 @in_both
@@ -106,6 +116,16 @@ def test_accelerate_refuses_a_loop_that_gathers_a_step_first():
     with pytest.raises(RuntimeError, match="one batch at a time"):
         accelerator.backward(model(step[0]))
     batches.close()
+
+
+def test_accelerate_refuses_a_loss_that_may_be_of_either_of_two_loaders():
+    accelerator, model, _, loader = accelerated(1)
+    other = for_accelerate.prepare(accelerator, DataLoader(ROWS, collate_fn=as_dict), SIZES, 28)
+    first, second = iter(loader), iter(other)
+    for batches in (first, second, first):
+        accelerator.backward(model(next(batches)))
+    with pytest.raises(RuntimeError, match="Two prepared loaders"):
+        accelerator.backward(model(next(first)) + model(next(second)))
 
 
 def test_accelerate_refuses_an_update_from_a_loss_that_it_did_not_weigh():

@@ -1,9 +1,11 @@
 """Losses as users write them, under Accelerate's and Lightning's `prepare`. Each job returns what was learnt."""
 
+import os
+
 import lightning
 import numpy as np
 import torch
-from accelerate import Accelerator
+from accelerate import Accelerator, DeepSpeedPlugin, DistributedType, PartialState
 from torch.nn import functional
 from torch.nn.utils.rnn import pad_sequence
 from torch.utils.data import DataLoader
@@ -51,11 +53,17 @@ def _mean_of_means(table, batch):
     return (_token_losses(table, batch, reduction="none").sum(1) / batch["attention_mask"].sum(1)).mean()
 
 
+def _one_at_a_time(table, batch):
+    rows = [row[row != -100] for row in batch["labels"]]
+    return sum(functional.cross_entropy(table(row), row) for row in rows) / len(rows)
+
+
 LOSSES = {  # a collator, a loss, and `targets`
     "tokens": (as_dict, _token_losses, None),
     "shifted": (as_dict, _shifted, None),
     "smoothed": (as_dict, lambda table, batch: _token_losses(table, batch, label_smoothing=0.1), None),
     "summed": (as_dict, lambda table, batch: _token_losses(table, batch, reduction="sum"), None),
+    "one at a time": (as_dict, _one_at_a_time, None),
     "mean of means": (as_dict, _mean_of_means, None),
     "classes": (
         with_classes,
@@ -151,6 +159,27 @@ def on_two_ranks():
         for name in LOSSES
         for accumulate in (2, 6)
     }
+
+
+def under_deepspeed():
+    """With Accelerate's default config, but for its clipping. Accelerate would fall back to DDP on a CPU."""
+    import deepspeed
+
+    os.environ["ACCELERATE_USE_DEEPSPEED"] = "true"
+    deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False  # it would be compiled
+    PartialState(cpu=True)
+    PartialState._shared_state["distributed_type"] = DistributedType.DEEPSPEED
+    plugin = DeepSpeedPlugin(gradient_accumulation_steps=2, gradient_clipping=0.0)
+    plugin.deepspeed_config["zero_optimization"] |= {"reduce_bucket_size": 2**14, "allgather_bucket_size": 2**14}
+    accelerator, model = Accelerator(deepspeed_plugin=plugin), Table(_token_losses)
+    loader = for_accelerate.prepare(accelerator, DataLoader(ROWS, collate_fn=as_dict), SIZES, 28)
+    engine, optimizer = accelerator.prepare(model, model.configure_optimizers())
+    for batch in loader:
+        with accelerator.accumulate(engine):
+            accelerator.backward(engine(batch))
+            optimizer.step()
+            optimizer.zero_grad()
+    return type(engine).__name__, model.table.weight.tolist()
 
 
 def learnt_share(train, accumulate, clip=1.0, seed=0, count=2000, epochs=4):

@@ -47,6 +47,7 @@ class IterableSource:
         options = {"size": sizes or _input_size, **options}
         self._size, self._accumulate = options["size"], options["accumulate"]
         self._size_check = size_check
+        self._checks_samples = options.get("check_samples", True)
         sharded = flag("sharded", options.pop("sharded", False))
         self._share = share_of(plain, dataset, self._size, self._place, sharded)
         options["collate"] = partial(self._collated, collate)
@@ -56,8 +57,8 @@ class IterableSource:
     def steps(self) -> Iterator[tuple[list[Batch], Position]]:
         step: list[Batch] = []
         for number, batch in enumerate(self.sampler):
-            if not number:
-                self._share.check_ranks_agree()
+            if not number and self._checks_samples:
+                self._share.check_first_samples()
             step.append(batch if self.sampler.real else replace(batch, samples=0))
             if len(step) == self._accumulate:
                 yield step, self.position()

@@ -61,7 +61,13 @@ def _yields_each_once(sampler: Any, samples: int) -> bool:
     ranks = next(filter(None, (getattr(sampler, name, 0) for name in ("num_replicas", "world_size", "dp_size"))), 1)
     step = getattr(sampler, "effective_batch_size", None) or ranks * (getattr(sampler, "batch_size", None) or 1)
     slack = step - 1
-    shares = _shares(sampler, ranks, samples + slack + 1)
+    most = samples + slack + 1
+    draws = [_indices(sampler, most) for _ in range(min(ranks, _MOST_RANKS))]  # one small share may repeat none by luck
+    if any(len(draw) - len(np.unique(draw)) > slack // ranks for draw in draws):
+        return False
+    shares = draws[:1]
+    if ranks > 1 and np.array_equal(draws[0], draws[1]) and _reads_rank(sampler):
+        shares = [_indices(_on_rank(sampler, rank), most) for rank in range(len(draws))]
     served = np.concatenate(shares)
     distinct = np.unique(served)
     if len(served) - len(distinct) > slack or not np.all((distinct >= 0) & (distinct < samples)):
@@ -73,18 +79,19 @@ def _yields_each_once(sampler: Any, samples: int) -> bool:
     return abs(len(served) * ranks / len(shares) - samples) <= slack + unevenness
 
 
-def _shares(sampler: Any, ranks: int, most: int) -> list[Ints]:
-    """What the first few ranks would yield. Only this rank's, if the sampler's draws cannot be made again."""
-    this_share = _indices(sampler, most)
-    if ranks == 1 or not hasattr(sampler, "rank") or not np.array_equal(this_share, _indices(sampler, most)):
-        return [this_share]
-    shares = []
-    for rank in range(min(ranks, _MOST_RANKS)):
-        on_rank = copy.copy(sampler)
-        vars(on_rank)["rank"] = rank
-        shares.append(_indices(on_rank, most))
-    fixed_when_built = all(np.array_equal(share, this_share) for share in shares)
-    return [this_share] if fixed_when_built else shares
+def _reads_rank(sampler: Any) -> bool:
+    """One that chose its share when it was built does not mind a rank that is no number."""
+    try:
+        _indices(_on_rank(sampler, object()), 1)
+    except TypeError:
+        return True
+    return False
+
+
+def _on_rank(sampler: Any, rank: object) -> Any:
+    other = copy.copy(sampler)
+    vars(other)["rank"] = rank
+    return other
 
 
 def _indices(sampler: Iterable[Any], most: int) -> Ints:

@@ -6,9 +6,9 @@ A batch's mean loss is multiplied by its count of targets, and divided by the me
 
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from dataclasses import dataclass
-from functools import cached_property
-from itertools import product
+from dataclasses import dataclass, replace
+from functools import cached_property, reduce
+from operator import getitem
 from typing import Any
 
 from torch import Tensor, nn
@@ -33,9 +33,9 @@ class _FieldCounter(TargetCounter):
     class_weights: Tensor | None = None
 
     def count(self, batch: Any, samples: int) -> float:
-        labels = dict(_tensors(batch)).get(self.path)
-        if not samples or labels is None:
-            return samples
+        if not samples:
+            return 0
+        labels = reduce(getitem, self.path, batch)
         labels = labels[:, 1:] if self.shifted else labels
         counted = labels != self.ignored
         if self.class_weights is None:
@@ -54,7 +54,8 @@ class LossWeights:
         summed: Callable[[float], float],
         models: Callable[[], Iterable[nn.Module]],
     ) -> None:
-        self._loader, self._targets, self._summed, self._models = loader, targets, summed, models
+        self._loader, self._summed, self._models = loader, summed, models
+        self._given = TargetCounter(targets)
         self._losses_to_compare = _COMPARED_LOSSES if targets is None else 0
         self._step: list[Batch] | None = None  # the one that the next two numbers are of
         self._step_targets = self._mean_targets = 0.0
@@ -63,7 +64,7 @@ class LossWeights:
     @cached_property
     def _counter(self) -> TargetCounter:
         """Made at the first loss, since the model may be prepared after the loader."""
-        return TargetCounter(self._targets, shifted=_has_causal_model(self._models()))
+        return replace(self._given, shifted=_has_causal_model(self._models()))
 
     def begin_batch(self) -> None:
         """Call it before the user's code gets a batch."""
@@ -107,11 +108,13 @@ class LossWeights:
 
         if fits(self._counter):
             return
-        if fitting := list(filter(fits, _counters_for(batch.data, reduction))):
-            # A batch with no padding fits several. One that leaves out the other batches' padding counts least.
-            fewest = min(fitting, key=lambda counter: _targets_in(step, counter))
-            self._counter = fitting[0] if reduction.of_all_entries else fewest
-        elif reduction.ignored is not None and divisor > 1:  # a divisor may be kept from falling below 1
+        for counters in _counters_for(batch.data, reduction):
+            if fitting := list(filter(fits, counters)):
+                # A batch with no padding fits several. One that leaves out the other batches' padding counts least.
+                fewest = min(fitting, key=lambda counter: _targets_in(step, counter))
+                self._counter = fitting[0] if reduction.of_all_entries else fewest
+                return
+        if reduction.ignored is not None and divisor > 1:  # a divisor may be kept from falling below 1
             raise ValueError(
                 f"The loss was divided by {divisor:,.15g}, which is neither the batch's {samples:,} samples nor its "
                 "count of labels. Give the batch's plain mean loss to the backward pass. If it is that already, pass "
@@ -123,18 +126,18 @@ def _targets_in(step: list[Batch], counter: TargetCounter) -> float:
     return sum(counter.count(batch.data, batch.samples) for batch in step)
 
 
-def _counters_for(batch: Any, reduction: Reduction) -> Iterator[TargetCounter]:
-    """The likeliest come first. Labels usually follow the inputs, and a mask counts its entries that are not 0."""
-    fields = sorted(list(_tensors(batch))[::-1], key=lambda field: "label" not in str(field[0]))
-    if reduction.ignored is not None:
-        for path, tensor in fields:
-            if tensor.ndim and not tensor.is_floating_point():
-                for shifted in (False, True) if tensor.ndim > 1 else (False,):
-                    yield _FieldCounter(None, shifted, path, reduction.ignored, reduction.class_weights)
-    yield TargetCounter("samples")
-    sequences = [path for path, tensor in fields if tensor.ndim > 1]
-    for path, shifted, ignored in product(sequences, (False, True), (IGNORED, 0)):
-        yield _FieldCounter(None, shifted, path, ignored)
+def _counters_for(batch: Any, reduction: Reduction) -> Iterator[list[TargetCounter]]:
+    """In groups, with the likeliest first. Labels usually follow the inputs, and a mask counts what is not 0."""
+    tensors = dict(list(_tensors(batch))[::-1])
+    paths = sorted(tensors, key=lambda path: "label" not in str(path))
+    sequences = [path for path in paths if tensors[path].ndim > 1]
+    if (ignored := reduction.ignored) is not None:
+        for shifted, candidates in ((False, paths), (True, sequences)):
+            labels = [path for path in candidates if not tensors[path].is_floating_point()]
+            yield [_FieldCounter(None, shifted, path, ignored, reduction.class_weights) for path in labels]
+    yield [TargetCounter("samples")]
+    for shifted in (False, True):
+        yield [_FieldCounter(None, shifted, path, padding) for path in sequences for padding in (IGNORED, 0)]
 
 
 def _tensors(batch: Any, path: tuple[Any, ...] = ()) -> Iterator[tuple[tuple[Any, ...], Tensor]]:

@@ -56,17 +56,39 @@ def _terms(node: Any, output: int = 0) -> Iterator[Reduction]:
         yield from _terms(*inputs[output])
     elif name.startswith(_SAME_VALUE) or _reduces_a_scalar(node):
         yield from _terms(*inputs[0])
-    elif name.startswith(("AddBackward", "SubBackward")):
-        for addend in inputs:
+    elif _adds(node):
+        for addend in _addends(node):
             yield from _terms(*addend)
     elif name.startswith("MulBackward"):
         for factor in inputs:
             yield from (replace(term, summed=False) for term in _terms(*factor))
     elif name.startswith("DivBackward"):
-        for term in _terms(*inputs[0]):
-            yield replace(term, summed=False, divisor=float(node._saved_other)) if term.summed else term
+        yield from _divided(node)
     else:
         yield _term(node)
+
+
+def _adds(node: Any) -> bool:
+    return type(node).__name__.startswith(("AddBackward", "SubBackward"))
+
+
+def _addends(node: Any) -> Iterator[tuple[Any, int]]:
+    """Without recursion, since Python's `sum` over a batch nests once for each sample."""
+    waiting = list(node.next_functions)
+    while waiting:
+        addend, output = waiting.pop()
+        if _adds(addend):
+            waiting += addend.next_functions
+        else:
+            yield addend, output
+
+
+def _divided(node: Any) -> list[Reduction]:
+    dividend, output = node.next_functions[0]
+    terms, divisor = list(_terms(dividend, output)), float(torch.as_tensor(node._saved_other).detach().sum())
+    if _adds(dividend) and len(terms) == divisor and all(term.ignored is not None for term in terms):
+        return [Reduction(divisor=divisor, of_all_entries=True)]  # each sample's own loss, averaged in Python
+    return [replace(term, summed=False, divisor=divisor) if term.summed else term for term in terms]
 
 
 def _reduces_a_scalar(node: Any) -> bool:

@@ -1,17 +1,15 @@
 """Give each rank its share of an iterable dataset, after checking that all ranks hold the same one."""
 
-import copy
 import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from importlib import import_module
-from itertools import islice
 from typing import Any
 
 from torch.utils import data
 
 from evenbatch.integrations._random_state import keeping_random_state
 from evenbatch.integrations._source import worker_options
-from evenbatch.sampler._internal import fingerprint
+from evenbatch.sampler._internal import fingerprint, same_samples, workers_of
 
 _COMPARED = 32  # of the first samples
 _SIZE = ("size",)  # a key among a sample's fields that none of them has
@@ -41,23 +39,35 @@ class Share:
     def __init__(self, dataset: Any, size: Callable[[Any], Any], place: Any, parts: int) -> None:
         self.dataset, self._size, self._place, self._parts = dataset, size, place, parts
         self._start = self._read = 0
+        self._workers = workers_of(dataset)
+        self._compared = max(_COMPARED, 4 * self._workers) if parts > 1 or self._workers > 1 else 0
         self._first_samples: list[dict[Any, Any]] = []
 
     def __iter__(self) -> Iterator[Any]:
         self._read, self._start = self._start, 0
         self._first_samples = []
         for sample in self.dataset:
-            if self._parts > 1 and self._read == len(self._first_samples) < _COMPARED:
+            if self._read == len(self._first_samples) < self._compared:
                 self._first_samples.append(_identity(sample, self._size))
             self._read += 1
             if (self._read - 1) % self._parts == self._place.rank % self._parts:
                 yield sample
         self._read = 0
 
-    def check_ranks_agree(self) -> None:
-        """By the sizes of the samples read so far. Contents count only if those are all alike, as they may be noisy."""
-        if self._parts == 1:
-            return
+    def check_first_samples(self) -> None:
+        """Every rank must call it, once the first samples have been read."""
+        if self._parts > 1:
+            self._check_ranks_agree()
+        hashes = [fingerprint(list(identity.values())) for identity in self._first_samples]
+        of_workers = [hashes[worker :: self._workers] for worker in range(self._workers)]
+        if any(same_samples(of_workers[0], of_other) for of_other in of_workers[1:]):
+            raise ValueError(
+                f"The loader's {self._workers} workers each give the same samples. Divide the dataset by "
+                "torch.utils.data.get_worker_info(), or pass num_workers=1."
+            )
+
+    def _check_ranks_agree(self) -> None:
+        """By their sizes. Contents count only if those are all alike, as they may be augmented at random."""
         on_ranks = [samples for samples in self._place.gathered(self._first_samples) if samples]
         count = min(map(len, on_ranks), default=0)
         fields = [_by_field(samples[:count]) for samples in on_ranks]
@@ -92,9 +102,7 @@ def _split_by_node(dataset: Any, size: Callable[[Any], Any], place: Any, sharded
             f"The ranks hold the parts {splits} of the dataset, so some hold the same one. Remove "
             "split_dataset_by_node, or give it each process's own rank."
         )
-    whole = copy.copy(dataset)
-    whole._distributed = None
-    _check_same_stream(whole, size, place, trusted=sharded)
+    _check_same_stream(dataset, size, place, trusted=sharded)
     return dataset
 
 
@@ -117,8 +125,10 @@ def _check_same_stream(dataset: Any, size: Callable[[Any], Any], place: Any, tru
 
 
 def _first_fields(dataset: Any, size: Callable[[Any], Any]) -> _Fields:
-    """Reading a copy leaves the dataset's own state as it was."""
-    return _by_field(_identity(sample, size) for sample in islice(copy.copy(dataset), _COMPARED))
+    """Of the dataset before any split. `take` makes a new one, so the dataset's own state stays as it was."""
+    first = dataset.take(_COMPARED)
+    first._distributed = None
+    return _by_field(_identity(sample, size) for sample in first)
 
 
 def _identity(sample: Any, size: Callable[[Any], Any]) -> dict[Any, Any]:

@@ -1,6 +1,6 @@
 """evenbatch for a loop on Accelerate."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, NoReturn
 
@@ -61,6 +61,7 @@ class _Turn:
 
     step: list[Batch]
     batch: Batch
+    weighed: bool = False
     finished: bool = False  # its step is
 
 
@@ -76,7 +77,9 @@ class _Prepared:
         self._drawn = 0  # real batches, in the latest loop
         self._has_weighed = False
         self._epoch_is_set = False  # by the user, since the latest loop began
-        self._plain_backward, accelerator.backward = accelerator.backward, self._backward
+        if not isinstance(accelerator.backward, _Backward):
+            accelerator.backward = _Backward(accelerator.backward)
+        self._backward: _Backward = accelerator.backward
 
     @property
     def epoch(self) -> int:
@@ -104,6 +107,7 @@ class _Prepared:
                     self._real, turns = batch.samples > 0, turns + 1
                     self._drawn += self._real
                     self._weights.begin_batch()
+                    self._backward.follow(self)
                     data = batch.copy_of_data()
                     if accelerator.device_placement:
                         data = send_to_device(data, accelerator.device, accelerator.non_blocking)
@@ -164,20 +168,17 @@ class _Prepared:
             turn.finished = True
             self._weights.finish_step(turn.step)
 
-    def _backward(self, loss: Tensor, **options: Any) -> None:
-        """Stands in for the accelerator's, which divides by the number of batches in a step."""
-        if (turn := self._turn) is not None:
-            if not self._has_weighed and self._drawn > 1:
-                raise RuntimeError(
-                    f"The loop took {self._drawn} batches before its first backward pass, so it is not known which one "
-                    "this loss is of. Take one batch at a time, and give its plain mean loss to accelerator.backward: "
-                    "prepare weighs it by the step's targets, and load_state skips the batches that are done."
-                )
-            weight = self._weights.weight(turn.step, turn.batch, loss.grad_fn) * self._loader.accumulate
-            loss = loss * weight if weight else loss.nan_to_num() * 0  # the mean of no targets is not a number
-            self._has_weighed = True
-        self._plain_backward(loss, **options)
-        self._finish_turn()
+    def _weighed(self, turn: _Turn, loss: Tensor) -> Tensor:
+        """The accelerator divides by the number of batches in a step, which is undone here."""
+        if not self._has_weighed and self._drawn > 1:
+            raise RuntimeError(
+                f"The loop took {self._drawn} batches before its first backward pass, so it is not known which one "
+                "this loss is of. Take one batch at a time, and give its plain mean loss to accelerator.backward: "
+                "prepare weighs it by the step's targets, and load_state skips the batches that are done."
+            )
+        weight = self._weights.weight(turn.step, turn.batch, loss.grad_fn) * self._loader.accumulate
+        turn.weighed = self._has_weighed = True
+        return loss * weight if weight else loss.nan_to_num() * 0  # the mean of no targets is not a number
 
     def _optimizers(self) -> list[Any]:
         """DeepSpeed's own make their update inside `accelerator.backward`."""
@@ -185,7 +186,7 @@ class _Prepared:
 
     def _check_weighed(self, optimizer: Any, *_: Any) -> None:
         parameters = (parameter for group in optimizer.param_groups for parameter in group["params"])
-        if not self._has_weighed and any(parameter.grad is not None for parameter in parameters):
+        if self._turn and not self._backward.has_run and any(parameter.grad is not None for parameter in parameters):
             raise RuntimeError(
                 "The loss was not weighed. Call accelerator.backward(loss), in place of loss.backward()."
             )
@@ -202,6 +203,32 @@ class _Prepared:
 class _SizedPrepared(_Prepared):
     def __len__(self) -> int:
         return len(self.sampler)
+
+
+class _Backward:
+    """Stands in for `accelerator.backward`, and weighs a loss as that of the last batch that was handed out."""
+
+    def __init__(self, plain: Callable[..., None]) -> None:
+        self._plain, self.has_run = plain, False
+        self._loaders: list[_Prepared] = []  # in the order of their latest batches
+
+    def follow(self, loader: _Prepared) -> None:
+        self._loaders = [other for other in self._loaders if other is not loader and other._turn] + [loader]
+
+    def __call__(self, loss: Tensor, **options: Any) -> None:
+        self.has_run = True
+        in_loops = [(loader, loader._turn) for loader in self._loaders if loader._turn]
+        if not in_loops:
+            self._plain(loss, **options)
+            return
+        if sum(not turn.weighed for _, turn in in_loops) > 1:
+            raise RuntimeError(
+                "Two prepared loaders have each handed out a batch, so it is not known which one this loss is of. Join "
+                "the datasets as a mixture, or call accelerator.backward before taking the other loader's batch."
+            )
+        loader, turn = in_loops[-1]
+        self._plain(loader._weighed(turn, loss), **options)
+        loader._finish_turn()
 
 
 def _fill_deepspeed_config(accelerator: Any) -> None:

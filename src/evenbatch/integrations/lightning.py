@@ -114,6 +114,8 @@ class _Prepared:
         self._catch_up()
         if not self._handed_out:
             return 1.0
+        if len(self._handed_out) > (2 if self._loader.kind == "stream" else 1):
+            raise RuntimeError("training_step must train on one batch at a time. Take `batch`, not `dataloader_iter`.")
         automatic = self._trainer.lightning_module.automatic_optimization
         grad_fn = loss.grad_fn.next_functions[0][0] if automatic and loss.grad_fn else loss.grad_fn
         return self._weights.weight(*self._handed_out[0], grad_fn) * self._loader.accumulate
@@ -148,12 +150,11 @@ class _Prepared:
         self._trained = self._loop.batches_trained
         for step in self._steps(place):
             for batch in step:
-                self._catch_up()
                 self._handed_out.append((step, batch))
                 self._weights.begin_batch()
                 yield batch.copy_of_data()
+                self._catch_up()
         self._weights.begin_batch()
-        self._catch_up()
         if not self._handed_out:  # a stream ended before `limit_train_batches`, where Lightning draws nothing ahead
             self._loop.mark_last_batch()
 
