@@ -10,7 +10,8 @@ from clock import spread, timed
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from evenbatch.tensors import _chunks, log_probs, pad, unpad
+from evenbatch.tensors import log_probs, pad, unpad
+from evenbatch.tensors.head import _chunks
 
 TOKENS = 8192
 LAYERS = {"Qwen3-8B": (151_936, 4096), "Gemma 3 27B": (262_208, 5376)}
@@ -65,8 +66,8 @@ def output_layer():
     yield "output layer", "way", "GB of traffic", "÷ plain", "GB of logits alive"
     ways = {
         "plain cross-entropy": _plain,
-        "evenbatch, a summed loss": partial(_chunked, _chunks._Sum),
-        "evenbatch, a score a token": partial(_chunked, _chunks._Each),
+        "evenbatch, a summed loss": partial(_chunked, _chunks._SummedScores),
+        "evenbatch, a score a token": partial(_chunked, _chunks._TokenScores),
     }
     for model, (vocabulary, width) in LAYERS.items():
         plain = None

@@ -8,7 +8,7 @@ import torch
 import evenbatch as eb
 from evenbatch.check import _batches, _machine, _planner, _precision, _training
 from evenbatch.check._outcome import outcome_of
-from evenbatch.tensors import _attention, _spans
+from evenbatch.tensors.attention import _interface, _spans
 from evenbatch.training._update import Learner
 
 from support import check_jobs
@@ -46,7 +46,7 @@ def test_a_pytorch_that_is_too_old(monkeypatch):
 def test_attention_that_ignores_a_window(check, monkeypatch):
     monkeypatch.setattr(_batches, "_ALL", only := {"Mistral": _batches._ALL["Mistral"]})
     monkeypatch.setattr(_batches, "_CAUSAL", only)
-    monkeypatch.setattr(_spans.Rule, "is_local", lambda *_: False)
+    monkeypatch.setattr(_spans.AttentionSpec, "is_local", lambda *_: False)
     assert "Mistral's outputs" in fault_of(check, *ON_CPU)
 
 
@@ -54,7 +54,7 @@ def test_attention_whose_gradient_alone_is_wrong(monkeypatch):
     def spoilt(query, *rest):
         return _spans.attend_span(0.9 * query + 0.1 * query.detach(), *rest)
 
-    monkeypatch.setattr(_attention, "attend_span", spoilt)
+    monkeypatch.setattr(_interface, "attend_span", spoilt)
     assert "Llama's gradients" in fault_of(_batches.flat, *ON_CPU)
 
 

@@ -7,8 +7,9 @@ import torch
 import transformers as hf
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
-from evenbatch.tensors import _models, concat, log_probs, pad, padding_free, unpad
-from evenbatch.tensors._internal import setup_of
+from evenbatch.tensors import concat, log_probs, pad, padding_free, unpad
+from evenbatch.tensors._internal import capabilities_of
+from evenbatch.tensors.models import _trial
 
 NAMES = sorted(MODEL_FOR_CAUSAL_LM_MAPPING_NAMES)
 THRESHOLD = 24  # more than the probe's whole row, and less than the longest sample here
@@ -69,7 +70,7 @@ def _shrink(config):
 def tiny(name):
     """None if its default config does not give a small model that runs."""
     try:
-        config = _models.narrowed(hf.AutoConfig.for_model(name))
+        config = _trial._narrowed(hf.AutoConfig.for_model(name))
         _shrink(config)
         with torch.device("meta"):
             if hf.AutoModelForCausalLM.from_config(copy.deepcopy(config)).num_parameters() > 4e7:
@@ -88,7 +89,7 @@ def _assert_close(found, expected, what):
 
 
 def _found(model):
-    return vars(setup_of(model))
+    return vars(capabilities_of(model))
 
 
 @torch.no_grad()

@@ -9,10 +9,11 @@ from torch.utils.checkpoint import checkpoint
 
 from evenbatch.check import _attention, _batches, _training
 from evenbatch.check._outcome import outcome_of
-from evenbatch.tensors import _kernels, concat, log_probs, pad, padding_free, unpad
-from evenbatch.tensors._attention import _attend_row
-from evenbatch.tensors._row import Row
-from evenbatch.tensors._spans import Rule
+from evenbatch.tensors import concat, log_probs, pad, padding_free, unpad
+from evenbatch.tensors._row import FlatRow
+from evenbatch.tensors.attention import _backends
+from evenbatch.tensors.attention._interface import attend_row
+from evenbatch.tensors.attention._spans import AttentionSpec
 
 from support import simulated_gpu as gpu
 from support.tiny_models import CAUSAL, GROUPED, SMALL, WIDE, answers, made, on
@@ -68,21 +69,21 @@ def with_faulty_kernels():
         "gradient": {"_flash_attention_backward": lambda result: (result[0], result[1] * 0.9, result[2])},
         "dropout": {"_flash_attention_forward": lambda result: (*result[:2], result[2] + 1, *result[3:])},
     }
-    inputs, row = [torch.randn(1, 2, 30, 16) for _ in range(3)], Row.of([7, 20, 3])
-    bounds, rule = [row.bounds, row.key_bounds, row.used], Rule(True, 0.25, dropout=1e-9)
+    inputs, row = [torch.randn(1, 2, 30, 16) for _ in range(3)], FlatRow.of_lengths([7, 20, 3])
+    bounds, spec = list(row.bounds), AttentionSpec(True, 0.25, dropout=1e-9)
     for name, fault in faults.items():
-        _kernels._chosen.cache_clear(), warned.flush(), gpu.faults.clear(), gpu.faults.update(fault)
+        _backends._cached_choice.cache_clear(), warned.flush(), gpu.faults.clear(), gpu.faults.update(fault)
         there = [held.to(device, torch.bfloat16).requires_grad_() for held in inputs]
 
         def attend(there=there):
             """The first use is inside checkpointing, which must not see the comparison."""
-            mixed = checkpoint(_attend_row, there, bounds, rule, use_reentrant=False)
+            mixed = checkpoint(attend_row, there, bounds, spec, use_reentrant=False)
             mixed.sum().backward()
             return mixed
 
         attend()
         calls, _, mixed = counted(attend)
-        error = float((mixed.detach().float().cpu() - _attend_row(inputs, bounds, rule)).abs().max())
+        error = float((mixed.detach().float().cpu() - attend_row(inputs, bounds, spec)).abs().max())
         messages = [record.getMessage() for record in warned.buffer]
         verdict = outcome_of("attention", lambda: _attention.kernels(device, [torch.bfloat16]))
         found[name] = messages, calls[0], error, verdict.passed

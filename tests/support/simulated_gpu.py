@@ -80,8 +80,9 @@ def _run(function, args, kwargs):
     if not there and not lands_there:
         return function(*args, **kwargs)
     calls[function.overloadpacket.__name__] += 1
-    if function.namespace == "evenbatch":  # our own operators are made of others
-        return torch._library.custom_ops.OPDEFS[function.name()]._init_fn(*args, **kwargs)
+    if function.namespace in ("evenbatch", "torch_attn"):  # these operators are made of others
+        with _Factories():
+            return torch._library.custom_ops.OPDEFS[function.name()]._init_fn(*args, **kwargs)
     if _makes_the_host_wait(function, args, kwargs, there, lands_there):
         ours = [frame for frame in traceback.extract_stack() if "/torch/" not in frame.filename]
         waits.append(next(f"{one.filename}:{one.lineno}" for one in reversed(ours) if one.filename != __file__))
@@ -143,7 +144,8 @@ def _sides(causal, window_size_left=None, window_size_right=None):
     return left, 0 if causal else right
 
 
-def _flash(query, key, value, bounds, key_bounds, max_q, max_k, dropout, causal, _, *, scale, **window):
+def _flash(query, key, value, bounds, key_bounds, max_q, max_k, dropout, causal, _=False, *, scale, **options):
+    window = {name: size for name, size in options.items() if name.startswith("window")}
     assert kernels["flash"], "USE_FLASH_ATTENTION was not enabled for build."
     assert query.dtype in (torch.bfloat16, torch.float16) and not query.shape[-1] % 8
     seed = torch.randint(1 << 62, ()) if dropout else torch.tensor(0)

@@ -5,9 +5,10 @@ import transformers as hf
 from torch._dynamo.testing import CompileCounterWithBackend
 
 import evenbatch as eb
-from evenbatch.tensors import _attention, concat, pad, padding_free, unpad
+from evenbatch.tensors import concat, pad, padding_free, unpad
 from evenbatch.tensors._internal import score_targets
-from evenbatch.tensors._spans import Rule
+from evenbatch.tensors.attention import _interface
+from evenbatch.tensors.attention._spans import AttentionSpec
 
 from support.tiny_models import WIDE, answers, assert_same, made, with_gradients
 
@@ -64,6 +65,8 @@ def test_scoring_is_one_graph_too():
 def test_the_operators_backward_pass_repeats_the_draws_of_its_dropout():
     query, key, value = (torch.randn(1, 2, 9, 4, requires_grad=True) for _ in range(3))
     bounds, upstream = torch.tensor([0, 4, 9]), torch.randn(1, 9, 2, 4)
-    mixed = _attention._attend_opaquely([query, key, value], [bounds, bounds, bounds[-1]], Rule(True, 0.5, 0.5))
+    mixed = _interface._attend_as_operator(
+        [query, key, value], [bounds, bounds, bounds[-1]], AttentionSpec(True, 0.5, 0.5)
+    )
     mixed.backward(upstream)
     assert_same((value.grad * value).sum(), (mixed * upstream).sum())  # the output is linear in the values

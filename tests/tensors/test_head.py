@@ -4,8 +4,9 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from evenbatch.tensors import _chunks, _head, pad
+from evenbatch.tensors import pad
 from evenbatch.tensors._internal import score_targets
+from evenbatch.tensors.head import _chunks, _scores
 
 from support.tiny_models import answers, assert_same, made, with_gradients
 
@@ -13,7 +14,7 @@ from support.tiny_models import answers, assert_same, made, with_gradients
 @pytest.fixture(autouse=True)
 def small_chunks(monkeypatch):
     monkeypatch.setattr(_chunks, "chunk_size", lambda *_: 7)
-    for module in (_chunks, _head):
+    for module in (_chunks, _scores):
         monkeypatch.setattr(module, "block_size", lambda *_: 3)
 
 
@@ -64,15 +65,17 @@ def test_autocast_and_a_batch_with_no_targets():
     assert not any(held.any() for held in with_gradients(model, nothing))
 
 
-@pytest.mark.parametrize("squash", [_chunks.Squash(), _chunks.Squash(0.3), _chunks.Squash(1.0, 5.0)])
+@pytest.mark.parametrize(
+    "transform", [_chunks.LogitTransform(), _chunks.LogitTransform(0.3), _chunks.LogitTransform(1.0, 5.0)]
+)
 @pytest.mark.parametrize("summed", [False, True])
-def test_in_bf16_the_softmax_is_still_taken_in_float32(squash, summed, device):
+def test_in_bf16_the_softmax_is_still_taken_in_float32(transform, summed, device):
     torch.manual_seed(0)
     inputs = [torch.randn(shape, device=device).bfloat16().requires_grad_() for shape in ((40, 16), (999, 16))]
     targets = torch.randint(999, (40,), device=device).index_fill(0, torch.tensor([3, 20], device=device), -100)
-    logits = squash((inputs[0] @ inputs[1].T).float())
+    logits = transform((inputs[0] @ inputs[1].T).float())
     expected = -torch.nn.functional.cross_entropy(logits, targets, reduction="sum" if summed else "none")
-    found = _chunks.linear_scores(*inputs, None, targets, squash, summed)
+    found = _chunks.linear_scores(*inputs, None, targets, transform, summed)
     torch.testing.assert_close(found, expected)
     for got, wanted in zip(*(torch.autograd.grad(scores.sum(), inputs) for scores in (found, expected)), strict=True):
         assert (got - wanted).float().norm() < 0.005 * wanted.float().norm()

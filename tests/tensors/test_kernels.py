@@ -1,7 +1,8 @@
 import pytest
 import torch
 
-from evenbatch.tensors import _spans, concat, padding_free
+from evenbatch.tensors import concat, padding_free
+from evenbatch.tensors.attention import _spans
 
 from support import gpu_jobs
 from support.launch import finish, start

@@ -116,13 +116,9 @@ def spanwise(query, key, value, bounds, key_bounds, causal, scale):
     return torch.cat(pieces)
 
 
-def test_a_copy_for_data_parallel_runs_its_own_weights():
-    model, other, batch = unpad(padding_free(made("llama"))), made("llama"), pad(answers())
-    torch.nn.init.normal_(other.model.norm.weight)
-    torch.nn.init.normal_(other.lm_head.weight)
-    replica, replica.model = model._replicate_for_data_parallel(), model.model._replicate_for_data_parallel()
-    replica.lm_head, replica.model.norm = other.lm_head, other.model.norm  # as `replicate` puts in each device's own
-    assert_same(replica(**batch).loss, other(**batch).loss)
+def test_data_parallel_is_refused_as_its_copies_would_run_the_first_devices_weights():
+    with pytest.raises(ValueError, match="torchrun --nproc-per-node"):
+        padding_free(made("llama"))._replicate_for_data_parallel()
 
 
 def test_a_model_on_flash_attention_keeps_it_and_is_not_run_before_it_is_placed(monkeypatch, caplog):

@@ -6,8 +6,9 @@ import peft
 import pytest
 import torch
 
-from evenbatch.tensors import _trial, concat, log_probs, pad, padding_free, unpad
+from evenbatch.tensors import concat, log_probs, pad, padding_free, unpad
 from evenbatch.tensors._internal import has_dropout
+from evenbatch.tensors.models import _trial
 
 from support.tiny_models import answers, assert_same, made
 

@@ -7,7 +7,7 @@ import torch
 import transformers as hf
 
 from evenbatch.tensors import concat, log_probs, pad, padding_free, unpad
-from evenbatch.tensors._internal import setup_of
+from evenbatch.tensors._internal import capabilities_of
 
 from support.tiny_models import CAUSAL, GROUPED, WIDE, answers, assert_same, made, on, scored_alone, with_gradients
 from support.trainer_jobs import tokenizer
@@ -156,9 +156,9 @@ def test_a_module_may_hold_the_model_if_it_holds_one():
 
 @pytest.mark.parametrize("name", ["gpt2", "opt", "llama"])
 def test_half_precision_does_not_blur_how_a_model_counts_positions(name):
-    found = [vars(setup_of(unpad(made(name).to(dtype)))) for dtype in (torch.float32, torch.bfloat16)]
+    found = [vars(capabilities_of(unpad(made(name).to(dtype)))) for dtype in (torch.float32, torch.bfloat16)]
     assert found[0] == found[1]
-    assert (found[0]["counts_padding"], found[0]["can_share"]) == (name == "gpt2", True)
+    assert (found[0]["counts_padding"], found[0]["shares_prefixes"]) == (name == "gpt2", True)
 
 
 def test_a_refused_model_is_left_as_it_was():

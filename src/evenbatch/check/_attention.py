@@ -5,7 +5,7 @@ from typing import Any
 import torch
 
 from evenbatch.check._outcome import expect
-from evenbatch.tensors._internal import Case, choice_for
+from evenbatch.tensors._internal import AttentionKind, choose_backend
 
 _KINDS: dict[str, dict[str, Any]] = {
     "causal": {"width": 128, "value_width": 128, "grouped": True},
@@ -21,7 +21,7 @@ def kernels(device: torch.device, dtypes: list[torch.dtype]) -> str:
     faults: list[str] = []
     for dtype in dtypes:
         for kind, traits in _KINDS.items():
-            choice = choice_for(Case(device, dtype, **traits))
+            choice = choose_backend(AttentionKind(device, dtype, **traits))
             why = f" ({'; '.join(choice.reasons)})" if choice.reasons else ", the fastest"
             kinds.setdefault(f"{str(dtype).removeprefix('torch.')}: {choice.name}{why}", []).append(kind)
             faults += choice.faults

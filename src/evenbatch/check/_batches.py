@@ -10,7 +10,7 @@ from torch import Tensor
 
 from evenbatch.check._outcome import expect
 from evenbatch.tensors import concat, log_probs, pad, padding_free, unpad
-from evenbatch.tensors._internal import IGNORED, setup_of
+from evenbatch.tensors._internal import IGNORED, capabilities_of
 
 _SHAPE = {"vocab_size": 96, "hidden_size": 128, "num_hidden_layers": 2, "num_attention_heads": 4}
 _WIDE = _SHAPE | {"intermediate_size": 128, "initializer_range": 0.1}  # weights large enough for a mistake to show
@@ -35,8 +35,8 @@ def flat(device: torch.device, dtypes: list[torch.dtype]) -> str:
 
 def shared_prefixes(device: torch.device, dtypes: list[torch.dtype]) -> str:
     def way(model: Any, samples: _Samples) -> Tensor:
-        setup = setup_of(padding_free(model))
-        expect(setup and setup.can_share, f"{type(model).__name__} was found unable to share a prefix")
+        can_share = capabilities_of(padding_free(model)).shares_prefixes
+        expect(can_share, f"{type(model).__name__} was found unable to share a prefix")
         return torch.cat(log_probs(model, samples))
 
     return _compared(_CAUSAL, way, _scores_alone, device, dtypes)

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from evenbatch._support.launch import process_group
+from evenbatch._support.private_torch import MODULE_STATE, AnyBatchNorm, is_in_backward_pass
 from evenbatch.distributed._collectives import device_for, gathered, rank_and_ranks, summed
 from evenbatch.distributed._exchange import Spec, exchange
 from evenbatch.distributed._items import ItemCost, Offer, check_alike, offer_of, parts_of
@@ -39,7 +40,7 @@ class Balanced(nn.Module):
         super().__init__()
         if not isinstance(encoder, nn.Module) or not (cost is None or callable(cost)):
             raise TypeError("Pass a torch.nn.Module as encoder, and an evenbatch.Cost or a function as cost.")
-        shared = ("_modules", "_parameters", "_buffers", "_non_persistent_buffers_set", "training")
+        shared = (*MODULE_STATE, "training")
         self.__dict__.update(
             {name: encoder.__dict__[name] for name in shared}, _encoder=encoder, _cost=cost, _group=process_group(group)
         )
@@ -60,7 +61,7 @@ class Balanced(nn.Module):
         if not self._connected:  # all ranks must make a group's first call on its device, and an exchange involves few
             summed([0], self._group)
             self._connected = True
-        if torch._C._current_graph_task_id() < 0:  # checkpointing's second pass must choose as the first did
+        if not is_in_backward_pass():  # checkpointing's second pass must choose as the first did
             self._had_rows = self._has_rows
         offers = gathered(offer_of(items, self._cost, (arguments, sorted(keywords.items()))), self._group)
         check_alike(offers)
@@ -196,7 +197,7 @@ class Balanced(nn.Module):
 
 def _check_items_stay_apart(encoder: nn.Module) -> None:
     for name, part in encoder.named_modules():
-        if isinstance(part, nn.modules.batchnorm._BatchNorm) and (part.training or part.running_mean is None):
+        if isinstance(part, AnyBatchNorm) and (part.training or part.running_mean is None):
             raise ValueError(
                 f"The encoder's batch norm, {name or 'itself'}, takes its statistics from the batch, so moving items "
                 "would change their outputs. Give it running statistics and call .eval() on it after each .train(), "

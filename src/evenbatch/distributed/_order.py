@@ -13,6 +13,8 @@ import torch
 from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
 
+from evenbatch._support.private_torch import has_sorted_its_buckets, parameters_of_first_bucket, running_ddp
+
 _known: WeakKeyDictionary[DistributedDataParallel, tuple[bool, Tensor]] = WeakKeyDictionary()
 
 
@@ -26,7 +28,7 @@ class _Tie(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, tensor: Tensor, empty: int, *tied: Tensor) -> Tensor:
         ctx.set_materialize_grads(False)
-        ctx.gradients = [torch.zeros_like(held) if at < empty else None for at, held in enumerate(tied)]
+        ctx.gradients = [torch.zeros_like(tensor) if at < empty else None for at, tensor in enumerate(tied)]
         return tensor.clone()
 
     @staticmethod
@@ -36,10 +38,10 @@ class _Tie(torch.autograd.Function):
 
 def _first_to_be_reduced() -> list[Tensor]:
     """The smallest parameter of the first bucket, if this is inside a forward pass whose gradients DDP will reduce."""
-    ddp = DistributedDataParallel._active_ddp_module
+    ddp = running_ddp()
     if ddp is None or not (ddp.require_backward_grad_sync and torch.is_grad_enabled()):
         return []
-    if ddp not in _known or _known[ddp][0] != ddp._has_rebuilt_buckets:  # it sorts its buckets again, once
-        bucket = ddp.reducer._get_zeros_like_grad_buckets()[0]
-        _known[ddp] = ddp._has_rebuilt_buckets, min(bucket.parameters(), key=Tensor.numel)
+    is_sorted = has_sorted_its_buckets(ddp)  # which it does once, after the first step
+    if ddp not in _known or _known[ddp][0] != is_sorted:
+        _known[ddp] = is_sorted, min(parameters_of_first_bucket(ddp), key=Tensor.numel)
     return [_known[ddp][1]]

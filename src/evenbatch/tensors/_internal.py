@@ -1,12 +1,32 @@
 """What other layers need of this package, and users do not. It needs transformers."""
 
-from evenbatch.tensors._attention import ATTENTION, register_attention
 from evenbatch.tensors._collate import IGNORED
-from evenbatch.tensors._forward import is_installed
-from evenbatch.tensors._head import score_targets
-from evenbatch.tensors._kernels import Case, choice_for
-from evenbatch.tensors._padded import with_classifier_padding
-from evenbatch.tensors._positions import padding_position
-from evenbatch.tensors._row import common_prefix
-from evenbatch.tensors._setup import has_dropout, setup_of
-from evenbatch.tensors._transfers import sent
+from evenbatch.tensors._row import FlatRow, common_prefix
+from evenbatch.tensors._transfers import to_device
+from evenbatch.tensors.attention._internal import ATTENTION, AttentionKind, choose_backend, register_attention
+from evenbatch.tensors.head._internal import score_targets
+from evenbatch.tensors.models._internal import (
+    PaddingFreeError,
+    capabilities_of,
+    class_names,
+    has_dropout,
+    is_causal,
+    padding_position,
+    takes_flat_rows,
+    unpads,
+    will_share_prefixes,
+    with_classifier_padding,
+)
+
+sent, is_installed = to_device, takes_flat_rows
+
+
+def setup_of(model: object) -> object:
+    from types import SimpleNamespace
+
+    if (preparation := vars(model).get("_evenbatch")) is None:
+        return None
+    able = preparation.capabilities
+    return SimpleNamespace(
+        **vars(preparation), **vars(able), causal=able.attends_causally, can_share=able.shares_prefixes
+    )

@@ -12,10 +12,8 @@ from torch import Tensor, nn
 from evenbatch._support.extras import require
 from evenbatch._support.types import Ints
 from evenbatch.tensors._collate import IGNORED, pad, unpadded_columns
-from evenbatch.tensors._positions import own_positions
-from evenbatch.tensors._row import lay_out
-from evenbatch.tensors._setup import has_dropout
-from evenbatch.tensors._transfers import sent
+from evenbatch.tensors._row import flatten
+from evenbatch.tensors._transfers import to_device
 
 _log = logging.getLogger("evenbatch")
 _refused: WeakSet[nn.Module] = WeakSet()
@@ -32,8 +30,8 @@ def log_probs(model: nn.Module, samples: Sequence[Mapping[str, Any]]) -> list[Te
             predicted from the tokens before it, so a sample's first label has no score.
     """
     require("train", "transformers")
-    from evenbatch.tensors._head import score_targets
-    from evenbatch.tensors._models import transformer_in
+    from evenbatch.tensors.head._internal import score_targets
+    from evenbatch.tensors.models._internal import transformer_in
 
     inner = transformer_in(model)
     if inner.config.is_encoder_decoder or not (inner.can_generate() or inner.get_output_embeddings() is not None):
@@ -48,9 +46,9 @@ def log_probs(model: nn.Module, samples: Sequence[Mapping[str, Any]]) -> list[Te
     # A place and its target as one number, so that what several samples share is scored once.
     wanted = [(at[:-1] * vocabulary + row[1:])[row[1:] != IGNORED] for at, row in zip(places, labels, strict=True)]
     distinct, copies = np.unique(np.concatenate(wanted), return_inverse=True)
-    at, targets = sent(np.stack(np.divmod(distinct, vocabulary)), device)
+    at, targets = to_device(np.stack(np.divmod(distinct, vocabulary)), device)
     scores = score_targets(model, inputs, targets, places=at).log_probs
-    return list(scores[sent(copies, scores.device)].split(list(map(len, wanted))))
+    return list(scores[to_device(copies, scores.device)].split(list(map(len, wanted))))
 
 
 def _checked(samples: Sequence[Mapping[str, Any]], vocabulary: int) -> tuple[list[Ints], list[Ints]]:
@@ -58,8 +56,8 @@ def _checked(samples: Sequence[Mapping[str, Any]], vocabulary: int) -> tuple[lis
     if set(columns) != {"input_ids", "labels"} or any(rows[0].ndim != 1 for rows in columns.values()):
         raise ValueError(f"The samples have {list(columns)}. Give each a sequence of input_ids and of labels, only.")
     ids, labels = ([row.cpu().numpy() for row in columns[name]] for name in ("input_ids", "labels"))
-    for number, held in enumerate(labels):
-        if held.dtype != np.int64 or ((held != IGNORED) & ((held < 0) | (held >= vocabulary))).any():
+    for number, row in enumerate(labels):
+        if row.dtype != np.int64 or ((row != IGNORED) & ((row < 0) | (row >= vocabulary))).any():
             raise ValueError(f"samples[{number}] has a label that is no token. Use 0 to {vocabulary - 1:,}, or -100.")
     if not any(map(len, ids)):
         raise ValueError("The samples have no tokens. Pass at least one that has.")
@@ -67,30 +65,30 @@ def _checked(samples: Sequence[Mapping[str, Any]], vocabulary: int) -> tuple[lis
 
 
 def _runs_flat(model: nn.Module, inner: nn.Module) -> bool:
-    from evenbatch.tensors._forward import is_installed
-    from evenbatch.tensors._probe import prepare
+    from evenbatch.tensors.models._internal import PaddingFreeError, prepare_for_flat_rows, takes_flat_rows
 
-    if inner not in _refused and not is_installed(inner):
+    if inner not in _refused and not takes_flat_rows(inner):
         try:
-            prepare(model, unpadding=False)
-        except ValueError as refusal:
+            prepare_for_flat_rows(model)
+        except PaddingFreeError as refusal:
             _refused.add(inner)
-            _log.warning("Samples will be padded, as %s cannot run flat: %s", type(inner).__name__, refusal.__cause__)
+            _log.warning("Samples will be padded, as %s cannot run flat: %s", type(inner).__name__, refusal.reason)
     return inner not in _refused
 
 
 def _flat(model: Any, ids: list[Ints], device: torch.device) -> tuple[dict[str, Any], list[Ints]]:
-    setup = model._evenbatch
-    setup.tell_how_to_share()
-    share = setup.can_share and max(map(len, ids)) <= setup.plain_length and not has_dropout(model)
-    row, places, sources = lay_out([held[:, None] for held in ids], share, device)
-    tokens = torch.from_numpy(np.concatenate(ids))[None]
-    positions = own_positions(model, tokens, torch.cat([torch.arange(len(held)) for held in ids])[None])
-    tokens, positions = (sent(held[:, torch.from_numpy(sources)], device) for held in (tokens, positions))
-    return {"input_ids": tokens, "position_ids": positions, "flat_row": row}, places
+    from evenbatch.tensors.models._internal import has_dropout, model_positions
+
+    model._evenbatch.tell_how_to_share()
+    lengths, capabilities = list(map(len, ids)), model._evenbatch.capabilities
+    share = capabilities.shares_prefixes and max(lengths) <= capabilities.plain_length and not has_dropout(model)
+    tokens, depths = np.concatenate(ids), np.concatenate(list(map(np.arange, lengths)))
+    positions = model_positions(model, torch.from_numpy(tokens)[None], torch.from_numpy(depths)[None])
+    flat = flatten({"input_ids": tokens, "position_ids": positions[0].numpy()}, lengths, share, device)
+    return flat.inputs, flat.places
 
 
 def _padded(model: Any, ids: list[Ints], device: torch.device) -> tuple[dict[str, Any], list[Ints]]:
-    batch = {name: sent(held, device) for name, held in pad([{"input_ids": held} for held in ids]).items()}
+    batch = {name: to_device(tensor, device) for name, tensor in pad([{"input_ids": row} for row in ids]).items()}
     width = batch["input_ids"].shape[1]
-    return batch, [number * width + np.arange(len(held)) for number, held in enumerate(ids)]
+    return batch, [number * width + np.arange(len(row)) for number, row in enumerate(ids)]

@@ -16,9 +16,9 @@ def padding_free(model: _Model) -> _Model:
     places them by something other than `position_ids`, raises a `ValueError` and is left as it was.
     """
     require("train", "transformers")
-    from evenbatch.tensors._probe import prepare
+    from evenbatch.tensors.models._internal import prepare_for_flat_rows
 
-    prepare(model, unpadding=False)
+    prepare_for_flat_rows(model)
     return model
 
 
@@ -34,11 +34,7 @@ def unpad(model: _Model, share_prefixes: bool = True) -> _Model:
         share_prefixes: In a causal model, compute a beginning that rows have in common once, unless dropout is on.
     """
     require("train", "transformers")
-    from evenbatch.tensors._models import only_transformer_in
-    from evenbatch.tensors._probe import prepare
+    from evenbatch.tensors.models._internal import only_transformer_in, prepare_for_padded_calls
 
-    setup = prepare(only_transformer_in(model), unpadding=True)
-    setup.unpads, setup.wants_to_share = True, share_prefixes
-    if share_prefixes:
-        setup.tell_how_to_share()
+    prepare_for_padded_calls(only_transformer_in(model), share_prefixes)
     return model

@@ -1,90 +1,135 @@
-"""Where the samples lie in a flat row, and how to lay out samples that begin alike."""
+"""The flat row: where its samples lie, how it is made, and how it reaches a model's layers.
+
+A row is handed down as the keyword `flat_row`, which transformers passes on to every layer, and which checkpointing
+keeps for the second pass. It says nothing of positions, which stay an input of the model with any number of axes.
+"""
 
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from itertools import accumulate
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from evenbatch._support.types import Ints
-from evenbatch.tensors._transfers import fetched, sent
+from evenbatch.tensors._transfers import to_device, to_host
 
 
-class Row:
-    """A flat row's spans. A span's tokens attend to its keys, which are the prefix that it shares and then itself.
+class Bounds(NamedTuple):
+    """On the host. Each of the first two says where every span begins, and where the last ends."""
 
-    It is a plain class so that wrappers, which move a call's tensors to the device, leave these on the host.
+    queries: Tensor  # in the row
+    keys: Tensor  # in the spans' keys, laid end to end
+    used: Tensor  # where the filling of `concat(length=)` begins
+
+
+class FlatRow:
+    """A flat row's spans. A span is a sample, or the end of one. It attends to its prefix, and then to itself.
+
+    It is no dataclass or tuple, because wrappers would move the tensors inside those to the device.
 
     Args:
-        bounds: Where each span begins, and the last ends.
-        keys: The places in the row of each span's keys, end to end. None if no span has a prefix.
-        key_bounds: Where each span begins in `keys`.
-        used: Where the filling of `concat(length=)` begins.
+        bounds: Where the spans lie.
+        gather_keys: From a layer's keys or values, of shape (1, tokens, heads, width), to each span's in turn. The
+            prefixes may come from this row or from elsewhere. None if no span has a prefix.
     """
 
-    def __init__(
-        self, bounds: Tensor, keys: Tensor | None = None, key_bounds: Tensor | None = None, used: Tensor | None = None
-    ) -> None:
-        here = fetched({"bounds": bounds, "used": bounds[-1].clone() if used is None else used})
-        self.bounds, self.used, self.keys = here["bounds"], here["used"], keys
-        self.key_bounds = self.bounds if key_bounds is None else key_bounds
+    def __init__(self, bounds: Bounds, gather_keys: Callable[[Tensor], Tensor] | None = None) -> None:
+        self._bounds, self._gather_keys = bounds, gather_keys
 
     @classmethod
-    def of(cls, lengths: Sequence[int]) -> "Row":
-        return cls(torch.tensor([0, *accumulate(lengths)]))
+    def of_lengths(cls, lengths: Sequence[int]) -> "FlatRow":
+        return cls.of_batch({"cu_seq_lens_q": torch.tensor([0, *accumulate(lengths)])})
 
-    def spans(self, tokens: int) -> Tensor:
+    @classmethod
+    def of_batch(cls, batch: Mapping[str, Any]) -> "FlatRow":
+        """From the boundaries under transformers' names, as `concat` gives them."""
+        starts, used = batch["cu_seq_lens_q"], batch.get("used_length")
+        starts, used = to_host({"starts": starts, "used": starts[-1].clone() if used is None else used}).values()
+        return cls(Bounds(starts, starts, used))
+
+    @property
+    def bounds(self) -> Bounds:
+        return self._bounds
+
+    @property
+    def gather_keys(self) -> Callable[[Tensor], Tensor] | None:
+        return self._gather_keys
+
+    def span_numbers(self, tokens: int) -> Tensor:
         """The span of each token."""
-        return torch.searchsorted(self.bounds, torch.arange(tokens, device="cpu"), right=True) - 1
+        return torch.searchsorted(self.bounds.queries, torch.arange(tokens, device="cpu"), right=True) - 1
 
     def depths(self, tokens: int) -> Tensor:
         """How many tokens of its own sample come before each token."""
-        ends = self.spans(tokens) + 1
-        return (
-            self.key_bounds[ends] - self.key_bounds[ends - 1] - self.bounds[ends] + torch.arange(tokens, device="cpu")
-        )
+        spans = self.span_numbers(tokens)
+        to_end = self.bounds.queries[spans + 1] - torch.arange(tokens, device="cpu")
+        return self.bounds.keys.diff()[spans] - to_end
 
 
-class _Call(threading.local):
-    """The call that this thread is in. Masks and rotary embeddings are made with no sight of its keywords."""
+class _InProgress(threading.local):
+    """The `flat_row` of the call that this thread is in, for what transformers makes with no sight of keywords.
+
+    Those are masks and rotary embeddings. Both are made before the layers, so checkpointing never makes them again.
+    """
 
     def __init__(self) -> None:
-        self.row: Row | None = None
-        self.stays_padded = False
-        self.on_host: list[tuple[Tensor, Tensor]] = []  # a padded call's tensors, each with its copy
+        self.row: FlatRow | None = None
 
 
-call = _Call()
+in_progress = _InProgress()
 
 
-def lay_out(samples: Sequence[Ints], share: bool, device: torch.device) -> tuple[Row, list[Ints], Ints]:
-    """Return the row, the place in it of each sample's tokens, and for each place the token of the samples it holds.
+class Flattening(NamedTuple):
+    row: FlatRow
+    inputs: dict[str, Any]  # each field in the shape (1, tokens), on the device, and `flat_row`
+    places: list[Ints]  # in the row, of each sample's tokens
 
-    A sample is an array of shape (tokens, fields), and two tokens are alike if all their fields are. In sorted order, a
-    sample's longest prefix in common with any before it is that with its neighbour. So it adds one span, the rest of
-    itself, and the row holds each branch of the tree of prefixes once.
+    @property
+    def tokens(self) -> int:
+        return int(self.row.bounds.used)
+
+
+def flatten(fields: Mapping[str, Ints], lengths: Sequence[int], share: bool, device: torch.device) -> Flattening:
+    """Make a row of samples. Each of `fields` has a whole number for every token of theirs, end to end.
+
+    With `share`, samples that begin alike in all fields hold that beginning once. In sorted order, a sample's longest
+    prefix in common with any before it is that with its neighbour. So each adds one span, the rest of itself, and the
+    row holds each branch of the tree of prefixes once.
     """
+    table = np.stack(list(fields.values()), axis=1)
+    samples = np.split(table, np.cumsum(lengths)[:-1])
     order = sorted(range(len(samples)), key=lambda number: samples[number].tobytes()) if share else range(len(samples))
-    starts = [0, *accumulate(map(len, samples))]
     places: list[Any] = [None] * len(samples)
-    bounds, keys, sources, before = [0], [], [np.zeros(0, np.int64)], None
+    spans, span_keys, end, previous = [table[:0]], [], 0, None
     for number in order:
-        common = common_prefix(samples[number], samples[before]) if share and before is not None else 0
-        own = np.arange(len(samples[number]) - common)
-        places[number] = (
-            np.concatenate([places[before or 0][:common], bounds[-1] + own]) if common else bounds[-1] + own
-        )
-        before = number
-        if len(own):
-            bounds.append(bounds[-1] + len(own))
-            keys.append(places[number])
-            sources.append(starts[number] + common + own)
-    key_bounds = [0, *accumulate(map(len, keys))]
-    gathered = sent(np.concatenate(keys), device) if key_bounds != bounds else None
-    return Row(torch.tensor(bounds), gathered, torch.tensor(key_bounds)), places, np.concatenate(sources)
+        common = common_prefix(samples[number], samples[previous]) if share and previous is not None else 0
+        rest = samples[number][common:]
+        places[number] = end + np.arange(len(rest))
+        if common and previous is not None:
+            places[number] = np.concatenate([places[previous][:common], places[number]])
+        if len(rest):
+            spans.append(rest)
+            span_keys.append(places[number])
+        end, previous = end + len(rest), number
+
+    starts, key_starts = list(accumulate(map(len, spans))), [0, *accumulate(map(len, span_keys))]
+    gather_keys = _Selection(to_device(np.concatenate(span_keys), device)) if key_starts != starts else None
+    row = FlatRow(Bounds(torch.tensor(starts), torch.tensor(key_starts), torch.tensor(end)), gather_keys)
+    columns = to_device(np.concatenate(spans).T.copy(), device)
+    return Flattening(row, {**dict(zip(fields, columns[:, None], strict=True)), "flat_row": row}, places)
+
+
+class _Selection:
+    """Gathers keys that all lie in the row."""
+
+    def __init__(self, places: Tensor) -> None:
+        self._places = places
+
+    def __call__(self, states: Tensor) -> Tensor:
+        return states.index_select(1, self._places.to(states.device))
 
 
 def common_prefix(first: Ints, second: Ints) -> int:

@@ -20,6 +20,7 @@ from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor
 
 from evenbatch._support.files import unwritable
+from evenbatch._support.private_torch import give_unused_weights_zero_gradients
 from evenbatch.distributed._internal import rank_and_ranks, together
 
 _M_MMAP_THRESHOLD = -3  # in malloc.h
@@ -92,16 +93,8 @@ def average_every_gradient(model: nn.Module, device: torch.device) -> None:
             module.set_force_sum_reduction_for_comms(True)
         if hasattr(module, "set_reduce_scatter_unused_params"):
             module.set_reduce_scatter_unused_params(True, recurse=False)
-        elif group := module._get_fsdp_state()._fsdp_param_group:  # an older PyTorch
-            vars(group)["post_backward"] = partial(_post_backward_with_zeros, group)
-
-
-def _post_backward_with_zeros(group: Any, *arguments: Any) -> None:
-    for held in group.fsdp_params:
-        weight = getattr(held, "_unsharded_param", None)
-        if weight is not None and weight.requires_grad and weight.grad is None:
-            weight.grad = torch.zeros_like(weight)
-    type(group).post_backward(group, *arguments)
+        else:
+            give_unused_weights_zero_gradients(module)
 
 
 def reshard(model: nn.Module) -> None:

@@ -17,9 +17,8 @@ from torch.nn.functional import cross_entropy
 from torch.utils.checkpoint import checkpoint
 
 from evenbatch._support.modes import without_gradients
-from evenbatch.tensors._chunks import Squash, block_size, linear_scores
-from evenbatch.tensors._models import transformer_in
-from evenbatch.tensors._trial import on_trial
+from evenbatch.tensors.head._chunks import LogitTransform, block_size, linear_scores
+from evenbatch.tensors.models._internal import on_trial, transformer_in
 
 _log = logging.getLogger("evenbatch")
 _scorers: WeakKeyDictionary[nn.Module, "_Scorer | None"] = WeakKeyDictionary()
@@ -59,8 +58,8 @@ def score_targets(
     """
     inner = transformer_in(model)
     if inner not in _scorers:
-        squash = _squash_of(inner)
-        _scorers[inner] = None if squash is None else _Scorer(squash)
+        transform = _transform_of(inner)
+        _scorers[inner] = None if transform is None else _Scorer(transform)
     inputs, scorer = {"use_cache": False, **inputs, "return_dict": True}, _scorers[inner]
     if scorer is None:
         output = model(**inputs)
@@ -80,24 +79,24 @@ def score_targets(
 class _Scorer:
     """Stands in for an output layer's `forward`. A model keeps one, as the compiler would start again for a new one."""
 
-    def __init__(self, squash: Squash) -> None:
-        self._squash, self._turn = squash, threading.Lock()
+    def __init__(self, transform: LogitTransform) -> None:
+        self._transform, self._lock = transform, threading.Lock()
         self._request: Any = None
         self.scores: Any = None
 
     @contextmanager
     def in_place_of(self, head: Any, targets: Tensor, places: Tensor | None, summed: bool) -> Iterator[None]:
-        with self._turn:
-            own = vars(head).get("forward")
-            plain = type(head).forward is nn.Linear.forward and own is None
+        with self._lock:
+            patched = vars(head).get("forward")
+            plain = type(head).forward is nn.Linear.forward and patched is None
             self._request, head.forward = (head, None if plain else head.forward, targets, places, summed), self
             try:
                 yield
             finally:
                 self._request = self.scores = None
                 del head.forward
-                if own is not None:
-                    head.forward = own
+                if patched is not None:
+                    head.forward = patched
 
     def __call__(self, hidden: Tensor) -> Tensor:
         head, forward, targets, places, summed = self._request
@@ -105,11 +104,11 @@ class _Scorer:
         if len(rows) != len(targets):
             raise ValueError(f"There are {len(targets)} targets for {len(rows)} tokens. Give each token one, or -100.")
         if forward is None:
-            scores = linear_scores(rows, head.weight, head.bias, targets, self._squash, summed)
+            scores = linear_scores(rows, head.weight, head.bias, targets, self._transform, summed)
         else:  # it has an adapter or is quantised, so only its own forward will do
 
             def chunk(rows: Tensor, targets: Tensor) -> Tensor:
-                return _picked(self._squash(forward(rows)), targets)
+                return _picked(self._transform(forward(rows)), targets)
 
             size = block_size(getattr(head, "out_features", 1 << 17), rows.device)
             chunks = zip(rows.split(size), targets.split(size), strict=True)
@@ -129,7 +128,7 @@ def _picked(logits: Tensor, targets: Tensor) -> Tensor:
     return -cross_entropy(logits, targets.to(logits.device), reduction="none")
 
 
-def _squash_of(model: Any) -> Squash | None:
+def _transform_of(model: Any) -> LogitTransform | None:
     """Feed known values from the output layer, and see what the model makes of them."""
     fed: list[Tensor] = []
     logits = None
@@ -146,8 +145,8 @@ def _squash_of(model: Any) -> Squash | None:
                 logits = tried(input_ids=ids, use_cache=False, return_dict=True).logits
     if len(fed) == 1 and logits is not None and logits.shape == fed[0].shape:
         scale, top = logits[0, 0, 0].item() * 2.0**20, logits[0, 1, 0].item()
-        squash = Squash(scale, top if top < scale * 2.0**39 else 0.0)
-        if torch.allclose(squash(fed[0]), logits.to(fed[0]), rtol=1e-5, atol=1e-5):
-            return squash
+        transform = LogitTransform(scale, top if top < scale * 2.0**39 else 0.0)
+        if torch.allclose(transform(fed[0]), logits.to(fed[0]), rtol=1e-5, atol=1e-5):
+            return transform
     _log.warning("%s makes its logits in a way of its own, so they are held whole.", type(model).__name__)
     return None

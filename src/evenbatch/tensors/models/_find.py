@@ -4,6 +4,7 @@ from typing import Any
 
 from transformers import PreTrainedModel
 
+from evenbatch._support.private_transformers import attention_of
 from evenbatch._support.wrappers import unwrapped
 
 
@@ -15,11 +16,11 @@ def transformer_in(model: Any) -> Any:
 
 def only_transformer_in(model: Any) -> Any:
     """The outermost transformers model, anywhere inside a module."""
-    found = [part for part in getattr(model, "modules", list)() if isinstance(part, PreTrainedModel)]
-    if not found or not set(found) <= set(found[0].modules()):
-        count = "several transformers models" if found else "no transformers model"
+    models = [part for part in getattr(model, "modules", list)() if isinstance(part, PreTrainedModel)]
+    if not models or not set(models) <= set(models[0].modules()):
+        count = "several transformers models" if models else "no transformers model"
         raise TypeError(f"model is a {type(model).__name__}, which holds {count}. Pass one such model.")
-    return found[0]
+    return models[0]
 
 
 def backbone_of(model: Any) -> Any:
@@ -31,4 +32,4 @@ def backbone_of(model: Any) -> Any:
 
 def on_flash(model: Any) -> bool:
     """Whether its attention reads the samples' boundaries itself."""
-    return "flash" in (model.config._attn_implementation or "")
+    return "flash" in attention_of(model.config)

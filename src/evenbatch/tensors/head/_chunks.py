@@ -19,7 +19,7 @@ _CHUNK_BYTES = 1_450_000_000  # so that they stay under 2 GB with a block's floa
 
 
 @dataclass(frozen=True)
-class Squash:
+class LogitTransform:
     """What a model does to its output layer's result: multiply by `scale`, then cap softly, unless `cap` is 0."""
 
     scale: float = 1.0
@@ -42,19 +42,19 @@ def chunk_size(weight: Tensor) -> int:
 
 
 def linear_scores(
-    hidden: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor, squash: Squash, summed: bool
+    hidden: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor, transform: LogitTransform, summed: bool
 ) -> Tensor:
     """Take (tokens, width) and (tokens,). A target of −100 scores 0."""
     device = hidden.device.type
     dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else weight.dtype
     hidden, weight = hidden.to(dtype), weight.to(dtype)
     bias = weight.new_empty(0) if bias is None else bias.to(dtype)
-    wanted = [held.requires_grad and torch.is_grad_enabled() for held in (hidden, weight, bias)]
-    function: Any = _Sum if summed else _Each
-    return function.apply(hidden, weight, bias, targets, squash.scale, squash.cap, wanted)
+    wanted = [tensor.requires_grad and torch.is_grad_enabled() for tensor in (hidden, weight, bias)]
+    function: Any = _SummedScores if summed else _TokenScores
+    return function.apply(hidden, weight, bias, targets, transform.scale, transform.cap, wanted)
 
 
-class _Each(torch.autograd.Function):
+class _TokenScores(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor, targets: Tensor, *settings: Any) -> Tensor:
         ctx.save_for_backward(hidden, weight, bias, targets)
@@ -62,12 +62,14 @@ class _Each(torch.autograd.Function):
         return _sweep(hidden, weight, bias, targets, None, settings[0], settings[1], [False] * 3)[0]
 
     @staticmethod
-    def backward(ctx: Any, upstream: Tensor) -> Any:
-        gradients = _sweep(*ctx.saved_tensors, upstream, *ctx.settings)[1:]
-        return *(held if wanted else None for held, wanted in zip(gradients, ctx.settings[2], strict=True)), *[None] * 4
+    def backward(ctx: Any, grad_scores: Tensor) -> Any:
+        gradients = _sweep(*ctx.saved_tensors, grad_scores, *ctx.settings)[1:]
+        return *(tensor if wanted else None for tensor, wanted in zip(gradients, ctx.settings[2], strict=True)), *[
+            None
+        ] * 4
 
 
-class _Sum(torch.autograd.Function):
+class _SummedScores(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor, targets: Tensor, *settings: Any) -> Tensor:
         scores, *gradients = _sweep(hidden, weight, bias, targets, None, *settings)
@@ -76,9 +78,9 @@ class _Sum(torch.autograd.Function):
         return scores.sum()
 
     @staticmethod
-    def backward(ctx: Any, upstream: Tensor) -> Any:
+    def backward(ctx: Any, grad_scores: Tensor) -> Any:
         pairs = zip(ctx.saved_tensors, ctx.wanted, strict=True)
-        return *(held * upstream if wanted else None for held, wanted in pairs), *[None] * 4
+        return *(tensor * grad_scores if wanted else None for tensor, wanted in pairs), *[None] * 4
 
 
 @torch.library.custom_op("evenbatch::sweep", mutates_args=())
@@ -87,14 +89,14 @@ def _sweep(
     weight: Tensor,
     bias: Tensor,
     targets: Tensor,
-    upstream: Tensor | None,
+    grad_scores: Tensor | None,
     scale: float,
     cap: float,
     wanted: list[bool],
 ) -> list[Tensor]:
     """The compiler sees one operator."""
     with torch.autocast(hidden.device.type, enabled=False):
-        return sweep(hidden, weight, bias, targets, upstream, scale, cap, wanted)
+        return sweep(hidden, weight, bias, targets, grad_scores, scale, cap, wanted)
 
 
 def sweep(
@@ -102,19 +104,19 @@ def sweep(
     weight: Tensor,
     bias: Tensor,
     targets: Tensor,
-    upstream: Tensor | None,
+    grad_scores: Tensor | None,
     scale: float,
     cap: float,
     wanted: list[bool],
 ) -> list[Tensor]:
-    """The scores, then the wanted gradients of their sum, weighed by `upstream`."""
+    """The scores, then the wanted gradients of their sum, weighed by `grad_scores`."""
     results = _empty_results(hidden, weight, bias, targets, wanted)
     scores, grad_hidden, grad_weight, grad_bias = results
     if not len(targets):
         return [result.zero_() for result in results]
     counted = targets != IGNORED
     picks = (targets * counted)[:, None]
-    factors = (counted.to(scores.dtype) * scale * (1 if upstream is None else upstream))[:, None]
+    factors = (counted.to(scores.dtype) * scale * (1 if grad_scores is None else grad_scores))[:, None]
     size, block = chunk_size(weight), block_size(len(weight), weight.device)
     buffer = hidden.new_empty(min(size, len(targets)), len(weight))
     grad_bias.zero_()
@@ -126,7 +128,7 @@ def sweep(
             logits += bias
         blocks = (part.split(block) for part in (logits, picks[chunk], factors[chunk]))
         scores[chunk] = torch.cat(
-            [_block_scores(*parts, Squash(scale, cap), any(wanted)) for parts in zip(*blocks, strict=True)]  # type: ignore[call-arg]
+            [_block_scores(*parts, LogitTransform(scale, cap), any(wanted)) for parts in zip(*blocks, strict=True)]  # type: ignore[call-arg]
         )
         grad_logits = logits  # they were overwritten
         if wanted[0]:
@@ -139,18 +141,20 @@ def sweep(
     return results
 
 
-def _block_scores(logits: Tensor, picks: Tensor, factors: Tensor, squash: Squash, with_gradient: bool) -> Tensor:
+def _block_scores(
+    logits: Tensor, picks: Tensor, factors: Tensor, transform: LogitTransform, with_gradient: bool
+) -> Tensor:
     """The picks' log-probabilities. The logits are overwritten, `with_gradient` by their gradient times `factors`."""
-    slope, squashed = None, logits
-    if squash.cap:
-        squashed = logits.to(factors.dtype).mul_(squash.scale / squash.cap).tanh_()
-        slope = squashed.square().neg_().add_(1) if with_gradient else None
-        squashed *= squash.cap
-    elif squash.scale != 1:
-        squashed = logits.to(factors.dtype).mul_(squash.scale)
-    largest = squashed.amax(1, keepdim=True).to(factors.dtype)
+    slope, transformed = None, logits
+    if transform.cap:
+        transformed = logits.to(factors.dtype).mul_(transform.scale / transform.cap).tanh_()
+        slope = transformed.square().neg_().add_(1) if with_gradient else None
+        transformed *= transform.cap
+    elif transform.scale != 1:
+        transformed = logits.to(factors.dtype).mul_(transform.scale)
+    largest = transformed.amax(1, keepdim=True).to(factors.dtype)
     # Narrow logits are widened by the subtraction, which saves a pass over them.
-    wide = squashed.sub_(largest) if squashed.dtype == largest.dtype else squashed - largest
+    wide = transformed.sub_(largest) if transformed.dtype == largest.dtype else transformed - largest
     picked = wide.gather(1, picks)
     total = wide.exp_().sum(1, keepdim=True)
     if with_gradient:  # one-hot minus softmax

@@ -8,10 +8,11 @@ from typing import Any
 
 import torch
 from torch.distributed.tensor import DTensor
-from transformers.integrations import deepspeed
 
 from evenbatch._support.modes import evaluating, without_gradients
-from evenbatch.tensors._models import on_flash
+from evenbatch._support.private_torch import children_by_name, is_flattened_by_fsdp
+from evenbatch._support.private_transformers import set_attention, without_zero3
+from evenbatch.tensors.models._find import on_flash
 
 _WIDTHS = ("intermediate_size", "ffn_dim", "ffn_hidden_size", "n_inner", "hidden_dim", "_lora_rank")
 # The most weights that a CPU tries in a few seconds. Most CPUs have no fast product of 16-bit matrices.
@@ -46,7 +47,7 @@ def _runs_alone(model: Any) -> bool:
     absent = any(
         weight.is_meta or isinstance(weight, DTensor) or hasattr(weight, "ds_id") for weight in model.parameters()
     )
-    return not (sharded or absent or hasattr(model, "_flat_param") or on_flash(model))
+    return not (sharded or absent or is_flattened_by_fsdp(model) or on_flash(model))
 
 
 def _is_slow_on_a_cpu(model: Any) -> bool:
@@ -58,9 +59,9 @@ def _has_the_parts_of(small: Any, model: Any) -> bool:
     """A miniature is built from the config, so it lacks what was added since. A plain layer may have been adapted."""
     parts = dict(model.named_modules(remove_duplicate=False))
     return all(
-        name in parts and parts[name]._modules.keys() == part._modules.keys()
+        name in parts and children_by_name(parts[name]).keys() == children_by_name(part).keys()
         for name, part in small.named_modules()
-        if part._modules
+        if children_by_name(part)
     )
 
 
@@ -88,17 +89,14 @@ def _runnable(small: Any) -> Any:
 def _miniature(model: Any) -> Any:
     """A model of the same class and settings, with every layer but narrow, and with random weights on the CPU."""
     kind = next(kind for kind in type(model).__mro__ if not kind.__module__.startswith("torch."))
-    zero3, deepspeed._hf_deepspeed_config_weak_ref = getattr(deepspeed, "_hf_deepspeed_config_weak_ref", None), None
-    try:  # under ZeRO-3, a new model would be sharded too
-        with torch.device("cpu"):
+    try:
+        with torch.device("cpu"), without_zero3():
             torch.default_generator.manual_seed(0)
             config = _narrowed(model.config)
-            config._attn_implementation = "eager"
+            set_attention(config, "eager", with_parts=True)
             return kind(config).float()
     except Exception as error:  # a config may tie its widths together in any way
         raise _untried(error) from error
-    finally:
-        deepspeed._hf_deepspeed_config_weak_ref = zero3
 
 
 def _untried(error: Exception) -> ValueError:

@@ -1,0 +1,37 @@
+"""Private names of transformers' models that evenbatch uses. tests/test_private_names.py fails when one goes."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+
+def attention_of(config: Any) -> str:
+    """The name of the attention implementation, such as "sdpa"."""
+    return config._attn_implementation or ""
+
+
+def set_attention(config: Any, name: str, *, with_parts: bool) -> None:
+    """Unlike a model's `set_attn_implementation`, it checks nothing."""
+    setattr(config, "_attn_implementation" if with_parts else "_attn_implementation_internal", name or None)
+
+
+def has_replaceable_attention(model: Any) -> bool:
+    return bool(model._can_set_attn_implementation())
+
+
+def has_autocast_inside(model: Any) -> bool:
+    """Accelerate puts it there, for `Trainer` too."""
+    return hasattr(model, "_original_forward")
+
+
+@contextmanager
+def without_zero3() -> Iterator[None]:
+    """Under DeepSpeed's ZeRO-3, every model that is built would be sharded."""
+    from transformers.integrations import deepspeed
+
+    config = getattr(deepspeed, "_hf_deepspeed_config_weak_ref", None)
+    deepspeed._hf_deepspeed_config_weak_ref = None
+    try:
+        yield
+    finally:
+        deepspeed._hf_deepspeed_config_weak_ref = config

@@ -1,0 +1,1 @@
+"""Attention within the spans of a flat row, and the kernels that compute it."""

@@ -1,0 +1,1 @@
+"""Score targets under a model's output layer, without holding all its logits."""
