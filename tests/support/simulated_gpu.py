@@ -120,7 +120,7 @@ def _spans(query, key, value, bounds, key_bounds, longest, dropout, seed, scale,
     assert (bounds[-1], key_bounds[-1]) == (len(query), len(key))
     assert longest == (bounds.diff().max(), key_bounds.diff().max())
     assert query.dtype == key.dtype == value.dtype and query.stride(-1) == key.stride(-1) == value.stride(-1) == 1
-    draws, pieces = torch.Generator().manual_seed(int(seed)), []
+    draws, pieces = torch.Generator().manual_seed(int(seed) if dropout else 0), []
     key, value = (held.repeat_interleave(query.shape[1] // key.shape[1], 1) for held in (key, value))
     for (a, b), (c, d) in zip(pairwise(bounds.tolist()), pairwise(key_bounds.tolist()), strict=True):
         ahead = torch.arange(d - c) - torch.arange(d - c - (b - a), d - c)[:, None]
