@@ -17,7 +17,7 @@ from torch import Tensor
 
 from evenbatch.check._outcome import expect
 from evenbatch.check._planner import uneven_sizes
-from evenbatch.distributed._internal import gathered, rank_and_ranks, together
+from evenbatch.distributed._internal import gathered, raise_on_all_ranks, rank_and_ranks
 from evenbatch.tensors import concat, pad, padding_free
 from evenbatch.training import Settings, Task, fit
 from evenbatch.training._internal import METRICS
@@ -68,7 +68,9 @@ def resuming(device: str, folder: Path | None, shard: bool) -> str:
         with suppress(_InterruptedError):
             fit(Counting(lengths, 64, 2, stop_after=3), replace(settings, out=runs / "resumed"))
         fit(task := Counting(lengths, 64, 2), replace(settings, out=runs / "resumed"))
-        (whole, norms), (resumed, found) = together(lambda: [_stored(runs / name) for name in ("whole", "resumed")])
+        (whole, norms), (resumed, found) = raise_on_all_ranks(
+            lambda: [_stored(runs / name) for name in ("whole", "resumed")]
+        )
     expect(np.allclose(found, norms, rtol=0.01), f"the gradients' norms are {found}, and an unbroken run's are {norms}")
     expect(task.batches_run == 2, f"a run that was saved after 2 of 4 steps took {task.batches_run} more")
     error = float((resumed - whole).norm() / (whole - start).norm())
@@ -102,7 +104,7 @@ def _shared_folder(parent: Path | None) -> Iterator[Path]:
         def made() -> str:
             return stack.enter_context(TemporaryDirectory(dir=inside, prefix="evenbatch-", ignore_cleanup_errors=True))
 
-        folder = Path(gathered(together(made if rank_and_ranks()[0] == 0 else str))[0])
+        folder = Path(gathered(raise_on_all_ranks(made if rank_and_ranks()[0] == 0 else str))[0])
         expect(all(gathered(folder.is_dir())), f"not all ranks see {folder.parent}. Pass a shared one with --folder")
         yield folder
 

@@ -41,7 +41,7 @@ def gathered(value: _Value, group: Any = None) -> list[_Value]:
     return values
 
 
-def together(work: Callable[[], _Value]) -> _Value:
+def raise_on_all_ranks(work: Callable[[], _Value]) -> _Value:
     """Run `work`, which must not communicate. A user's mistake on any rank is raised on all, so that none waits."""
     failure = None
     try:

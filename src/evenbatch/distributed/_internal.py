@@ -1,5 +1,7 @@
 """What other layers need of this package, and users do not."""
 
-from evenbatch.distributed._collectives import gathered, rank_and_ranks, summed, together
+from evenbatch.distributed._collectives import gathered, raise_on_all_ranks, rank_and_ranks, summed
 from evenbatch.distributed._order import before_reducing
 from evenbatch.distributed._scale import loss_scale_calls
+
+together = raise_on_all_ranks
