@@ -1,13 +1,14 @@
 import csv
 import gzip
 import json
+import tracemalloc
 
 import pyarrow as pa
 import pytest
 from xopen import xopen
 
-from evenbatch._support.reading.csv import csv_records
-from evenbatch._support.reading.records import records_in
+from evenbatch._support.reading import records
+from evenbatch._support.reading.records import csv_records, records_in
 from evenbatch._support.reading.text import opened
 
 from support.columnar import COLUMNAR, parquet
@@ -46,8 +47,8 @@ def test_every_text_format_gives_the_same_records_with_their_places(read, text, 
 @pytest.mark.parametrize("wrap", [bytes, gzip.compress])
 @pytest.mark.parametrize("form", COLUMNAR)
 def test_nested_columns_come_as_json_would_and_in_order(read, form, wrap):
-    records = [{"id": at, "answers": {"text": ["a"], "start": [at]}, "note": None} for at in range(700)]
-    assert read(wrap(COLUMNAR[form](records))) == [(f"row {at}", record) for at, record in enumerate(records, 1)]
+    rows = [{"id": at, "answers": {"text": ["a"], "start": [at]}, "note": None} for at in range(700)]
+    assert read(wrap(COLUMNAR[form](rows))) == [(f"row {at}", record) for at, record in enumerate(rows, 1)]
 
 
 def test_json_and_maps_in_parquet_are_objects(read):
@@ -102,3 +103,30 @@ def test_a_bad_file_is_refused_with_its_place(read, content, message):
 def test_a_quoted_tab_in_a_loose_table_stays_in_its_cell():
     lines = ["path\tsentence\tvotes\n", 'a\t"one\ttwo"\t1\n', 'b\t"unclosed\t2\t\n']
     assert [row["sentence"] for _, row in csv_records(iter(lines), ["path"], loose=True)] == ["one\ttwo", '"unclosed']
+
+
+@pytest.mark.parametrize("block", [1, 2, 7, 50])
+@pytest.mark.parametrize("indent", [None, 1])
+def test_a_json_list_gives_the_same_items_wherever_its_reads_end(read, monkeypatch, block, indent):
+    monkeypatch.setattr(records, "BLOCK", block)
+    items = [*RECORDS, 1234567890.125e-7, -float("inf"), None, True, "\U0001f600" * 9, [[], {}], 10**30] * 3
+    assert [item for _, item in read(json.dumps(items, indent=indent))] == items
+
+
+def test_a_json_list_is_not_held_whole(tmp_path):
+    (tmp_path / "file").write_text(json.dumps([{"text": "word " * 2000}] * 3000))
+    tracemalloc.start()
+    with opened(tmp_path / "file") as stream:
+        count = sum(1 for _ in records_in(stream, []))
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert count == 3000 and peak < (tmp_path / "file").stat().st_size / 3
+
+
+@pytest.mark.parametrize(
+    ("text", "line"), [("[1,\n2\n3]", 3), ("[1,\n2,\n]", 3), ('[\n{"a": 1},\n{"a": "b', 3), ("[1,\n2]\nmore", 3)]
+)
+def test_a_broken_json_list_names_its_line(read, monkeypatch, text, line):
+    monkeypatch.setattr(records, "BLOCK", 2)
+    with pytest.raises(ValueError, match=f"line {line}: this is not valid JSON"):
+        read(text)

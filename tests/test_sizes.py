@@ -269,3 +269,13 @@ def test_a_bad_first_count_in_a_fairseq_manifest_is_not_taken_for_a_header(tmp_p
     (path := tmp_path / "train.tsv").write_text(f"corpus/audio\na.flac\t{count}\nb.flac\t16000\nc.flac\t32000\n")
     with pytest.raises(ValueError, match=r"line 2.*not a number"):
         read_sizes(path)
+
+
+def test_a_segment_that_ends_at_minus_one_lasts_to_the_end_of_its_recording(read, tmp_path):
+    (tmp_path / "reco2dur").write_text("r0 10.5\n")
+    assert read("u0 r0 0 1.5\nu1 r0 3 -1\n", name="segments") == [1.5, 7.5]
+
+
+def test_the_total_of_wc_is_no_sample(read):
+    with pytest.raises(ValueError, match="line 3: this row is a total"):
+        read("  12 a.txt\n  30 b.txt\n  42 total\n")

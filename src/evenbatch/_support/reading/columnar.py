@@ -11,10 +11,10 @@ from datetime import date, datetime, time
 from decimal import Decimal
 from typing import IO, Any
 
+from evenbatch._support.reading.formats import Format, format_of
 from evenbatch._support.reading.text import Fault, Stream
 
-_PARQUET, _ARROW_FILE, _ARROW_STREAM = b"PAR1\x15", b"ARROW1\0\0", b"\xff\xff\xff\xff"
-_BATCH_ROWS = 256
+_BATCH_ROWS, _BATCH_BYTES = 256, 1 << 22
 _JSON_STRING = re.compile(r'"(?:[^"\\]++|\\.)*+"')
 
 
@@ -27,7 +27,7 @@ class Columnar:
 
 
 def is_columnar(stream: Stream) -> bool:
-    return stream.peek(8).startswith((_PARQUET, _ARROW_FILE, _ARROW_STREAM))
+    return format_of(stream).is_columnar
 
 
 @contextmanager
@@ -36,17 +36,17 @@ def open_columnar(stream: Stream) -> Iterator[Columnar]:
     import pyarrow  # slow to import, and only these formats need it
     import pyarrow.parquet
 
-    start = stream.peek(8)
+    file_format = format_of(stream)
     with ExitStack() as stack:
         file: IO[bytes] = stream
-        if not (stream.seekable() or start.startswith(_ARROW_STREAM)):  # the other two are read from their ends
+        if not (stream.seekable() or file_format is Format.ARROW_STREAM):  # the other two are read from their ends
             file = stack.enter_context(tempfile.TemporaryFile())
             shutil.copyfileobj(stream, file)
         try:
-            if start.startswith(_PARQUET):
+            if file_format is Format.PARQUET:
                 parquet = pyarrow.parquet.ParquetFile(file, arrow_extensions_enabled=True, pre_buffer=False)
                 yield Columnar(parquet.schema_arrow, lambda names: _parquet_batches(parquet, names))
-            elif start.startswith(_ARROW_FILE):
+            elif file_format is Format.ARROW:
                 arrow = pyarrow.ipc.open_file(file)
                 batches = map(arrow.get_batch, range(arrow.num_record_batches))
                 yield Columnar(arrow.schema, lambda names: _arrow_batches(batches, names))
@@ -54,15 +54,21 @@ def open_columnar(stream: Stream) -> Iterator[Columnar]:
                 streamed = pyarrow.ipc.open_stream(file)
                 yield Columnar(streamed.schema, lambda names: _arrow_batches(streamed, names))
         except (pyarrow.ArrowException, OSError, UnicodeDecodeError, OverflowError) as error:
-            kind = "Parquet" if start.startswith(_PARQUET) else "Arrow"
+            kind = "Parquet" if file_format is Format.PARQUET else "Arrow"
             reason = str(error).partition("\n")[0].rstrip(".")
             raise Fault(f"the {kind} data is damaged ({reason}). Copy or save it again.") from None
 
 
 def _parquet_batches(parquet: Any, names: list[str] | None) -> Iterator[Any]:
-    rows = _BATCH_ROWS if names is None else 16 * _BATCH_ROWS
+    stored = sum(parquet.metadata.row_group(group).total_byte_size for group in range(parquet.num_row_groups))
+    rows = _rows_at_a_time(parquet.metadata.num_rows, stored) * (1 if names is None else 16)
     for batch in parquet.iter_batches(rows, columns=names, use_threads=False):
         yield batch if names is None else batch.select(names)
+
+
+def _rows_at_a_time(rows: int, size: int) -> int:
+    """Fewer where rows are large, as they are with audio."""
+    return min(max(_BATCH_BYTES * rows // max(size, 1), 1), _BATCH_ROWS)
 
 
 def _arrow_batches(batches: Iterator[Any], names: list[str] | None) -> Iterator[Any]:
@@ -75,8 +81,9 @@ def columnar_records(stream: Stream) -> Iterator[dict[str, Any]]:
     with open_columnar(stream) as file:
         restorer = _Restorer(file.schema)
         for batch in file.batches(None):
-            for start in range(0, len(batch), _BATCH_ROWS):
-                for row in batch.slice(start, _BATCH_ROWS).to_pylist():
+            rows = _rows_at_a_time(len(batch), batch.nbytes)
+            for start in range(0, len(batch), rows):
+                for row in batch.slice(start, rows).to_pylist():
                     yield {field.name: restorer.restored(row[field.name], field.type) for field in file.schema}
 
 

@@ -1,15 +1,12 @@
-"""Split CSV and TSV into rows, and into records under a header. `sizes/_shape.py` says why no sniffer is used."""
+"""Split CSV and TSV into rows, and into records under a header. `headers` says why no sniffer is used."""
 
 import csv
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
-from itertools import islice
 from typing import Literal
 
 from evenbatch._support.reading.text import LONGEST_LINE, Fault
-
-_ABOVE_HEADER = 20  # lines
 
 
 @dataclass(frozen=True)
@@ -35,28 +32,10 @@ class Dialect:
             raise Fault(f"the row's quoting is broken ({error}). {remedy}", f"line {line}") from None
 
 
-def csv_records(
-    lines: Iterator[str], columns: Sequence[str], loose: bool = False
-) -> Iterator[tuple[str, dict[str, str]]] | None:
-    """The rows under the first line that names all `columns`, by their names in lower case. None if no line does.
-
-    `loose` suits Common Voice: tabs are quoted only if the header is, and cells past the header's last are ignored.
-    """
-    for number, line in enumerate(islice(lines, _ABOVE_HEADER), 1):
-        for separator in ",\t;":
-            with long_cells():
-                header = next(csv.reader([line], delimiter=separator, skipinitialspace=True))
-            names = [bare(name).casefold() for name in header]
-            if all(column.casefold() in names for column in columns):
-                quoted = not loose or separator != "\t" or '"' in line
-                dialect = Dialect(separator, quoted, spaced=loose or f"{separator} " in line)
-                return _records(dialect.rows(lines, number + 1), names, loose)
-    return None
-
-
-def _records(
-    rows: Iterator[tuple[int, list[str]]], names: list[str], loose: bool
+def named_rows(
+    rows: Iterator[tuple[int, list[str]]], names: list[str], loose: bool = False
 ) -> Iterator[tuple[str, dict[str, str]]]:
+    """Each row that is not empty, after its place. If `loose`, cells past the last name are ignored."""
     columns = {name: names.index(name) for name in names}
     for line, row in iter(long_cells()(lambda: next(rows, None)), None):  # the limit is never left raised at a yield
         if not loose and "".join(row[len(names) :]).strip():
@@ -86,3 +65,11 @@ def long_cells() -> Iterator[None]:
 
 def bare(cell: str) -> str:
     return cell.strip().strip('"').strip()
+
+
+def csv_records(
+    lines: Iterator[str], columns: Sequence[str], loose: bool = False
+) -> Iterator[tuple[str, dict[str, str]]] | None:
+    from evenbatch._support.reading import records
+
+    return records.csv_records(lines, columns, loose)

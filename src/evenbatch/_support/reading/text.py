@@ -80,9 +80,13 @@ def opened(path: Path) -> Iterator[Stream]:
             raise Fault(f"the text is not valid {error.encoding.upper()}. Save the file as UTF-8.") from None
 
 
+def encoding_of(stream: Stream) -> str:
+    return json.detect_encoding(stream.peek(4)[:4])
+
+
 def text_of(stream: Stream) -> io.TextIOWrapper:
     """Bytes that are not valid UTF-8 become lone surrogates, so that only the text that is used needs to be valid."""
-    return io.TextIOWrapper(stream, json.detect_encoding(stream.peek(4)[:4]), errors="surrogateescape")
+    return io.TextIOWrapper(stream, encoding_of(stream), errors="surrogateescape")
 
 
 def checked_text(text: str, line: int, unit: str = "line") -> str:
@@ -95,10 +99,11 @@ def checked_text(text: str, line: int, unit: str = "line") -> str:
     return text
 
 
-def blocks_of(text: io.TextIOWrapper) -> Iterator[str]:
-    """The text, in blocks of whole lines."""
+def blocks_of(text: io.TextIOWrapper, start: str = "") -> Iterator[str]:
+    """The text, in blocks of whole lines. `start` is what has been read of it already."""
     line = 1
-    while block := text.read(BLOCK):
+    while block := start or text.read(BLOCK):
+        start = ""
         line += block.count("\n")
         if len(rest := text.readline(LONGEST_LINE)) == LONGEST_LINE:
             raise Fault(f"it is over {LONGEST_LINE:,} characters long. Give each sample a line.", f"line {line}")
@@ -108,6 +113,14 @@ def blocks_of(text: io.TextIOWrapper) -> Iterator[str]:
 
 def lines_of(blocks: Iterator[str]) -> Iterator[str]:
     return chain.from_iterable(map(io.StringIO, blocks))
+
+
+def lines_in(path: Path) -> Iterator[tuple[str, str]]:
+    """Each line that is not empty, after its file and number."""
+    with opened(path) as stream:
+        for number, line in enumerate(lines_of(blocks_of(text_of(stream))), 1):
+            if line.strip():
+                yield f"{path}, line {number}", checked_text(line, number).strip()
 
 
 def shown(value: object) -> str:

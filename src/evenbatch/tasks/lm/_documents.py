@@ -8,8 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from evenbatch._support.reading.columnar import is_columnar
-from evenbatch._support.reading.csv import csv_records
-from evenbatch._support.reading.records import records_in
+from evenbatch._support.reading.records import csv_records, records_in
 from evenbatch._support.reading.text import (
     BLOCK,
     Fault,

@@ -1,9 +1,8 @@
 """Open a file, hand it to its format's reader, and check the sizes that come back.
 
-The first bytes decide the format, since names mislead. A text file is read once, from the top, so a pipe works too.
+A text file is read once, from the top, so a pipe works too.
 """
 
-import re
 from dataclasses import dataclass
 from itertools import chain
 from pathlib import Path
@@ -14,7 +13,7 @@ from numpy.typing import NDArray
 
 from evenbatch._support.checks import MOST_SAMPLES, checked_sizes
 from evenbatch._support.errors import SampleError
-from evenbatch._support.reading.columnar import is_columnar
+from evenbatch._support.reading.formats import Format, format_of
 from evenbatch._support.reading.sizes._binary import read_columnar, read_npy
 from evenbatch._support.reading.sizes._choice import Choice
 from evenbatch._support.reading.sizes._delimited import read_delimited
@@ -23,7 +22,6 @@ from evenbatch._support.reading.sizes._table import Table
 from evenbatch._support.reading.text import Fault, Stream, blocks_of, lines_of, opened, text_of
 from evenbatch._support.types import Ints
 
-_JSON = re.compile(r'\s*([\[{]|.*\n\{"[^"])')  # perhaps under a title, which is then refused as not JSON
 _EMPTY = "there are no sizes in it. Give each sample a line with its size."
 
 
@@ -46,19 +44,18 @@ def read_file(path: Path, column: str | None, counts: str | None) -> SizesFile:
 
 
 def _table(stream: Stream, path: Path, choice: Choice) -> Table:
-    if stream.peek(6).startswith(b"\x93NUMPY"):
+    file_format = format_of(stream)
+    if file_format is Format.NPY:
         return read_npy(stream, choice)
-    if is_columnar(stream):
+    if file_format.is_columnar:
         return read_columnar(stream, choice)
-
-    blocks = blocks_of(text_of(stream))
-    head = next(blocks, "")
-    if "\0" in head[:1024]:
+    if not file_format.is_text:
         raise Fault("it is not text, Parquet, Arrow or .npy. Save the sizes as one of those, such as CSV.")
-    if not head.strip():
+    if file_format.may_be_json:
+        return read_json(text_of(stream), choice)
+    blocks = blocks_of(text_of(stream))
+    if not (head := next(blocks, "")).strip():
         raise Fault(_EMPTY)
-    if _JSON.match(head):
-        return read_json(chain([head], blocks), choice)
     return read_delimited(head, lines_of(chain([head], blocks)), path, choice)
 
 

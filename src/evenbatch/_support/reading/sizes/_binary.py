@@ -7,9 +7,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from evenbatch._support.reading.columnar import open_columnar
+from evenbatch._support.reading.headers import numbered
+from evenbatch._support.reading.numbers import is_number, not_a_size
 from evenbatch._support.reading.sizes._choice import Choice
-from evenbatch._support.reading.sizes._numbers import is_number, not_a_size
-from evenbatch._support.reading.sizes._table import Table, numbered
+from evenbatch._support.reading.sizes._table import Table
 from evenbatch._support.reading.text import Fault, Stream, shown
 
 

@@ -4,7 +4,7 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from evenbatch._support.reading.sizes._table import numbered, words
+from evenbatch._support.reading.headers import numbered, words
 from evenbatch._support.reading.text import Fault, shown
 
 # These match a name's `words`.

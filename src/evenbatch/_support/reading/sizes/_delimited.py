@@ -7,17 +7,19 @@ from itertools import islice
 from pathlib import Path
 
 from evenbatch._support.reading.csv import Dialect, long_cells, too_wide
+from evenbatch._support.reading.headers import Shape, numbered, shape_of
+from evenbatch._support.reading.numbers import Numbers, is_number
 from evenbatch._support.reading.sizes._choice import Choice
-from evenbatch._support.reading.sizes._numbers import Numbers, is_number
-from evenbatch._support.reading.sizes._shape import Shape, shape_of
-from evenbatch._support.reading.sizes._table import Table, numbered
+from evenbatch._support.reading.sizes._table import Table
 from evenbatch._support.reading.sizes._toolkits import has_fairseq_root, read_toolkit_table
 from evenbatch._support.reading.text import Fault, uncompressed_name
+from evenbatch._support.types import Floats
 
 _KALDI = re.compile(r"(.*[._-])?(utt2dur|utt2num_frames|reco2dur)(\.txt)?", re.IGNORECASE)
 _TOTAL = re.compile(r"\W*(grand |sub)?(total|sum)s?\W*", re.IGNORECASE)
 _COMMAS = " If the commas are decimal marks or separate thousands, write the numbers without them."
 _SEGMENTS = " If these are the start and end in Kaldi's segments, name the file segments."
+_KALDI_TABLE = Shape(Dialect(None), numbered(2), False, [1], 1, 1.0)
 _FAIRSEQ = Shape(Dialect("\t"), numbered(2), False, [1], 2, 1.0)
 _CHUNK = 1 << 14
 
@@ -28,7 +30,7 @@ def read_delimited(head: str, lines: Iterator[str], path: Path, choice: Choice) 
         kaldi = bool(_KALDI.fullmatch(uncompressed_name(path.name)))
         if not kaldi and (table := read_toolkit_table(head, lines, path, choice)):
             return table
-        shape = _FAIRSEQ if has_fairseq_root(head) else shape_of(head, choice.column, kaldi)
+        shape = _KALDI_TABLE if kaldi else _FAIRSEQ if has_fairseq_root(head) else shape_of(head, choice.column)
         lines = islice(lines, shape.first_line - 1, None)
         if len(shape.names) == 1:  # so that only a line of "", as pandas writes a missing value, has one empty cell
             lines = map(str.lstrip, lines)
@@ -71,6 +73,13 @@ def _read(rows: Iterator[tuple[int, list[str]]], shape: Shape, chosen: list[int]
         places.fromlist(lines)
 
     values = [numbers.finished() for numbers in columns]
-    if final and _TOTAL.fullmatch(final[0]) and values[-1][-1] >= values[-1].max():
+    if final and _is_total(final, values[-1]):
         raise Fault("this row is a total, not a sample. Remove it.", f"line {places[-1]}")
     return Table(shape.names[first] if shape.headed or width > 1 else None, values, "line", places)
+
+
+def _is_total(row: list[str], column: Floats) -> bool:
+    """A spreadsheet names its total in the first cell, and `wc` in the last."""
+    if _TOTAL.fullmatch(row[0]):
+        return bool(column[-1] >= column.max())
+    return bool(_TOTAL.fullmatch(row[-1]) and len(column) > 2 and column[-1] == column[:-1].sum())

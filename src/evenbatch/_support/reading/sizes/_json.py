@@ -1,24 +1,25 @@
 """Read JSON Lines, such as a manifest of NeMo or Lhotse, or one JSON list."""
 
+import io
 import json
 from array import array
-from collections.abc import Iterator
 from itertools import chain, islice
 from typing import Any
 
+from evenbatch._support.reading import lhotse
+from evenbatch._support.reading.headers import words
+from evenbatch._support.reading.numbers import Numbers, is_number, not_a_size
 from evenbatch._support.reading.records import json_records
 from evenbatch._support.reading.sizes._choice import Choice
-from evenbatch._support.reading.sizes._numbers import Numbers, is_number, not_a_size
-from evenbatch._support.reading.sizes._table import Table, words
+from evenbatch._support.reading.sizes._table import Table
 from evenbatch._support.reading.text import Fault
 
-_MANIFEST_KEYS = {"audio filepath", "supervisions", "tracks", "sources", "recording id", "feat value"}
 _HEAD = 200
 _CHUNK = 1 << 14
 
 
-def read_json(blocks: Iterator[str], choice: Choice) -> Table:
-    records, unit = json_records(blocks)
+def read_json(text: io.TextIOWrapper, choice: Choice) -> Table:
+    records, unit = json_records(text)
     head = list(islice(records, _HEAD))
     keys, lists = _keys([record for _, record in head if isinstance(record, dict)], choice)
     columns, places = [Numbers(unit, typed=True) for _ in keys], array("q")
@@ -41,28 +42,15 @@ def _keys(objects: list[dict[str, Any]], choice: Choice) -> tuple[list[str | Non
         return [None], set()
     fields: dict[str, tuple[str, list[Any]]] = {}
     for record in objects:
-        for key, value in (record | ({"duration": 0} if _is_mixed_cut(record) else {})).items():
+        for key, value in (record | ({"duration": 0} if lhotse.is_mixed(record) else {})).items():
             fields.setdefault(words(key), (key, []))[1].extend([] if value is None else [value])
     names, seen = [key for key, _ in fields.values()], [values for _, values in fields.values()]
     numeric = [at for at, values in enumerate(seen) if values and 2 * sum(map(_is_size, values)) >= len(values)]
     lists = [at for at, values in enumerate(seen) if values and isinstance(values[0], list)]
     of_numbers = [at for at in lists if all(type(item) in (int, float) for item in seen[at][0])]
-    timed = "duration" in fields and not _MANIFEST_KEYS.isdisjoint(fields)
+    timed = "duration" in fields and ("audio filepath" in fields or any(map(lhotse.is_lhotse, objects)))
     chosen = choice.with_lists(names, numeric, lists, of_numbers, list(fields).index("duration") if timed else None)
     return [names[at] for at in chosen], {names[at] for at in lists if at not in numeric}
-
-
-def _is_mixed_cut(record: dict[str, Any]) -> bool:
-    tracks = record.get("tracks")
-    return isinstance(tracks, list) and bool(tracks) and isinstance(tracks[0], dict) and "cut" in tracks[0]
-
-
-def _seconds_of(cut: dict[str, Any]) -> float:
-    """Lhotse stores no duration for a mixed or padded cut. It lasts until its last track ends."""
-    if "tracks" not in cut:
-        return cut["duration"]
-    heard = [track for track in cut["tracks"] if not track.get("mute")] or cut["tracks"]
-    return round(max(track.get("offset", 0) + _seconds_of(track["cut"]) for track in heard), 8)
 
 
 def _is_size(value: object) -> bool:
@@ -74,9 +62,9 @@ def _cell(record: Any, key: str | None, listed: bool, unit: str, place: int) -> 
         value = record
     elif not isinstance(record, dict):
         raise Fault("this is not an object, as the others are. Correct it, or remove it.", f"{unit} {place}")
-    elif key == "duration" and _is_mixed_cut(record):
+    elif key == "duration" and lhotse.is_mixed(record):
         try:
-            value = _seconds_of(record)
+            value = lhotse.duration_of(record)
         except (LookupError, TypeError, AttributeError, ValueError):
             value = None
     elif (value := record.get(key)) is None:

@@ -1,6 +1,5 @@
-"""What the reader of every format returns, and the names of its columns."""
+"""What the reader of every format returns."""
 
-import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -19,13 +18,3 @@ class Table:
 
     def where(self, row: int) -> str:
         return f"{self.unit} {self.places[row]}"
-
-
-def words(name: str) -> str:
-    """A name's words in lower case, however they were joined: `speakerId` and `SPEAKER_ID` give "speaker id"."""
-    return " ".join(re.findall(r"[^\W_]+|[^\w\s:_-]", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name))).casefold()
-
-
-def numbered(count: int) -> list[str]:
-    """Names for columns that have none."""
-    return [str(number + 1) for number in range(count)]

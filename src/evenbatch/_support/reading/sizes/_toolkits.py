@@ -3,18 +3,17 @@
 import re
 from array import array
 from collections.abc import Callable, Iterator
-from decimal import Decimal
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 
+from evenbatch._support.reading import kaldi
 from evenbatch._support.reading.sizes._choice import Choice
 from evenbatch._support.reading.sizes._table import Table
-from evenbatch._support.reading.text import Fault, shown
+from evenbatch._support.reading.text import Fault, placed, shown
 
 _ROWS = 200
-_TIME = r"-?\d+\.?\d*(?:[eE][-+]?\d{1,2})?"
-_SEGMENT = re.compile(rf"\S+\s+\S+\s+({_TIME})\s+({_TIME})(?:\s+\w)?")
 _SHAPE = re.compile(r"([^\s,]+)\s+(\d+)((?:,\d+)*)")
 _SEGMENTS_FILE = re.compile(r"(.*[._-])?segments([._-].*)?", re.IGNORECASE)
 _SHAPE_FILE = re.compile(r"(.*[._-])?shape([._-].*)?", re.IGNORECASE)
@@ -27,10 +26,10 @@ def read_toolkit_table(head: str, lines: Iterator[str], path: Path, choice: Choi
     rows = [row for line in head.split("\n", _ROWS)[:_ROWS] if _is_row(row := line.strip())]
     if choice.column or choice.counts or not rows:
         return None
-    if _SEGMENTS_FILE.fullmatch(path.name) and _SEGMENT.fullmatch(rows[0]):
-        return _read(lines, _SEGMENT, _seconds, "an utterance, a recording, a start and an end")
+    if _SEGMENTS_FILE.fullmatch(path.name) and kaldi.is_segment(rows[0]):
+        return _read(lines, partial(_seconds, kaldi.RecordingLengths(path.parent)))
     if _holds_shapes(rows, named=bool(_SHAPE_FILE.fullmatch(path.name))):
-        return _read(lines, _SHAPE, lambda row: float(row[2]), "an id and a shape, such as 812,80")
+        return _read(lines, _first_dimension)
     return None
 
 
@@ -63,23 +62,21 @@ def _holds_shapes(rows: list[str], named: bool) -> bool:
     )
 
 
-def _seconds(row: re.Match[str]) -> float:
-    start, end = Decimal(row[1]), Decimal(row[2])
-    if not 0 <= start <= end:
-        raise Fault(f"the segment runs from {start} to {end}. Give both in seconds, or plan the folder's utt2dur.")
-    return float(end - start)
+def _seconds(recordings: kaldi.RecordingLengths, line: str) -> float:
+    return recordings.seconds_of(kaldi.segment_of(kaldi.key_and_rest(line)[1]))
 
 
-def _read(lines: Iterator[str], form: re.Pattern[str], size: Callable[[re.Match[str]], float], holds: str) -> Table:
+def _first_dimension(line: str) -> float:
+    if not (shape := _SHAPE.fullmatch(line)):
+        raise Fault(f"{shown(line)} is not an id and a shape, such as 812,80. Correct it, or remove it.")
+    return float(shape[2])
+
+
+def _read(lines: Iterator[str], size_of: Callable[[str], float]) -> Table:
     sizes, places = array("d"), array("q")
-    for number, text in enumerate(map(str.strip, lines), 1):
-        if not (_is_row(text) or (text and sizes)):
-            continue
-        try:
-            if not (row := form.fullmatch(text)):
-                raise Fault(f"{shown(text)} is not {holds}. Correct it, or remove it.")
-            sizes.append(size(row))
-        except Fault as fault:
-            raise Fault(fault.problem, f"line {number}") from None
-        places.append(number)
+    for number, line in enumerate(map(str.strip, lines), 1):
+        if _is_row(line) or (line and sizes):
+            with placed(f"line {number}"):
+                sizes.append(size_of(line))
+            places.append(number)
     return Table(None, [np.frombuffer(sizes, np.float64)], "line", places)

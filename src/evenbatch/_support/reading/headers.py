@@ -1,5 +1,8 @@
 """Work out, from the top of a text table, what separates its cells, and where its header and its samples are.
 
+`header_naming` is for a reader that knows its columns' names. `shape_of` is for one that knows only that it wants
+numbers, in a table that may have no header.
+
 A row is left out only if it is the header, stands above the header, or is a comment above the samples. No library
 reads the same files. These kept the sizes whole, of the 13 tables and lists in tests/test_sizes.py, and of 95 copies of
 three files as people save them:
@@ -10,24 +13,34 @@ three files as people save them:
 """
 
 import contextlib
+import csv
 import io
 import re
 from collections import Counter
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from itertools import islice
 
-from evenbatch._support.reading.csv import Dialect, bare
-from evenbatch._support.reading.sizes._numbers import is_number
-from evenbatch._support.reading.sizes._table import numbered, words
+from evenbatch._support.reading.csv import Dialect, bare, long_cells
+from evenbatch._support.reading.numbers import is_number
 from evenbatch._support.reading.text import Fault
 
 _ROWS = 200
+_ABOVE_HEADER = 20  # lines
 _SIZE_WORD = re.compile(r"size|len|dur|sec|token|frame|count|word|char|patch|point", re.IGNORECASE)
 _MISSING = {"", "na", "n/a", "#n/a", "null", "none", "missing", "-", "?"}
 
 
 # In order of preference. Most tab-separated files have no quoting, and stray quotation marks in their text.
 _DIALECTS = (Dialect("\t"), Dialect("\t", True), Dialect(";", True), Dialect("|"), Dialect(",", True))
+
+
+@dataclass(frozen=True)
+class Header:
+    dialect: Dialect
+    names: list[str]  # in lower case
+    kind: Sequence[str]  # the columns that it was known by
+    line: int
 
 
 @dataclass(frozen=True)
@@ -41,9 +54,34 @@ class Shape:
     has_prose: bool = False  # most rows have a cell of several words
 
 
-def shape_of(head: str, wanted: str | None, kaldi: bool) -> Shape:
-    if kaldi:
-        return Shape(Dialect(None), numbered(2), False, [1], 1, 1.0)
+def words(name: str) -> str:
+    """A name's words in lower case, however they were joined: `speakerId` and `SPEAKER_ID` give "speaker id"."""
+    return " ".join(re.findall(r"[^\W_]+|[^\w\s:_-]", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name))).casefold()
+
+
+def numbered(count: int) -> list[str]:
+    """Names for columns that have none."""
+    return [str(number + 1) for number in range(count)]
+
+
+def header_naming(head: str | Iterable[str], kinds: Sequence[Sequence[str]], loose: bool = False) -> Header | None:
+    """The first line that names all the columns of one of `kinds`. Of an iterator, no later line is read.
+
+    `loose` suits Common Voice, whose tab-separated cells are quoted only if the header is.
+    """
+    lines = io.StringIO(head) if isinstance(head, str) else head
+    for number, line in enumerate(islice(lines, _ABOVE_HEADER), 1):
+        for separator in ",\t;":
+            with long_cells():
+                cells = next(csv.reader([line], delimiter=separator, skipinitialspace=True))
+            names = [bare(cell).casefold() for cell in cells]
+            if kind := next((kind for kind in kinds if all(column.casefold() in names for column in kind)), None):
+                quoted = not loose or separator != "\t" or '"' in line
+                return Header(Dialect(separator, quoted, spaced=loose or f"{separator} " in line), names, kind, number)
+    return None
+
+
+def shape_of(head: str, wanted: str | None) -> Shape:
     shapes = [shape for dialect in _DIALECTS if (shape := _shape(dialect, head, wanted))]
     if with_numbers := [shape for shape in shapes if shape.numeric]:
         return max(with_numbers, key=lambda shape: (shape.fit, shape.headed))
