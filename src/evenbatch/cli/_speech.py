@@ -165,7 +165,7 @@ def evaluate(
     from evenbatch.training import _internal as training
 
     quieten()
-    inputs = chain([model], files_of(manifests, channel))
+    inputs = chain([Path(model)], files_of(manifests, channel))
     output = predictions and guard_file(predictions, "speech evaluate", inputs=inputs, overwrite=overwrite)
     utterances = speech.read_utterances(manifests, channel=channel, allow_damage=allow_damage)
     task = speech.TranscriptionTask(utterances, *speech.load(model), empty=empty.value)

@@ -133,7 +133,7 @@ class FARMReader(Partial):
         set_all_seeds(42)
         model, own = self.inferencer.model, self.inferencer.processor
         folder = Path(save_dir or Path("saved_models", type(model.model.base_model).__name__.removesuffix("Model")))
-        for target in filter(None, [folder, early_stopping and early_stopping.save_dir]):
+        for target in filter(None, [folder, early_stopping.save_dir if early_stopping else None]):
             _check_replaceable(Path(target), self.model_name_or_path)
         device = self.devices[0] if use_gpu is None and not devices else _device(use_gpu, devices)
         processor = SquadProcessor(
