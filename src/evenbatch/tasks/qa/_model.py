@@ -16,7 +16,7 @@ from evenbatch.tasks.qa._farm import farm_folder, farm_model, farm_tokenizer
 from evenbatch.tasks.qa._squad import Question, listed, question_keys
 from evenbatch.tasks.qa._windows import Encoded, Window, Windowing
 from evenbatch.tensors import concat, pad
-from evenbatch.tensors._internal import padding_position, sent
+from evenbatch.tensors._internal import padding_position, to_device
 from evenbatch.training import Task
 from evenbatch.training._internal import known_cost
 
@@ -83,7 +83,7 @@ class WindowTask(Task):
         output = self.model(**batch["inputs"])
         logits = torch.stack([output.start_logits, output.end_logits], dim=-1).float()
         lengths = self.sizes[batch["indices"]]
-        real = sent(np.arange(lengths.max()) < lengths[:, None], logits.device)[..., None]
+        real = to_device(np.arange(lengths.max()) < lengths[:, None], logits.device)[..., None]
         if self.layout == "packed":
             return logits.new_full((*real.shape[:2], 2), -torch.inf).masked_scatter(real, logits)
         return logits.masked_fill(~real, -torch.inf)

@@ -10,7 +10,6 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import accumulate
 from typing import Any
 
 import numpy as np
@@ -24,7 +23,7 @@ from evenbatch._support.modes import evaluating, without_gradients
 from evenbatch._support.types import Layout
 from evenbatch.planning import Cost
 from evenbatch.tasks.speech._convolutions import features_of, positions_of
-from evenbatch.tensors._internal import ATTENTION, register_attention, sent
+from evenbatch.tensors._internal import ATTENTION, FlatRow, register_attention
 from evenbatch.training._internal import known_cost
 
 _FLAT = ("wav2vec2", "hubert")  # the families whose encoders `_flat` follows
@@ -140,15 +139,12 @@ class Acoustics:
             rows.append(self._masked(projected[0] if isinstance(projected, tuple) else projected))
         lengths = [row.shape[1] for row in rows]
         row = torch.cat(rows, dim=1) + torch.cat(positions_of(encoder.pos_conv_embed, rows), dim=1)
-        bounds = {
-            "sample_lengths": lengths,
-            "cu_seq_lens_q": sent(torch.tensor([0, *accumulate(lengths)]), row.device),
-        }
+        flat_row = FlatRow.of_lengths(lengths)
 
         row = encoder.dropout(row if config.do_stable_layer_norm else encoder.layer_norm(row))
         for layer in encoder.layers:
             if not (encoder.training and torch.rand(()) < config.layerdrop):
-                row = layer(row, attention_mask=None, **bounds)
+                row = layer(row, attention_mask=None, flat_row=flat_row)
         return self._scored(encoder.layer_norm(row) if config.do_stable_layer_norm else row, lengths)
 
 

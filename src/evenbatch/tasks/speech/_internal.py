@@ -1,5 +1,6 @@
 """What other layers need of this package, and users do not."""
 
+from evenbatch.tasks.speech._audio import Recording, measure
 from evenbatch.tasks.speech._characters import normalised, tokenized
 from evenbatch.tasks.speech._corpora import (
     Shards,
