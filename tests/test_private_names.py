@@ -3,6 +3,7 @@
 import pytest
 import torch
 import transformers
+from torch.utils.checkpoint import checkpoint
 from transformers.integrations import deepspeed
 
 from evenbatch._support import private_torch, private_transformers
@@ -40,6 +41,13 @@ def test_autograds_state():
     assert (seen, private_torch.is_in_backward_pass(), private_torch.running_ddp()) == ([True], False, None)
     with private_torch.compiler_settings(optimize_ddp=False, trace_numpy=False):
         assert not torch._dynamo.config.optimize_ddp
+
+
+def test_whether_checkpointing_drops_what_is_saved():
+    seen = [private_torch.saved_tensors_are_hooked()]
+    run = lambda value: seen.append(private_torch.saved_tensors_are_hooked()) or value  # noqa: E731
+    checkpoint(run, torch.ones((), requires_grad=True), use_reentrant=False)
+    assert seen == [False, True]
 
 
 def test_a_models_attention_is_read_and_set():

@@ -24,6 +24,12 @@ def forward_hooks(module: nn.Module) -> Iterable[Callable[..., Any]]:
     return module._forward_hooks.values()
 
 
+def saved_buffers(module: nn.Module) -> dict[str, Tensor]:
+    """The module's own buffers that a checkpoint holds."""
+    buffers = module.named_buffers(recurse=False)
+    return {name: buffer for name, buffer in buffers if name not in module._non_persistent_buffers_set}
+
+
 def flash_attention(*arguments: Any, **options: Any) -> Tensor:
     return torch.ops.aten._flash_attention_forward(*arguments, **options)[0]
 
@@ -41,6 +47,11 @@ def autograd_inside_an_operator() -> Iterator[None]:
 
 def is_in_backward_pass() -> bool:
     return torch._C._current_graph_task_id() >= 0
+
+
+def saved_tensors_are_hooked() -> bool:
+    """As they are inside `checkpoint`, which drops them."""
+    return torch._C._autograd._top_saved_tensors_default_hooks(True) is not None
 
 
 def compiler_settings(**settings: bool) -> Any:

@@ -1,18 +1,28 @@
 """What other layers need of this package, and users do not. It needs transformers."""
 
 from evenbatch.tensors._collate import IGNORED
-from evenbatch.tensors._row import FlatRow, common_prefix
-from evenbatch.tensors._transfers import to_device
-from evenbatch.tensors.attention._internal import ATTENTION, AttentionKind, choose_backend, register_attention
-from evenbatch.tensors.head._internal import score_targets
+from evenbatch.tensors._row import Bounds, FlatRow, common_prefix
+from evenbatch.tensors._transfers import to_device, to_host
+from evenbatch.tensors.attention._internal import (
+    ATTENTION,
+    AttentionKind,
+    AttentionSpec,
+    attend_row,
+    choose_backend,
+    register_attention,
+)
+from evenbatch.tensors.head._internal import score_targets, score_through
 from evenbatch.tensors.models._internal import (
     PaddingFreeError,
     capabilities_of,
     class_names,
     has_dropout,
     is_causal,
+    model_positions,
     padding_position,
+    preparation_of,
     takes_flat_rows,
+    transformer_in,
     unpads,
     will_share_prefixes,
     with_classifier_padding,

@@ -82,6 +82,7 @@ def _flat(model: Any, ids: list[Ints], device: torch.device) -> tuple[dict[str, 
     model._evenbatch.tell_how_to_share()
     lengths, capabilities = list(map(len, ids)), model._evenbatch.capabilities
     share = capabilities.shares_prefixes and max(lengths) <= capabilities.plain_length and not has_dropout(model)
+    share = share and not model._evenbatch.splits_samples
     tokens, depths = np.concatenate(ids), np.concatenate(list(map(np.arange, lengths)))
     positions = model_positions(model, torch.from_numpy(tokens)[None], torch.from_numpy(depths)[None])
     flat = flatten({"input_ids": tokens, "position_ids": positions[0].numpy()}, lengths, share, device)

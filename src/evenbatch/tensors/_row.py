@@ -33,11 +33,18 @@ class FlatRow:
     Args:
         bounds: Where the spans lie.
         gather_keys: From a layer's keys or values, of shape (1, tokens, heads, width), to each span's in turn. The
-            prefixes may come from this row or from elsewhere. None if no span has a prefix.
+            prefixes lie in this row. None if no span has such a prefix.
+        attend_across_ranks: For prefixes that lie on other ranks. It takes the place of `attend_row`, from a layer's
+            inputs and its `AttentionSpec`, since a window decides which keys must be fetched.
     """
 
-    def __init__(self, bounds: Bounds, gather_keys: Callable[[Tensor], Tensor] | None = None) -> None:
-        self._bounds, self._gather_keys = bounds, gather_keys
+    def __init__(
+        self,
+        bounds: Bounds,
+        gather_keys: Callable[[Tensor], Tensor] | None = None,
+        attend_across_ranks: Callable[[list[Tensor], Any], Tensor] | None = None,
+    ) -> None:
+        self._bounds, self._gather_keys, self.attend_across_ranks = bounds, gather_keys, attend_across_ranks
 
     @classmethod
     def of_lengths(cls, lengths: Sequence[int]) -> "FlatRow":

@@ -91,6 +91,8 @@ def _attend(
             raise ValueError("its attention is not plainly causal, so samples cannot share a prefix")
         key, value = (flat_row.gather_keys(states.transpose(1, 2)).transpose(1, 2) for states in (key, value))
     inputs = [query, key, value] if sinks is None else [query, key, value, sinks]
+    if flat_row.attend_across_ranks is not None:
+        return flat_row.attend_across_ranks(inputs, spec), None
     if torch.compiler.is_compiling() and not recipe:
         return _attend_as_operator(inputs, list(flat_row.bounds), spec), None
     return attend_row(inputs, list(flat_row.bounds), spec, recipe), None

@@ -27,6 +27,9 @@ def attend_span(
     """Take and return (1, heads, tokens, width). `mask` stands in for the spec's own."""
     queries, keys = query.shape[2], key.shape[2]
     by_hand = bool(spec.softcap) or sinks is not None
+    is_plainly_causal = spec.causal and mask is None and not (by_hand or spec.is_local(keys))
+    if is_plainly_causal and query.is_cpu and keys > max(2 * queries, 1024):
+        return _attend_after_long_prefix(query, key, value, spec)
     needs_causal_mask = spec.causal and (by_hand or _mask_beats_idle_queries(queries, keys, query.device))
     if mask is None and (spec.is_local(keys) or needs_causal_mask):
         mask = _mask(spec, queries, keys, query.device)
@@ -43,6 +46,18 @@ def attend_span(
         query, key, value, mask, spec.dropout, is_causal=causal, scale=spec.scale, enable_gqa=grouped
     )
     return output[:, :, prefix:] if causal and prefix else output
+
+
+def _attend_after_long_prefix(query: Tensor, key: Tensor, value: Tensor, spec: AttentionSpec) -> Tensor:
+    """With the queries reversed, each row of the mask is the row above, shifted by one. So it takes no memory."""
+    queries, keys = query.shape[2], key.shape[2]
+    line = query.new_zeros(queries + keys - 1)
+    line[keys:] = -torch.inf
+    mask, grouped = line.as_strided((queries, keys), (1, 1)), query.shape[1] != key.shape[1]
+    output = functional.scaled_dot_product_attention(
+        query.flip(2), key, value, mask, spec.dropout, scale=spec.scale, enable_gqa=grouped
+    )
+    return output.flip(2)
 
 
 def attend_by_hand(

@@ -6,7 +6,7 @@ whatever wraps the model or that layer, such as DDP or FSDP, sees an ordinary fo
 
 import logging
 import threading
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
@@ -18,7 +18,7 @@ from torch.utils.checkpoint import checkpoint
 
 from evenbatch._support.modes import without_gradients
 from evenbatch.tensors.head._chunks import LogitTransform, block_size, linear_scores
-from evenbatch.tensors.models._internal import on_trial, transformer_in
+from evenbatch.tensors.models._internal import on_trial, preparation_of, transformer_in
 
 _log = logging.getLogger("evenbatch")
 _scorers: WeakKeyDictionary[nn.Module, "_Scorer | None"] = WeakKeyDictionary()
@@ -57,17 +57,32 @@ def score_targets(
     anything else to them is still exact, but its logits are held whole, with a warning.
     """
     inner = transformer_in(model)
+    if (preparation := preparation_of(inner)) and preparation.splits_samples:  # it scores each where it is computed
+        output = model(**inputs, scored_targets=targets, scored_places=places, scored_sum=summed)
+        return Scored(output.log_probs, output.router_loss)
+    return score_through(model, inner, inputs, targets, places, summed)
+
+
+def score_through(
+    call: Callable[..., Any],
+    inner: Any,
+    inputs: Mapping[str, Any],
+    targets: Tensor,
+    places: Tensor | None,
+    summed: bool,
+) -> Scored:
+    """`score_targets` on this rank's row. `call` runs the transformers model `inner`, from outside or from within."""
     if inner not in _scorers:
         transform = _transform_of(inner)
         _scorers[inner] = None if transform is None else _Scorer(transform)
     inputs, scorer = {"use_cache": False, **inputs, "return_dict": True}, _scorers[inner]
     if scorer is None:
-        output = model(**inputs)
+        output = call(**inputs)
         scores = _picked(_at(output.logits, places), targets.flatten())
         scores = scores.sum() if summed else scores
     else:
         with scorer.in_place_of(inner.get_output_embeddings(), targets.flatten(), places, summed):
-            output = model(**inputs)
+            output = call(**inputs)
             scores = scorer.scores + output.logits.sum().to(scorer.scores)
     balance = getattr(output, "aux_loss", None)
     weight = getattr(inner, "router_aux_loss_coef", getattr(inner.config.get_text_config(), "router_aux_loss_coef", 0))

@@ -19,6 +19,7 @@ class Capabilities:
     takes_flat_rows: bool = False  # the whole model does, and not only its backbone
     attends_causally: bool = False
     shares_prefixes: bool = False
+    mixers: tuple[type, ...] = ()  # the classes of its layers that mix tokens outside attention
     would_share_on_sdpa: bool = False  # all that stops it is the FlashAttention that it was loaded with
     plain_length: float = math.inf  # past it, a token's output depends on its column or on the other rows
     needs_mask_of_ones: bool = False  # given no mask, transformers waits for the device to look for packed samples
@@ -33,6 +34,7 @@ class Preparation:
     unpads: bool = False
     wants_to_share: bool = False
     told_how_to_share: bool = False
+    splits_samples: bool = False  # `distributed.context_parallel` has wrapped it
 
     def tell_how_to_share(self) -> None:
         if self.capabilities.would_share_on_sdpa and not self.told_how_to_share:

@@ -1,6 +1,13 @@
 """What the rest of the package needs to know of models."""
 
-from evenbatch.tensors.models._capabilities import capabilities_of, class_names, is_causal, unpads, will_share_prefixes
+from evenbatch.tensors.models._capabilities import (
+    capabilities_of,
+    class_names,
+    is_causal,
+    preparation_of,
+    unpads,
+    will_share_prefixes,
+)
 from evenbatch.tensors.models._dropout import has_dropout
 from evenbatch.tensors.models._find import only_transformer_in, transformer_in
 from evenbatch.tensors.models._forward import takes_flat_rows
