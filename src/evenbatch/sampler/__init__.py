@@ -4,9 +4,10 @@ Start at `_batch_sampler.py` for an epoch, `_mixture.py` for a mixture, `_stream
 """
 
 from evenbatch.sampler._batch_sampler import BatchSampler
+from evenbatch.sampler._chunks import Chunks
 from evenbatch.sampler._map import map
 from evenbatch.sampler._mixture import MixtureSampler, Served
 from evenbatch.sampler._steps import Step
 from evenbatch.sampler._stream import Stream
 
-__all__ = ["BatchSampler", "MixtureSampler", "Served", "Step", "Stream", "map"]
+__all__ = ["BatchSampler", "Chunks", "MixtureSampler", "Served", "Step", "Stream", "map"]

@@ -141,6 +141,22 @@ def _scalar(value: Any, in_object: bool) -> Any:
     return value.isoformat() if isinstance(value, date) else value
 
 
+def is_numeric(kind: Any) -> bool:
+    from pyarrow import types
+
+    return types.is_integer(kind) or types.is_floating(kind) or types.is_decimal(kind)
+
+
+def is_list(kind: Any) -> bool:
+    from pyarrow import types
+
+    return types.is_list(kind) or types.is_large_list(kind) or types.is_fixed_size_list(kind)
+
+
+def is_list_of_numbers(kind: Any) -> bool:
+    return is_list(kind) and is_numeric(kind.value_type)
+
+
 def _is_json(kind: Any) -> bool:
     return getattr(kind, "extension_name", None) == "arrow.json"
 

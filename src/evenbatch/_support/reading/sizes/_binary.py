@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from evenbatch._support.reading.columnar import open_columnar
+from evenbatch._support.reading.columnar import is_list, is_list_of_numbers, is_numeric, open_columnar
 from evenbatch._support.reading.headers import numbered
 from evenbatch._support.reading.numbers import is_number, not_a_size
 from evenbatch._support.reading.sizes._choice import Choice
@@ -39,9 +39,9 @@ def read_columnar(stream: Stream, choice: Choice) -> Table:
     """A column of lists, of tokens say, may give their lengths."""
     with open_columnar(stream) as file:
         names, kinds = file.schema.names, file.schema.types
-        numeric = [at for at, kind in enumerate(kinds) if _is_numeric(kind)]
-        lists = [at for at, kind in enumerate(kinds) if _is_list(kind)]
-        of_numbers = [at for at in lists if _is_numeric(kinds[at].value_type)]
+        numeric = [at for at, kind in enumerate(kinds) if is_numeric(kind)]
+        lists = [at for at, kind in enumerate(kinds) if is_list(kind)]
+        of_numbers = [at for at in lists if is_list_of_numbers(kinds[at])]
         chosen = [names[at] for at in choice.with_lists(names, numeric, lists, of_numbers)]
         if repeated := [name for name in chosen if names.count(name) > 1]:
             raise Fault(f"several columns are named {shown(repeated[0])}. Give each a name of its own.")
@@ -61,11 +61,11 @@ def _sizes_in(column: Any, name: str, first_row: int) -> NDArray[Any]:
         column = column.dictionary_decode()
     if column.null_count:
         raise not_a_size(None, f"row {first_row + column.is_null().index(True).as_py()}")
-    if _is_list(column.type):
+    if is_list(column.type):
         return compute.list_value_length(column).to_numpy()
     if types.is_float32(column.type):
         return column.to_numpy()
-    if _is_numeric(column.type):
+    if is_numeric(column.type):
         return column.cast("float64", safe=False).to_numpy()
     if not (types.is_string(column.type) or types.is_large_string(column.type)):
         raise Fault(f"column {shown(name)} holds {shown(str(column.type))} values. Choose numbers.")
@@ -75,15 +75,3 @@ def _sizes_in(column: Any, name: str, first_row: int) -> NDArray[Any]:
         cells = column.to_pylist()
         at = next((at for at, cell in enumerate(cells) if "," in cell or not is_number(cell)), 0)
         raise not_a_size(cells[at], f"row {first_row + at}") from None
-
-
-def _is_numeric(kind: Any) -> bool:
-    from pyarrow import types
-
-    return types.is_integer(kind) or types.is_floating(kind) or types.is_decimal(kind)
-
-
-def _is_list(kind: Any) -> bool:
-    from pyarrow import types
-
-    return types.is_list(kind) or types.is_large_list(kind) or types.is_fixed_size_list(kind)
