@@ -34,6 +34,7 @@ def language(tokens, model, loading, settings, by_caller=False):
         for module in (*loaded[0].model.layers, loaded[0]):
             fully_shard(module)
     task = lm.LanguageTask(tokens, *loaded, recompute="lora" in loading)
+    task.sample_key = lambda _: None  # so that it can be its own validation
     result = fit(task, Settings(**{"budget": 128, "lr": 0.002, "evaluate_every": 2} | settings), validation=task)
     held = sum(getattr(weight, "_local_tensor", weight).numel() for weight in task.model.parameters())
     return result, evaluate(task, 128)["loss"], held / sum(weight.numel() for weight in task.model.parameters())

@@ -171,6 +171,10 @@ def killed_half_way_through_a_save(task, at):
     out_of_room(task, at)
 
 
+def with_other_weights_on_each_rank(task, _):
+    task.model[0].weight.data += int(os.environ["RANK"])
+
+
 def terminated(task, at):
     """Only the last rank gets the signal."""
     if int(os.environ.get("RANK", 0)) == int(os.environ.get("WORLD_SIZE", 1)) - 1:

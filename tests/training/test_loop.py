@@ -169,3 +169,17 @@ def test_fit_follows_the_plan_of_any_options(options):
 def test_a_run_with_every_sample_dropped_is_refused():
     with pytest.raises(ValueError, match="Raise the budget"):
         training_jobs.train({}, {"budget": 0.5, "oversize": "drop", "steps": 3})
+
+
+def test_sharded_ranks_start_from_the_first_ones_weights():
+    _, expected, _ = training_jobs.train({}, {"steps": 2, "accumulate": 2})
+    job = (training_jobs.train, {}, {"steps": 2, "shard": True}, training_jobs.with_other_weights_on_each_rank)
+    for _, trained, _ in on_ranks(2, *job):
+        assert torch.allclose(trained, expected.cpu(), atol=1e-5)
+
+
+def test_only_a_task_that_says_it_pads_cannot_be_packed():
+    fit(task := training_jobs.Prior(), settings := Settings(budget=2048, steps=1, layout="packed"))
+    task.layout = "padded"
+    with pytest.raises(ValueError, match="the task pads"):
+        fit(task, settings)

@@ -238,3 +238,6 @@ def test_a_head_of_random_weights_is_refused_until_something_trains_it(tmp_path)
     model(torch.tensor([[1, 2]])).start_logits.sum().backward()
     torch.optim.SGD(model.parameters(), 1e-6).step()
     _pretrained.check_trained(model)
+    transformers.BertConfig(vocab_size=9, **shape | {"num_hidden_layers": 2}).save_pretrained(tmp_path)
+    with pytest.raises(ValueError, match="lacks 16 weights of its BertModel"):
+        _pretrained.load_model(transformers.AutoModelForQuestionAnswering, tmp_path, 0)

@@ -1,6 +1,7 @@
 """Load transformers models from a hub name, a folder or a run, and say what is wrong when that fails."""
 
 import logging
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -45,9 +46,21 @@ def load_model(kind: Any, source: Source, seed: int, **options: Any) -> tuple[An
         if name in info["missing_keys"] and not name.removeprefix(f"{model.base_model_prefix}.").startswith(_UNUSED)
     }
     if drawn:
+        _check_only_the_head_is_new(model, drawn, source)
         vars(model)[_DRAWN] = drawn
         _log.warning("%s lacks %d weights, such as %s. They are random until trained.", source, len(drawn), min(drawn))
     return model, missing
+
+
+def _check_only_the_head_is_new(model: Any, drawn: Iterable[str], source: Source) -> None:
+    """A new head is what fine-tuning is for. New weights below it mean that the checkpoint does not fit its config."""
+    lacking = [name for name in drawn if name.startswith(f"{model.base_model_prefix}.")]
+    if lacking and model.base_model is not model:
+        raise ValueError(
+            f"{source} lacks {len(lacking)} weights of its {type(model.base_model).__name__}, such as {lacking[0]}. "
+            "Check that its config and its weights belong together. To start those from random values, load it "
+            "with transformers, and pass the folder of its save_pretrained."
+        )
 
 
 def check_trained(model: Any) -> None:

@@ -6,9 +6,8 @@ import math
 import time
 from collections.abc import Iterator
 from concurrent.futures import Future
-from dataclasses import asdict, replace
-from functools import partial
-from pathlib import Path
+from dataclasses import asdict, dataclass, replace
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -22,6 +21,7 @@ from evenbatch.planning._internal import options_among
 from evenbatch.sampler import BatchSampler, MixtureSampler, Step
 from evenbatch.training import _resume as resume
 from evenbatch.training._batches import loaded
+from evenbatch.training._checkpoint import Checkpoint
 from evenbatch.training._cost import cost_of
 from evenbatch.training._devices import joined_on
 from evenbatch.training._evaluate import evaluate
@@ -69,72 +69,143 @@ def fit(
         raise ValueError("keep_best is set, and there is nothing to score the model on. Pass validation data.")
     if schedule is not None and optimizer is None:
         raise ValueError("schedule was given without its optimizer. Pass both.")
+    if settings.layout == "packed" and _says_it_pads(task):
+        raise ValueError("layout is 'packed', and the task pads, so its batches would pass the budget. Leave it out.")
     device = joined_on(settings.device)
 
     with Run(settings) as run:
         stored, overlap = run.stored(), overlap_of(task, validation)
-        identity = {} if settings.out is None else identity_of(task, Path(settings.out), optimizer, schedule)
+        identity = {} if run.folder is None else identity_of(task, run.folder, optimizer, schedule)
         record = Record(identity, {}, held_out=overlap)
-        record = resume.resumed_record(stored, record, settings) if stored else record
+        if stored is not None:
+            record = resume.resumed_record(stored, record, settings)
         task = without(task, record.held_out or ())
         sampler = _sampler_of(task, settings)
-        validate = partial(_scores, validation, settings, 0 if record.held_out is not None else len(overlap))
+        also_trained_on = len(overlap) if record.held_out is None else 0
 
         with Learner(task, settings, device, optimizer, schedule) as learner, deferred_signals() as signals:
-            result = Result(held_out=len(record.held_out or ()) or None)
-            if saved := run.open(stored):
-                result = resume.resumed_result(saved, record, settings, validation)
-                learner.restore(saved)
-                sampler.load_state_dict(saved.state["sampler"])
-                resume.check_not_shortened(settings, "epochs", _epoch(sampler) + 1)
-                _log.info("Resuming %s after step %d.", settings.out, result.steps)
-            if result.held_out:
-                _log.info("%d samples are left out of training, as they are validation samples.", result.held_out)
-            first, total = result.steps, _last_step(sampler, settings, result.steps)
-            kept_best = bool(record.settings.get("keep_best"))
-            judge = validation if settings.keep_best or kept_best else None
-            described = asdict(settings) | {"keep_best": judge is not None, "ranks": sampler.ranks}
-            described = as_stored(described | {"optimizer": learner.hyperparameters()})
-            if first == total:
-                resume.check_same_training(record, described, settings)
-            else:
-                resume.check_can_keep_best(result, validation, settings)
-                record = resume.with_settings(record, described, first)
-            run.begin(record, saved, on_cpu=device.type == "cpu")
+            keeps_best = settings.keep_best or record.settings.get("keep_best")
+            judge = validation if keeps_best else None
+            loop = _Loop(task, settings, sampler, learner, run, signals, validation, judge, also_trained_on)
+            result = loop.begin(record, run.open(stored), on_cpu=device.type == "cpu")
+            return loop.train(result)
 
-            if saved and (first == total or (judge and not kept_best)):  # the model so far needs its scores
-                result = with_best(replace(result, validation=result.validation or validate(first)), judge)
-            if is_best(result) and not run.has_model(first):  # it may have been killed between checkpoint and model
-                _export(run, learner, task, first)
 
-            scored_on = None if validation is None or settings.out is None else validation_identity(validation)
-            with progress("Training", first, total) as advance:
+@dataclass(frozen=True)
+class _Loop:
+    task: Task
+    settings: Settings
+    sampler: _Sampler
+    learner: Learner
+    run: Run
+    signals: list[int]
+    validation: Task | None
+    judge: Task | None  # the validation task, if the run keeps its best model
+    also_trained_on: int  # validation samples that a run from before format 3 has trained on from its start
+
+    def begin(self, record: Record, saved: Checkpoint | None, on_cpu: bool) -> Result:
+        """Go to where the run has got to. Whatever it cannot follow is refused before its folder changes."""
+        settings, result = self.settings, Result(held_out=len(record.held_out or ()) or None)
+        if saved is not None:
+            result = resume.resumed_result(saved, record, settings, self.validation)
+            self.learner.restore(saved)
+            self.sampler.load_state_dict(saved.state["sampler"])
+            resume.check_not_shortened(settings, "epochs", _epoch(self.sampler) + 1)
+        is_finished = result.steps == _last_step(self.sampler, settings, result.steps)
+        starts_keeping_best = self.judge is not None and not record.settings.get("keep_best")
+        if is_finished:
+            resume.check_same_training(record, self._described(), settings)
+        else:
+            resume.check_can_keep_best(result, self.validation, settings)
+            record = resume.with_settings(record, self._described(), result.steps)
+        self.run.begin(record, saved, on_cpu)
+
+        if result.held_out:
+            _log.info("%d samples are left out of training, as they are validation samples.", result.held_out)
+        if saved is not None:
+            _log.info("Resuming %s after step %d.", settings.out, result.steps)
+            if is_finished or starts_keeping_best:
+                scores = result.validation or self._scores(result.steps)
+                result = with_best(replace(result, validation=scores), self.judge)
+        if is_best(result) and not self.run.has_model(result.steps):  # as when it was killed after its checkpoint
+            self._export(result.steps)
+        return result
+
+    def train(self, result: Result) -> Result:
+        settings, first = self.settings, result.steps
+        total = _last_step(self.sampler, settings, first)
+        with progress("Training", first, total) as advance:
+            clock = time.perf_counter()
+            for step, done in _steps(self.task, self.sampler, settings, first, total):
+                number = result.steps + 1
+                line, stopping = self._update(step, number, done)
+                line["seconds"] = time.perf_counter() - clock
+                if number == total or number % (settings.evaluate_every or total) == 0:
+                    self.learner.share_buffers()
+                    if self.validation is not None:
+                        line["validation"] = self._scores(number)
+                self.run.log(line)
+                result = with_best(after_step(result, line), self.judge)
+                advance(_status(line, self.task.unit))
+                if stopping or number == total or number % settings.save_every == 0 or is_best(result):
+                    self._save(result)
+                if is_best(result):
+                    self._export(number)
+                if stopping and number < total:
+                    break
                 clock = time.perf_counter()
-                for step, done in _steps(task, sampler, settings, first, total):
-                    number = result.steps + 1
-                    line, stopping = _train_step(learner, task, sampler, step, number, done, run, signals)
-                    line["seconds"] = time.perf_counter() - clock
-                    if number == total or number % (settings.evaluate_every or total) == 0:
-                        learner.share_buffers()
-                        line |= {} if validation is None else {"validation": validate(number)}
-                    run.log(line)
-                    result = with_best(after_step(result, line), judge)
-                    advance(_status(line, task.unit))
-                    if stopping or number == total or number % settings.save_every == 0 or is_best(result):
-                        position = {"sampler": sampler.state_dict(), "result": asdict(result), "validation": scored_on}
-                        run.save(number, learner.state_dict(number) | position)
-                    if is_best(result):
-                        _export(run, learner, task, number)
-                    if stopping and number < total:
-                        break
-                    clock = time.perf_counter()
-            if result.steps < total:
-                _log.warning("Stopped after step %d.%s", result.steps, " Run it again to resume." * bool(settings.out))
-                raise SystemExit(128 + max(gathered(max(signals, default=0))))
-            learner.finish()
-            if result.best is None and (first < total or not run.has_model(total)):
-                _export(run, learner, task, total)
-    return result
+        if result.steps < total:
+            _log.warning("Stopped after step %d.%s", result.steps, " Run it again to resume." * bool(settings.out))
+            raise SystemExit(128 + max(gathered(max(self.signals, default=0))))
+        self.learner.finish()
+        if result.best is None and (first < total or not self.run.has_model(total)):
+            self._export(total)
+        return result
+
+    def _update(self, step: Step[_Loading], number: int, done: tuple[float, float]) -> tuple[dict[str, Any], bool]:
+        """Return the step's line of the metrics, and whether any rank has been told to stop."""
+        batches = together(partial(_tensors, step, self.run))
+        tallies = partial(_tallies, self.task, step, self.signals, isinstance(self.sampler, MixtureSampler))
+        loss_scale = partial(step.loss_scale, summed=True)
+        facts, sums = self.learner.update(batches, step.real, number, done, tallies, loss_scale)
+        samples, size, stopping, *by_source = sums
+        line = {"step": number, "epoch": _epoch(self.sampler), **facts, "samples": int(samples), "size": size}
+        if isinstance(self.sampler, MixtureSampler):
+            line["sources"] = source_facts(self.sampler, by_source)
+        return line, bool(stopping)
+
+    def _scores(self, step: int) -> dict[str, Any] | None:
+        if self.validation is None:
+            return None
+        how = {name: getattr(self.settings, name) for name in ("max_samples", "device", "precision")}
+        metric = evaluate(self.validation, self.settings.budget, **how)
+        if self.also_trained_on:
+            metric = metric | {"also_trained_on": self.also_trained_on}
+        _log.info("Step %d, validation: %s", step, json.dumps(metric))
+        return metric
+
+    def _described(self) -> dict[str, Any]:
+        in_effect = {"keep_best": self.judge is not None, "optimizer": self.learner.hyperparameters()}
+        return as_stored(asdict(self.settings) | in_effect | {"ranks": self.sampler.ranks})
+
+    @cached_property
+    def _validation_identity(self) -> dict[str, Any] | None:
+        return None if self.validation is None or self.run.folder is None else validation_identity(self.validation)
+
+    def _save(self, result: Result) -> None:
+        state = self.learner.state_dict(result.steps) | {"sampler": self.sampler.state_dict()}
+        self.run.save(result.steps, state | {"result": asdict(result), "validation": self._validation_identity})
+
+    def _export(self, step: int) -> None:
+        if self.run.folder is not None:
+            with self.learner.whole(self.run.folder):
+                self.run.export(step, self.task.export)
+
+
+def _says_it_pads(task: Task) -> bool:
+    """A task that has not set its `layout` leaves it to the settings."""
+    owners = (task, *(kind for kind in type(task).__mro__ if kind is not Task))
+    return task.layout == "padded" and any("layout" in vars(owner) for owner in owners)
 
 
 def _sampler_of(task: Task, settings: Settings) -> _Sampler:
@@ -147,27 +218,6 @@ def _sampler_of(task: Task, settings: Settings) -> _Sampler:
     if not len(sampler):
         raise ValueError("Every sample is over the budget, and was dropped. Raise the budget.")
     return sampler
-
-
-def _train_step(
-    learner: Learner,
-    task: Task,
-    sampler: _Sampler,
-    step: Step[_Loading],
-    number: int,
-    done: tuple[float, float],
-    run: Run,
-    signals: list[int],
-) -> tuple[dict[str, Any], bool]:
-    """Return the step's line of the metrics, and whether any rank has been told to stop."""
-    batches = together(partial(_tensors, step, run))
-    tallies = partial(_tallies, task, step, signals, isinstance(sampler, MixtureSampler))
-    loss_scale = partial(step.loss_scale, summed=True)
-    facts, (samples, size, stopping, *sums) = learner.update(batches, step.real, number, done, tallies, loss_scale)
-    line = {"step": number, "epoch": _epoch(sampler), **facts, "samples": int(samples), "size": size}
-    if isinstance(sampler, MixtureSampler):
-        line["sources"] = source_facts(sampler, sums)
-    return line, bool(stopping)
 
 
 def _epoch(sampler: _Sampler) -> int:
@@ -224,22 +274,6 @@ def _tallies(
     samples = [index for (indices, _), real in zip(step.batches, step.real, strict=True) if real for index in indices]
     by_source = source_tallies(task, [indices for indices, _ in step.batches], losses) if mixed else []
     return [len(samples), sum(float(np.ravel(task.sizes[index])[0]) for index in samples), len(signals), *by_source]
-
-
-def _scores(validation: Task | None, settings: Settings, trained_on: int, step: int) -> dict[str, Any] | None:
-    """`trained_on` counts the validation samples that a run from before format 3 has always trained on."""
-    if validation is None:
-        return None
-    how = {name: getattr(settings, name) for name in ("max_samples", "device", "precision")}
-    metric = evaluate(validation, settings.budget, **how) | ({"also_trained_on": trained_on} if trained_on else {})
-    _log.info("Step %d, validation: %s", step, json.dumps(metric))
-    return metric
-
-
-def _export(run: Run, learner: Learner, task: Task, step: int) -> None:
-    if run.folder is not None:
-        with learner.whole(run.folder):
-            run.export(step, task.export)
 
 
 def _status(line: dict[str, Any], unit: str) -> str:

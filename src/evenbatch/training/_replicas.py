@@ -14,7 +14,27 @@ from torch import Tensor, nn
 from torch.autograd.graph import get_gradient_edge
 from torch.nn.parallel import DistributedDataParallel
 
+from evenbatch.distributed._internal import gathered, rank_and_ranks
+
 Loss = Callable[[Any], tuple[Tensor, float | Tensor]]
+
+
+def share_starting_weights(model: nn.Module, device: torch.device) -> None:
+    """Give every rank the first one's weights, as DDP does. Only those of which a sample differs are sent."""
+    if rank_and_ranks()[1] == 1:
+        return
+    tensors = [tensor.detach() for tensor in (*model.parameters(), *model.buffers()) if not tensor.is_meta]
+    for tensor, samples in zip(tensors, zip(*gathered(list(map(_sample_of, tensors))), strict=True), strict=True):
+        if len(set(samples)) > 1:
+            on_device = tensor.to(device).contiguous()
+            torch.distributed.broadcast(on_device, 0)
+            tensor.copy_(on_device)
+
+
+def _sample_of(tensor: Tensor) -> str:
+    """The last values are where a vocabulary grows."""
+    values = tensor.flatten()
+    return repr([values[:16].tolist(), values[-16:].tolist()])
 
 
 class _Loss(nn.Module):

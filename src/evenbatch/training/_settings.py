@@ -33,9 +33,9 @@ class Settings:
         precision: "fp32", or "bf16" for autocast. "auto" is bf16 on a GPU that has it.
         shard: Give each rank a part of the weights, gradients and optimiser state, with FSDP2. The model stays sharded.
         compile: Run the model through `torch.compile`.
-        keep_best: The run's model is the one with the best validation score, and not the last.
+        keep_best: The run's model is the one with the best validation score, and not the last. The run remembers it.
         track: Names of Accelerate's trackers that get the metrics too, such as "tensorboard".
-        layout: By default the task's. A task that pads its batches must stay "padded" to keep within the budget.
+        layout: By default the task's. A task that says it is "padded" cannot be packed.
         cost: By default the task's.
         shuffle, fair, jitter, multiple_of, oversize: As in `evenbatch.plan`.
     """

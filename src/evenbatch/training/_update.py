@@ -21,7 +21,7 @@ from evenbatch.distributed._internal import rank_and_ranks, summed, together
 from evenbatch.training._checkpoint import Checkpoint, Place
 from evenbatch.training._compile import compiled
 from evenbatch.training._devices import autocast, is_bf16
-from evenbatch.training._replicas import Replica
+from evenbatch.training._replicas import Replica, share_starting_weights
 from evenbatch.training._settings import Settings
 from evenbatch.training._sharding import (
     average_every_gradient,
@@ -211,6 +211,7 @@ def _place(task: Task, settings: Settings, device: torch.device, optimizer: Opti
     model = task.model
     if settings.shard and not is_sharded(model):
         groups = [] if optimizer is None else _names_in(optimizer, model)
+        share_starting_weights(model, device)
         shard(model, task.blocks(), device, is_bf16(device, settings.precision))
         for group, names in groups:  # sharding replaces each parameter
             group["params"] = list(map(model.get_parameter, names))
