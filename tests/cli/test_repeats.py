@@ -14,15 +14,10 @@ def commands(command, words=()):
 
 
 @pytest.mark.parametrize(("words", "command"), list(commands(typer.main.get_command(_app))))
-def test_no_flag_of_any_command_drops_a_value_in_silence(cli, words, command):
-    flags = [one for one in command.params if one.param_type_name == "option" and not one.is_flag]
-    for name in _PICKS_DATA.intersection(flag.opts[0] for flag in flags if not flag.multiple):
-        assert f"{name} is given 2 times" in cli(*words, name, "first", name, "last").status
-    flags = [flag for flag in flags if flag.opts[0] not in _PICKS_DATA]
-    twice = [word for one in flags for value in ("first", "last") for word in (one.opts[0], value)]
-    warnings = cli(*words, *twice, "--help").err.splitlines()
-    assert [line.split()[0] for line in warnings] == ["/".join(one.opts) for one in flags if not one.multiple]
-    assert all(line.endswith("Only the last is used: last") for line in warnings)
+def test_a_flag_that_picks_data_takes_one_value_and_refuses_a_second(cli, words, command):
+    for flag in (flag for flag in command.params if flag.opts[0] in _PICKS_DATA):
+        name = flag.opts[0]
+        assert not flag.multiple and f"{name} is given 2 times" in cli(*words, name, "first", name, "last").status
 
 
 def test_the_last_value_still_overrides_and_a_plain_switch_may_repeat(cli):
@@ -32,8 +27,6 @@ def test_the_last_value_still_overrides_and_a_plain_switch_may_repeat(cli):
         cli("plan", "sizes", "--budget", 4, "--json"),
     )
     assert twice.result["budget"] == once.result["budget"] == 4
-    assert (twice.err, once.err) == ("--budget is given 2 times, and takes one value. Only the last is used: 4\n", "")
-    assert "used: --no-unanswerable" in cli("qa", "evaluate", "--unanswerable", "--no-unanswerable", "--help").err
 
 
 def test_a_second_validation_file_never_displaces_the_first(cli):

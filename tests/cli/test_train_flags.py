@@ -22,10 +22,14 @@ def tasks(tmp_path):
     manifest = synthetic_speech.manifest_of(tmp_path, ["ab c", "ba", "c a b", "cab"])
     synthetic_lidar.folder(kitti := tmp_path / "kitti/training")
     (config := tmp_path / "c.json").write_text(json.dumps(synthetic_lidar.document()))
+    held_out = tmp_path / "held out"
+    synthetic_lidar.folder(other_kitti := held_out / "training", frames=2, first=4)
+    other_manifest = synthetic_speech.manifest_of(held_out, ["b ac", "cc"])
+    other_squad = synthetic_qa.squad(held_out / "squad.json", 4, seed=1)
     return {
-        "qa": [squad, "--model", encoder, "--window", 32, "--stride", 16, "--budget", 64, "--validation", squad],
-        "speech": [manifest, "--model", synthetic_speech.headless(tmp_path / "ctc"), "--validation", manifest],
-        "lidar": [kitti, "--config", config, "--max-samples", 1, "--validation", kitti],
+        "qa": [squad, "--model", encoder, "--window", 32, "--stride", 16, "--budget", 64, "--validation", other_squad],
+        "speech": [manifest, "--model", synthetic_speech.headless(tmp_path / "ctc"), "--validation", other_manifest],
+        "lidar": [kitti, "--config", config, "--max-samples", 1, "--validation", other_kitti],
     }
 
 

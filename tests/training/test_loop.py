@@ -96,6 +96,24 @@ def test_it_learns_with_a_warm_up_and_a_decay(tmp_path):
     assert losses[-10:].mean() < 0.3 * losses[:10].mean()
 
 
+def rates_of(out, **settings):
+    training_jobs.train({}, {"lr": 1e-3, "out": out} | settings)
+    return [1e3 * line["lr"] for line in lines_of(out)]
+
+
+@pytest.mark.parametrize("warmup", [0.2, 4])
+@pytest.mark.parametrize(("kind", "last_rates"), [("constant", [1, 1, 1, 1]), ("wsd", [1, 0.75, 0.5, 0.25])])
+def test_a_level_schedule_is_extended_at_its_peak_with_no_second_warm_up(tmp_path, warmup, kind, last_rates):
+    settings = {"lr_schedule": kind, "warmup": warmup}
+    first = [0.25, 0.5, 0.75, *[1] * 13, *last_rates]
+    assert rates_of(tmp_path, steps=20, **settings) == pytest.approx(first)
+    assert rates_of(tmp_path, steps=150, **settings)[:120] == pytest.approx(first + [1] * 100)
+
+
+def test_a_cosine_takes_its_warm_up_in_steps_or_as_a_share(tmp_path):
+    assert rates_of(tmp_path / "a", steps=20, warmup=4) == pytest.approx(rates_of(tmp_path / "b", steps=20, warmup=0.2))
+
+
 @pytest.mark.parametrize(("epochs", "steps", "taken"), [(None, 30, 30), (2, 5, 5), (2, 99, 24), (None, None, 12)])
 def test_a_run_ends_at_its_epochs_or_its_steps(epochs, steps, taken):
     assert (
@@ -137,7 +155,8 @@ def test_a_bad_sample_on_one_rank_stops_all_with_its_message():
         {"epochs": 0},
         {"steps": -1},
         {"lr": float("nan")},
-        {"warmup": 100},
+        {"warmup": 1.5},
+        {"lr_schedule": "linear"},
         {"clip": 0},
         {"device": "gpu"},
         {"precision": "fp16"},

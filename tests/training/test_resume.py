@@ -93,6 +93,32 @@ def test_a_finished_run_is_left_as_it_is_with_the_users_edits(tmp_path):
     assert contents(tmp_path) == before
 
 
+@pytest.mark.parametrize(("name", "steps"), [("model.safetensors", 4), ("config.json", 8)])
+def test_a_file_that_the_user_changed_is_neither_replaced_nor_given_the_runs_figures(tmp_path, name, steps):
+    train(tmp_path)
+    (tmp_path / name).write_text("mine")
+    before = contents(tmp_path)
+    with pytest.raises(ValueError, match=f"{name} has changed"):
+        train(tmp_path, steps=steps, validation=1)
+    assert contents(tmp_path) == before
+    (tmp_path / name).unlink()
+    assert train(tmp_path, steps=steps, validation=1).validation == score_of(tmp_path, 1)
+
+
+def test_the_starting_config_is_known_by_what_it_says(tmp_path):
+    def train_from(steps, **config):
+        (tmp_path / "config.json").write_text(json.dumps(config))
+        task = Scored()
+        task.model.name_or_path = str(tmp_path)
+        return train(tmp_path / "run", task=task, steps=steps)
+
+    save_file({"weight": torch.zeros(1)}, tmp_path / "model.safetensors")
+    train_from(2, rope_theta=1e4, width=8, transformers_version="5.20")
+    assert train_from(3, width=8, rope_theta=1e4, transformers_version="5.27").steps == 3
+    with pytest.raises(ValueError, match=r"other starting config\.json"):
+        train_from(4, width=8, rope_theta=1e6)
+
+
 def test_a_longer_run_follows_and_records_a_new_rate_and_keeps_the_models_mode(tmp_path):
     train(tmp_path)
     (tmp_path / "model.safetensors").chmod(0o444)
@@ -197,6 +223,8 @@ def test_a_mixture_leaves_held_out_samples_out_of_their_own_sources():
     settings = {"steps": 20, "weights": {"a": 0, "b": 1}}
     _, served = training_jobs.train_with_held_out([0, 1, 2, 100], settings, sources={"a": 100, "b": 20})
     assert set(served) == set(range(101, 120))
+    with pytest.raises(ValueError, match="'b' has no samples to train on, once any validation"):
+        training_jobs.train_with_held_out(range(100, 120), settings, sources={"a": 100, "b": 20})
 
 
 def test_validating_on_all_the_training_data_is_refused_before_anything_is_written(tmp_path):

@@ -230,7 +230,7 @@ def _check_replaceable(
 
 def _check_writable(output: Path, folder: Path) -> None:
     if not folder.is_dir():
-        raise files.unwritable(output, OSError(f"there is no folder {folder}"))
+        raise ValueError(f"{output} cannot be written: there is no folder {folder}. Make it, or name another output.")
     if not os.access(folder, os.W_OK | os.X_OK):
         raise files.unwritable(output, OSError(f"{folder} is read-only"))
 

@@ -1,11 +1,10 @@
 """The `evenbatch` command."""
 
-import dis
 import logging
 import re
 import sys
-from collections import Counter
-from traceback import print_exception
+from itertools import takewhile
+from traceback import print_exception, walk_tb
 from typing import Annotated, Any
 
 import typer
@@ -18,40 +17,21 @@ from evenbatch.cli._common import OVERSIZE, is_first_rank
 
 __all__ = ["main"]
 
-_PICKS_DATA = {"--validation", "--split", "--tsv", "--column", "--channel", "--results"}
+_PICKS_DATA = ("--validation", "--split", "--tsv", "--column", "--channel", "--results")
 
 
 class _Commands(TyperGroup):
-    """Looks for a flag of any command that is given twice, as the parser keeps only its last value.
-
-    Scripts put a flag after their defaults in order to override one, so that is allowed, unless it would drop data.
-    """
+    """The parser keeps only a flag's last value. That lets a script override its defaults, but must not drop data."""
 
     def resolve_command(self, ctx: Any, args: list[str]) -> Any:
-        resolved = super().resolve_command(ctx, args)
-        _check_repeats(ctx, *resolved)
-        return resolved
-
-
-def _check_repeats(parent: Any, name: str | None, command: Any, words: list[str]) -> None:
-    context = command.context_class(command, parent, name, resilient_parsing=True)  # faults are reported later
-    values, rest, order = command.make_parser(context).parse_args(list(words))
-    for flag, count in Counter(order).items():
-        if count > 1 and not (flag.multiple or flag.count) and (flag.secondary_opts or not flag.is_flag):
-            if _PICKS_DATA.intersection(flag.opts):
+        flags = [word.partition("=")[0] for word in takewhile("--".__ne__, args)]
+        for flag in _PICKS_DATA:
+            if flags.count(flag) > 1:
                 raise ValueError(
-                    f"{flag.opts[0]} is given {count} times, and takes one value, so all but the last would be left "
-                    "out. Give it once: join the data into one file, or run the command for each."
+                    f"{flag} is given {flags.count(flag)} times, and takes one value, so all but the last would be "
+                    "left out. Give it once: join the data into one file, or run the command for each."
                 )
-            last = values[flag.name]
-            logging.getLogger("evenbatch").warning(
-                "%s is given %d times, and takes one value. Only the last is used: %s",
-                "/".join(flag.opts + flag.secondary_opts),
-                count,
-                (flag.opts if last else flag.secondary_opts)[0] if flag.is_flag else last,
-            )
-    if rest and rest[0] in getattr(command, "commands", ()):
-        _check_repeats(context, rest[0], command.commands[rest[0]], rest[1:])
+        return super().resolve_command(ctx, args)
 
 
 _app = typer.Typer(
@@ -122,10 +102,6 @@ def _message(error: Exception) -> str | None:
 
 
 def _is_refusal(error: Exception) -> bool:
-    """Whether it began at a `raise` statement of ours, and not in a library or in an operation such as `int(text)`."""
-    origin = error.__traceback__
-    while origin and origin.tb_next:
-        origin = origin.tb_next
-    if not origin or not origin.tb_frame.f_globals.get("__name__", "").startswith("evenbatch."):
-        return False
-    return dis.opname[origin.tb_frame.f_code.co_code[origin.tb_lasti]] == "RAISE_VARARGS"
+    """Whether it began in our own code, and not inside a library."""
+    *_, (frame, _) = walk_tb(error.__traceback__)
+    return bool(frame.f_globals.get("__name__", "").startswith("evenbatch."))

@@ -1,11 +1,10 @@
-"""What the commands of all tasks share: quiet libraries, training settings, and one rank printing the result."""
+"""What the commands of all tasks share: quiet libraries, and one rank printing the result."""
 
 import json
 import os
 import sys
 import unicodedata
 from collections.abc import Mapping
-from dataclasses import fields
 from typing import Any
 
 OVERSIZE = "Raise --budget, or pass --oversize drop or --oversize alone."
@@ -23,13 +22,6 @@ def quieten() -> None:
     logs.set_verbosity_error()
     if not sys.stderr.isatty():
         logs.disable_progress_bar()
-
-
-def settings_of(flags: Mapping[str, Any], **resolved: Any) -> Any:
-    """The training settings among a command's flags, which have the same names."""
-    from evenbatch.training import Settings
-
-    return Settings(**{field.name: flags[field.name] for field in fields(Settings) if field.name in flags} | resolved)
 
 
 def printable(text: str) -> str:

@@ -24,6 +24,12 @@ class Precision(StrEnum):
     bf16 = "bf16"
 
 
+class LrSchedule(StrEnum):
+    cosine = "cosine"
+    constant = "constant"
+    wsd = "wsd"
+
+
 BudgetOption = Annotated[
     float | None,
     typer.Option(
@@ -55,6 +61,18 @@ RunOption = Annotated[Path, typer.Option("--out", metavar="RUN", help="The run's
 EpochsOption = Annotated[int | None, typer.Option(metavar="N", help="Passes over the data. By default one.")]
 StepsOption = Annotated[int | None, typer.Option(metavar="N", help="Stop after this many updates in all.")]
 LrOption = Annotated[float, typer.Option(metavar="X", help="The peak learning rate.")]
+LrScheduleOption = Annotated[
+    LrSchedule,
+    typer.Option(
+        case_sensitive=False,
+        help="After the warm-up, cosine falls to a tenth. wsd holds the peak, and falls to zero over the last fifth.",
+    ),
+]
+WarmupOption = Annotated[
+    float, typer.Option(metavar="X", help="The share of the run over which the rate rises or, if over 1, the steps.")
+]
+WeightDecayOption = Annotated[float, typer.Option(metavar="X", help="AdamW's, for weights with two axes or more.")]
+ClipOption = Annotated[float, typer.Option(metavar="X", min=0, help="The largest norm of a gradient, or 0 for any.")]
 SaveEveryOption = Annotated[int, typer.Option(metavar="N", help="Steps between checkpoints.")]
 ValidationOption = Annotated[Path | None, typer.Option(metavar="FILE", help="Held-out data, to evaluate on.")]
 EvaluateEveryOption = Annotated[

@@ -16,6 +16,10 @@ class TrainingFlags:
     accumulate: options.AccumulateOption = 1
     epochs: options.EpochsOption = None
     steps: options.StepsOption = None
+    lr_schedule: options.LrScheduleOption = options.LrSchedule.cosine
+    warmup: options.WarmupOption = 0.05
+    weight_decay: options.WeightDecayOption = 0.01
+    clip: options.ClipOption = 1.0
     save_every: options.SaveEveryOption = 500
     validation: options.ValidationOption = None
     evaluate_every: options.EvaluateEveryOption = None
@@ -33,7 +37,8 @@ class TrainingFlags:
         from evenbatch.training import Settings
 
         shared = {field.name: getattr(self, field.name) for field in fields(Settings) if hasattr(self, field.name)}
-        return Settings(**shared | {"precision": self.precision.value} | of_the_task)
+        shared |= {"precision": self.precision.value, "lr_schedule": self.lr_schedule.value, "clip": self.clip or None}
+        return Settings(**shared | of_the_task)
 
 
 def with_training_flags(train: Callable[..., None]) -> Callable[..., None]:

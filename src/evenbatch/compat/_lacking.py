@@ -1,6 +1,5 @@
 """Say so, and what to use, when a name of the original project is asked for and we lack it."""
 
-import dis
 import sys
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
@@ -20,12 +19,7 @@ def lacking(module: str, project: str, otherwise: str, instead: Mapping[str, str
     def explain(name: str) -> NoReturn:
         advice = _advice(name, instead) or otherwise
         has = _listed(vars(sys.modules[module])["__all__"])
-        message = f"{module} has no {name}. It has only these of {project}'s names: {has}. {advice}"
-        caller = sys._getframe(1)
-        # `from module import name` would put its own words in place of an AttributeError's. `hasattr` needs one.
-        if dis.opname[caller.f_code.co_code[caller.f_lasti]] == "IMPORT_FROM":
-            raise ImportError(message, name=module)
-        raise AttributeError(message)
+        raise AttributeError(f"{module} has no {name}. It has only these of {project}'s names: {has}. {advice}")
 
     return explain
 

@@ -14,7 +14,7 @@ from torch.distributed.tensor import DTensor
 from evenbatch._support.types import Layout, Source
 from evenbatch.tasks._weights import check_finished, seeded
 from evenbatch.tensors import padding_free
-from evenbatch.tensors._internal import is_installed
+from evenbatch.tensors._internal import PaddingFreeError, takes_flat_rows
 from evenbatch.training._internal import SETTINGS
 
 _log = logging.getLogger("evenbatch")
@@ -109,11 +109,9 @@ def short_name(model: Any) -> str:
 def layout_for(model: Any) -> Layout:
     """Make the model padding-free and pack its batches, or else pad them."""
     try:
-        if not is_installed(model):
+        if not takes_flat_rows(model):
             padding_free(model)
-    except ValueError as refusal:
-        _log.warning(
-            "Batches will be padded, as %s cannot run padding-free: %s", type(model).__name__, refusal.__cause__
-        )
+    except PaddingFreeError as refusal:
+        _log.warning("Batches will be padded, as %s cannot run padding-free: %s", type(model).__name__, refusal.reason)
         return "padded"
     return "packed"

@@ -25,15 +25,15 @@ from torch.distributed.tensor import DTensor, distribute_tensor
 
 from evenbatch._support.files import unwritable, whole_file, write_whole
 from evenbatch._support.outputs import file_checksum
-from evenbatch.distributed._internal import gathered, rank_and_ranks, together
+from evenbatch.distributed._internal import gathered, raise_on_all_ranks, rank_and_ranks
 
 FORMAT = 3
 _STATE, _CHECKSUMS = "state.pt", "checksums.json"
-_FILE = 1 << 25  # bytes of tensors. The writer copies a file's in memory.
-_EACH_RANK_ITS_OWN: dict[str, Any] = {"save_sharded" if torch.__version__ < "2.9" else "save_distributed": True}
+_FILE_BYTES = 1 << 25  # bytes of tensors. The writer copies a file's in memory.
+_A_FILE_FOR_EACH_RANK: dict[str, Any] = {"save_sharded" if torch.__version__ < "2.9" else "save_distributed": True}
 _DAMAGE = (RuntimeError, pickle.UnpicklingError, EOFError, LookupError, TypeError, AttributeError, OSError, ValueError)
 
-Place = tuple[Any, ...]  # the keys that lead to a tensor
+KeyPath = tuple[Any, ...]  # the keys that lead to a tensor
 
 
 @dataclass(frozen=True)
@@ -43,23 +43,23 @@ class Checkpoint:
     path: Path
     state: dict[str, Any]
 
-    def read(self, room_for: Callable[[Place, Tensor], Tensor]) -> dict[str, Any]:
-        """Return the state, with each tensor read into what `room_for` gives for its place and its stand-in."""
+    def read(self, destination: Callable[[KeyPath, Tensor], Tensor]) -> dict[str, Any]:
+        """Return the state, with each tensor read into what `destination` gives for its keys and its stand-in."""
         waiting = {}
 
-        def read(place: Place, stored: Tensor) -> Tensor:
-            room = room_for(place, stored)
+        def read(keys: KeyPath, stored: Tensor) -> Tensor:
+            tensor = destination(keys, stored)
             if stored.is_meta:
-                waiting[_key(place)] = room
-            elif isinstance(room, DTensor):
-                room.copy_(distribute_tensor(stored, room.device_mesh, room.placements, src_data_rank=None))
+                waiting[_name_of(keys)] = tensor
+            elif isinstance(tensor, DTensor):
+                tensor.copy_(distribute_tensor(stored, tensor.device_mesh, tensor.placements, src_data_rank=None))
             else:
-                room.copy_(stored)
-            return room
+                tensor.copy_(stored)
+            return tensor
 
         state = _with_tensors(self.state, read)
         if waiting:
-            with _plainly(lambda error: ValueError(f"{self.path} cannot be read ({error}). Restore it.")):
+            with _raising_the_cause(lambda error: ValueError(f"{self.path} cannot be read ({error}). Restore it.")):
                 load(waiting, storage_reader=HuggingFaceStorageReader(str(self.path)))
         return state
 
@@ -68,22 +68,22 @@ def write_checkpoint(folder: Path, state: Mapping[str, Any]) -> None:
     """Every rank calls it. A tensor that is not sharded is taken from the first."""
     tensors, files, size = {}, {}, 0
 
-    def set_aside(place: Place, tensor: Tensor) -> Tensor:
+    def set_aside(keys: KeyPath, tensor: Tensor) -> Tensor:
         nonlocal size
-        tensors[_key(place)], files[_key(place)] = tensor.detach().contiguous(), 1 + size // _FILE
+        tensors[_name_of(keys)], files[_name_of(keys)] = tensor.detach().contiguous(), 1 + size // _FILE_BYTES
         size += tensor.numel() * tensor.element_size()
         return torch.empty(tensor.shape, dtype=tensor.dtype, device="meta")
 
     rest, rank = {"format": FORMAT, **_with_tensors(state, set_aside)}, rank_and_ranks()[0]
-    together(lambda: _write_state(folder / _STATE, rest) if rank == 0 else None)
-    writer = HuggingFaceStorageWriter(str(folder), files, **_EACH_RANK_ITS_OWN)
-    with _plainly(lambda error: unwritable(folder, error)):
+    raise_on_all_ranks(lambda: _write_state(folder / _STATE, rest) if rank == 0 else None)
+    writer = HuggingFaceStorageWriter(str(folder), files, **_A_FILE_FOR_EACH_RANK)
+    with _raising_the_cause(lambda error: unwritable(folder, error)):
         save(tensors, storage_writer=writer, planner=DefaultSavePlanner(dedup_save_to_lowest_rank=True))
     # The writer names each file after its rank, which has just written it and so has it in its cache.
-    own = [*folder.glob(f"shard-{rank + 1:05}-*"), *[folder / _STATE] * (rank == 0)]
-    shares = gathered(together(lambda: {path.name: file_checksum(path) for path in own}))
+    rank_files = [*folder.glob(f"shard-{rank + 1:05}-*"), *[folder / _STATE] * (rank == 0)]
+    shares = gathered(raise_on_all_ranks(lambda: {path.name: file_checksum(path) for path in rank_files}))
     checksums = json.dumps({name: value for share in shares for name, value in share.items()}, indent=0, sort_keys=True)
-    together(lambda: write_whole(folder / _CHECKSUMS, checksums.encode()) if rank == 0 else None)
+    raise_on_all_ranks(lambda: write_whole(folder / _CHECKSUMS, checksums.encode()) if rank == 0 else None)
 
 
 def verified(path: Path) -> Checkpoint | None:
@@ -112,9 +112,9 @@ def _is_whole(path: Path) -> bool:
         with zipfile.ZipFile(path) as archive:  # `torch.save` writes a CRC for each part, and `torch.load` ignores it
             return rank > 0 or archive.testzip() is None
     checksums = json.loads((path / _CHECKSUMS).read_bytes())
-    present = {_STATE, *(found.name for found in path.glob("*.safetensors"))}
-    own = sorted(present)[rank::ranks]
-    return present == checksums.keys() and all(file_checksum(path / name) == checksums[name] for name in own)
+    present = {_STATE, *(file.name for file in path.glob("*.safetensors"))}
+    share = sorted(present)[rank::ranks]
+    return present == checksums.keys() and all(file_checksum(path / name) == checksums[name] for name in share)
 
 
 def _write_state(path: Path, state: Mapping[str, Any]) -> None:
@@ -128,20 +128,20 @@ def _write_state(path: Path, state: Mapping[str, Any]) -> None:
             raise ValueError(f"A checkpoint cannot hold {unsafe[0]}, as loading it would run code. Remove it.")
 
 
-def _with_tensors(state: Any, change: Callable[[Place, Tensor], Tensor], place: Place = ()) -> Any:
+def _with_tensors(state: Any, change: Callable[[KeyPath, Tensor], Tensor], keys: KeyPath = ()) -> Any:
     if isinstance(state, Tensor):
-        return change(place, state)
-    if type(state) is not dict and not (len(place) < 2 and isinstance(state, dict)):  # a schedule's Counter stays one
+        return change(keys, state)
+    if type(state) is not dict and not (len(keys) < 2 and isinstance(state, dict)):  # a schedule's Counter stays one
         return state
-    return {key: _with_tensors(value, change, (*place, key)) for key, value in state.items()}
+    return {key: _with_tensors(value, change, (*keys, key)) for key, value in state.items()}
 
 
-def _key(place: Place) -> str:
-    return "/".join(map(str, place))
+def _name_of(keys: KeyPath) -> str:
+    return "/".join(map(str, keys))
 
 
 @contextmanager
-def _plainly(refusal: Callable[[Exception], ValueError]) -> Iterator[None]:
+def _raising_the_cause(refusal: Callable[[Exception], ValueError]) -> Iterator[None]:
     """`torch.distributed.checkpoint` raises every rank's failure on all, in an exception of its own."""
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "torch.distributed is disabled")

@@ -10,8 +10,6 @@ from evenbatch._support.wrappers import unwrapped
 from evenbatch.planning import Cost
 from evenbatch.training._task import Task
 
-_GENERATES = ("CausalLM", "LMHeadModel", "ConditionalGeneration")
-
 
 def transformer_cost(config: Any) -> Cost:
     """The cost of a sample whose size is in tokens, for a transformers config, or a model that has one.
@@ -19,6 +17,8 @@ def transformer_cost(config: Any) -> Cost:
     It counts multiplications. A token meets each weight that it uses once, and each token that it sees twice in every
     layer. The unit is one token's pass through the weights.
     """
+    from evenbatch.tensors._internal import class_names, is_causal  # it imports transformers, which takes seconds
+
     text = _text_config(config := unwrapped(config))
     width, layers, heads = (_first(text, name) for name in ("hidden_size", "num_hidden_layers", "num_attention_heads"))
     if not (width and layers):
@@ -28,7 +28,7 @@ def transformer_cost(config: Any) -> Cost:
     inner = _first(text, "moe_intermediate_size", "intermediate_size", "n_inner", "ffn_dim", "d_ff", "hidden_dim")
     gated = getattr(text, "is_gated_act", False) or hasattr(text, "rms_norm_eps")  # Llama and its kin
     feed_forward = (2 + gated) * (inner or 4 * width) * (_first(text, "num_experts_per_tok") or 1)
-    names = _names(config)
+    names = class_names(config)
     scored = is_causal(config) or any(name.endswith("MaskedLM") for name in names)
     weights = width * (layers * (2 * attended + 2 * shared + feed_forward) + scored * _first(text, "vocab_size"))
     return Cost(quadratic=layers * attended * (1 if is_causal(config) else 2) / weights)
@@ -49,28 +49,6 @@ def known_cost(model: Any, tokens_a_unit: float = 1) -> Cost | None:
         return Cost(quadratic=tokens_a_unit * transformer_cost(model).quadratic)
     except (ValueError, TypeError):
         return None
-
-
-def is_causal(model: Any) -> bool:
-    """Whether a model, or a config, predicts each token from those before it in the same row."""
-    config = getattr(model := unwrapped(model), "config", model)
-    if getattr(config, "is_encoder_decoder", False):
-        return False
-    if names := _names(model):
-        return any(name.endswith(_GENERATES) for name in names)
-    from transformers.models.auto import modeling_auto as auto
-
-    return (
-        config.model_type
-        in auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.keys() - auto.MODEL_FOR_MASKED_LM_MAPPING_NAMES.keys()
-    )
-
-
-def _names(model: Any) -> list[str]:
-    """Of a model's classes, or of those that a config was saved from."""
-    if hasattr(model, "forward"):
-        return [kind.__name__ for kind in type(model).__mro__]
-    return list(model.architectures or [])
 
 
 def _text_config(model: Any) -> Any:

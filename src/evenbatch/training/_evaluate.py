@@ -7,7 +7,7 @@ from accelerate.utils import send_to_device
 
 from evenbatch._support.modes import evaluating, without_cudnn_attention
 from evenbatch._support.types import Budget
-from evenbatch.distributed._internal import gathered, together
+from evenbatch.distributed._internal import gathered, raise_on_all_ranks
 from evenbatch.sampler import BatchSampler
 from evenbatch.training._batches import loaded
 from evenbatch.training._cost import cost_of
@@ -28,7 +28,7 @@ def evaluate(
 
 
 def predictions(task: Task, budget: Budget, max_samples: int | None, device: str, precision: str = "auto") -> list[Any]:
-    place, sharded = joined_on(device), is_sharded(task.model)
+    target, sharded = joined_on(device), is_sharded(task.model)
     sampler = BatchSampler(
         task.sizes,
         budget,
@@ -40,20 +40,22 @@ def predictions(task: Task, budget: Budget, max_samples: int | None, device: str
         empty="filler",
     )
 
-    def own_share() -> dict[int, Any]:
-        found: dict[int, Any] = {}
-        with torch.no_grad(), autocast(place, precision), progress("Evaluating", 0, len(sampler)) as advance:
+    def predict_share() -> dict[int, Any]:
+        predicted: dict[int, Any] = {}
+        with torch.no_grad(), autocast(target, precision), progress("Evaluating", 0, len(sampler)) as advance:
             for indices, batch in loaded(task, sampler, None):  # a filler repeats a sample, under the same key
                 if sharded:  # the ranks meet in every batch, so all must know that one could not be loaded
-                    results = call_sharded(task.model, task.predict, send_to_device(together(batch.result), place))
+                    results = call_sharded(
+                        task.model, task.predict, send_to_device(raise_on_all_ranks(batch.result), target)
+                    )
                 else:
-                    results = task.predict(send_to_device(batch.result(), place))
-                found.update(zip(indices, results, strict=True))
+                    results = task.predict(send_to_device(batch.result(), target))
+                predicted.update(zip(indices, results, strict=True))
                 advance("")
-        return found
+        return predicted
 
-    with evaluating(task.model if sharded else task.model.to(place)), without_cudnn_attention():
-        shares = gathered(own_share() if sharded else together(own_share))
+    with evaluating(task.model if sharded else task.model.to(target)), without_cudnn_attention():
+        shares = gathered(predict_share() if sharded else raise_on_all_ranks(predict_share))
     reshard(task.model)
-    found = {index: result for share in shares for index, result in share.items()}
-    return [found[index] for index in range(len(task.sizes))]
+    by_index = {index: result for share in shares for index, result in share.items()}
+    return [by_index[index] for index in range(len(task.sizes))]

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from torch import Tensor, nn
 
-from evenbatch.distributed._internal import gathered, rank_and_ranks, together
+from evenbatch.distributed._internal import gathered, raise_on_all_ranks, rank_and_ranks
 from evenbatch.training._task import Task
 
 
@@ -23,7 +23,7 @@ def overlap_of(task: Task, validation: Task | None) -> list[int]:
             [index for index in range(rank, len(task.sizes), ranks) if task.sample_key(index) in keys] if keys else []
         )
 
-    return sorted(index for share in gathered(together(search)) for index in share)
+    return sorted(index for share in gathered(raise_on_all_ranks(search)) for index in share)
 
 
 def without(task: Task, held_out: Sequence[int]) -> Task:

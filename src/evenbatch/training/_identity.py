@@ -13,12 +13,13 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
 from evenbatch._support.outputs import file_checksum
-from evenbatch.distributed._internal import gathered, rank_and_ranks, together
+from evenbatch.distributed._internal import gathered, raise_on_all_ranks, rank_and_ranks
 from evenbatch.sampler._internal import sizes_hash
 from evenbatch.training._task import Task, digest_of
 
 _STARTING_WEIGHTS = "starting weights"
 _NOTED_FILES = "_evenbatch_weight_files"
+_NOT_OF_THE_MODEL = ("transformers_version", "_name_or_path", "use_cache")  # in a config
 _WEIGHT_FILES = ("model*.safetensors", "pytorch_model*.bin")  # in the order in which transformers prefers them
 
 
@@ -31,7 +32,7 @@ def identity_of(task: Task, run: Path, optimizer: Optimizer | None, schedule: LR
     """What must be unchanged for a run to resume. Every rank calls it."""
     shapes = sorted((name, tuple(tensor.shape), tensor.requires_grad) for name, tensor in task.model.named_parameters())
     is_first = rank_and_ranks()[0] == 0
-    weights = gathered(together(lambda: _weights_digest(task.model, run) if is_first else None))[0]
+    starting_model = gathered(raise_on_all_ranks(lambda: _starting_model(task.model, run) if is_first else {}))[0]
     identity = {
         **task.identity(),
         "sizes": sizes_hash(task.sizes)[:16],
@@ -40,7 +41,7 @@ def identity_of(task: Task, run: Path, optimizer: Optimizer | None, schedule: LR
         "schedule": None if schedule is None else type(schedule).__name__,
         **_schedule_arguments(schedule),
     }
-    return as_stored(identity if weights is None else identity | {_STARTING_WEIGHTS: weights})
+    return as_stored(identity | starting_model)
 
 
 def validation_identity(validation: Task) -> dict[str, Any]:
@@ -78,16 +79,21 @@ def _schedule_arguments(schedule: LRScheduler | None) -> dict[str, Any]:
     }
 
 
-def _weights_digest(model: nn.Module, run: Path) -> str | None:
-    """Of the files, since the tensors depend on the precision, on a new head's draws, and on training in place."""
+def _starting_model(model: nn.Module, run: Path) -> dict[str, str]:
+    """Hashes of the files, since the tensors depend on the precision, a new head's draws, and training in place."""
+    pretrained = _pretrained_files(model)
     paths = [
-        *_pretrained_files(model),
+        *pretrained,
         *(path for part in model.modules() for path in vars(part).get(_NOTED_FILES, ())),
     ]
     if not paths or not all(map(Path.is_file, paths)) or any(path.parent == run.resolve() for path in paths):
-        return None
+        return {}
     with ThreadPoolExecutor(8) as pool:
-        return digest_of(pool.map(file_checksum, paths))
+        hashes = {_STARTING_WEIGHTS: digest_of(pool.map(file_checksum, paths))}
+    if pretrained and (config := pretrained[0].with_name("config.json")).is_file():
+        entries = sorted(json.loads(config.read_bytes()).items())
+        hashes["starting config.json"] = digest_of(entry for entry in entries if entry[0] not in _NOT_OF_THE_MODEL)
+    return hashes
 
 
 def _pretrained_files(model: nn.Module) -> list[Path]:

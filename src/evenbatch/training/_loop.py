@@ -11,12 +11,11 @@ from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
-from torch import Tensor
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
 from evenbatch._support.random import key_of
-from evenbatch.distributed._internal import gathered, together
+from evenbatch.distributed._internal import gathered, raise_on_all_ranks
 from evenbatch.planning._internal import options_among
 from evenbatch.sampler import BatchSampler, MixtureSampler, Step
 from evenbatch.training import _resume as resume
@@ -31,11 +30,12 @@ from evenbatch.training._progress import progress
 from evenbatch.training._record import Record
 from evenbatch.training._result import Result, after_step, is_best, with_best
 from evenbatch.training._run import Run
+from evenbatch.training._schedule import RunPosition
 from evenbatch.training._settings import Settings
 from evenbatch.training._signals import deferred_signals
-from evenbatch.training._sources import mixture_of, source_facts, source_tallies
+from evenbatch.training._sources import mixture_of, source_metrics, source_tallies
 from evenbatch.training._task import Task
-from evenbatch.training._update import Learner
+from evenbatch.training._update import BatchLoss, Learner
 
 _log = logging.getLogger("evenbatch")
 _Sampler = BatchSampler | MixtureSampler
@@ -71,6 +71,8 @@ def fit(
         raise ValueError("schedule was given without its optimizer. Pass both.")
     if settings.layout == "packed" and _says_it_pads(task):
         raise ValueError("layout is 'packed', and the task pads, so its batches would pass the budget. Leave it out.")
+    if settings.evaluate_every and validation is None:
+        _log.warning("evaluate_every is set, and there is no validation data, so nothing will be scored.")
     device = joined_on(settings.device)
 
     with Run(settings) as run:
@@ -84,6 +86,7 @@ def fit(
         also_trained_on = len(overlap) if record.held_out is None else 0
 
         with Learner(task, settings, device, optimizer, schedule) as learner, deferred_signals() as signals:
+            learner.replicate()
             keeps_best = settings.keep_best or record.settings.get("keep_best")
             judge = validation if keeps_best else None
             loop = _Loop(task, settings, sampler, learner, run, signals, validation, judge, also_trained_on)
@@ -118,7 +121,7 @@ class _Loop:
         else:
             resume.check_can_keep_best(result, self.validation, settings)
             record = resume.with_settings(record, self._described(), result.steps)
-        self.run.begin(record, saved, on_cpu)
+        self.run.begin(record, saved, is_finished, on_cpu)
 
         if result.held_out:
             _log.info("%d samples are left out of training, as they are validation samples.", result.held_out)
@@ -136,9 +139,9 @@ class _Loop:
         total = _last_step(self.sampler, settings, first)
         with progress("Training", first, total) as advance:
             clock = time.perf_counter()
-            for step, done in _steps(self.task, self.sampler, settings, first, total):
-                number = result.steps + 1
-                line, stopping = self._update(step, number, done)
+            for step, position in _steps(self.task, self.sampler, settings, first, total):
+                number = position.step
+                line, stopping = self._update(step, position)
                 line["seconds"] = time.perf_counter() - clock
                 if number == total or number % (settings.evaluate_every or total) == 0:
                     self.learner.share_buffers()
@@ -162,17 +165,29 @@ class _Loop:
             self._export(total)
         return result
 
-    def _update(self, step: Step[_Loading], number: int, done: tuple[float, float]) -> tuple[dict[str, Any], bool]:
+    def _update(self, step: Step[_Loading], position: RunPosition) -> tuple[dict[str, Any], bool]:
         """Return the step's line of the metrics, and whether any rank has been told to stop."""
-        batches = together(partial(_tensors, step, self.run))
-        tallies = partial(_tallies, self.task, step, self.signals, isinstance(self.sampler, MixtureSampler))
-        loss_scale = partial(step.loss_scale, summed=True)
-        facts, sums = self.learner.update(batches, step.real, number, done, tallies, loss_scale)
-        samples, size, stopping, *by_source = sums
-        line = {"step": number, "epoch": _epoch(self.sampler), **facts, "samples": int(samples), "size": size}
-        if isinstance(self.sampler, MixtureSampler):
-            line["sources"] = source_facts(self.sampler, by_source)
-        return line, bool(stopping)
+        losses = self._backward(step, position.step)
+        tallies = [*_samples_and_size(self.task, step), len(self.signals)]
+        if self.settings.weights is not None:
+            batches = [indices for indices, _ in step.batches]
+            tallies += source_tallies(self.task, batches, [loss.sample_losses for loss in losses])
+        sums = self.learner.sum_over_ranks(losses, tallies)
+        metrics = self.learner.update(sums, step.loss_scale(sums.targets, summed=True), position)
+
+        samples, size, signals, *by_source = sums.tallies
+        line = {"step": position.step, "epoch": _epoch(self.sampler), **metrics, "samples": int(samples), "size": size}
+        if by_source:
+            line["sources"] = source_metrics(self.sampler, by_source)
+        return line, bool(signals)
+
+    def _backward(self, step: Step[_Loading], number: int) -> list[BatchLoss]:
+        batches = raise_on_all_ranks(partial(_tensors, step, self.run))
+        losses = []
+        for turn, (batch, real) in enumerate(zip(batches, step.real, strict=True)):
+            self.learner.seed(number, turn * self.sampler.ranks + self.sampler.rank)
+            losses.append(self.learner.backward(batch, real=real, is_last=turn == len(batches) - 1))
+        return losses
 
     def _scores(self, step: int) -> dict[str, Any] | None:
         if self.validation is None:
@@ -232,7 +247,7 @@ def _last_step(sampler: _Sampler, settings: Settings, taken: int) -> int:
 
 def _steps(
     task: Task, sampler: _Sampler, settings: Settings, taken: int, total: int
-) -> Iterator[tuple[Step[_Loading], tuple[float, float]]]:
+) -> Iterator[tuple[Step[_Loading], RunPosition]]:
     """Yield each step that is left, with the share of the run that is over before and after it.
 
     That share is counted in epochs where it can be, so the learning rate does not jump when the ranks change.
@@ -245,7 +260,7 @@ def _steps(
     while taken < total:
         position = (_epoch(sampler) + 1) * per_epoch - sampler.remaining // settings.accumulate
         for step in sampler.steps(loaded(task, sampler, partial(_batch_key, sampler, settings, taken))):
-            yield step, (share(taken, position), share(taken + 1, position + 1))
+            yield step, RunPosition(taken + 1, total, share(taken, position), share(taken + 1, position + 1))
             taken, position = taken + 1, position + 1
             if taken == total:
                 return
@@ -267,13 +282,10 @@ def _tensors(step: Step[_Loading], run: Run) -> list[Any]:
     return [loading.result() for _, loading in step.batches]
 
 
-def _tallies(
-    task: Task, step: Step[_Loading], signals: list[int], mixed: bool, losses: list[Tensor | None]
-) -> list[float]:
-    """This rank's samples, their summed size in the first dimension, its signals, and its sources' losses."""
+def _samples_and_size(task: Task, step: Step[_Loading]) -> tuple[int, float]:
+    """This rank's count of samples, and their summed size in the first dimension."""
     samples = [index for (indices, _), real in zip(step.batches, step.real, strict=True) if real for index in indices]
-    by_source = source_tallies(task, [indices for indices, _ in step.batches], losses) if mixed else []
-    return [len(samples), sum(float(np.ravel(task.sizes[index])[0]) for index in samples), len(signals), *by_source]
+    return len(samples), sum(float(np.ravel(task.sizes[index])[0]) for index in samples)
 
 
 def _status(line: dict[str, Any], unit: str) -> str:

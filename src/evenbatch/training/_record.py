@@ -19,6 +19,7 @@ class Record:
     held_out: list[int] | None = None  # samples that are not trained on. None if the run began before format 3
     model_files: list[str] = field(default_factory=list)
     model_step: int | None = None  # None while the model's files are being replaced
+    model_checksums: dict[str, str] = field(default_factory=dict)  # of each of those files, as the run wrote it
 
     def write(self, folder: Path) -> None:
         write_whole(folder / SETTINGS, json.dumps({"format": FORMAT, **asdict(self)}, indent=2).encode())

@@ -59,13 +59,13 @@ class Replica(ExitStack):
         for number, node in enumerate(self._nodes):
             self.enter_context(node.register_hook(partial(self._note, number)))
 
-    def backward(self, batch: Any, weight: float, last: bool) -> tuple[Tensor, float | Tensor]:
+    def backward(self, batch: Any, real: bool, is_last: bool) -> tuple[Tensor, float | Tensor]:
         """Add the batch's gradient. With the step's last batch, the gradients are averaged over the ranks."""
         self._reached.clear()
-        with nullcontext() if last else self._ddp.no_sync():
+        with nullcontext() if is_last else self._ddp.no_sync():
             loss, targets = self._ddp(batch)
-            (loss * weight).backward()
-        if last:
+            (loss * real).backward()
+        if is_last:
             self.used = [number in self._given for number in range(len(self._parameters))]
             missed = [parameter for number, parameter in enumerate(self._parameters) if number not in self._reached]
             if missed:

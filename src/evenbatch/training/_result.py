@@ -25,10 +25,10 @@ def after_step(result: Result, line: dict[str, Any]) -> Result:
     """Add a line of the metrics. An earlier step's validation scores are not this model's, so they go."""
     sources = line.get("sources")
     if sources and result.sources:  # a source that this step did not draw keeps its last loss
-        before = {name: facts["loss"] for name, facts in result.sources.items()}
+        before = {name: source["loss"] for name, source in result.sources.items()}
         sources = {
-            name: facts | {"loss": before.get(name)} if facts["loss"] is None else facts
-            for name, facts in sources.items()
+            name: source | {"loss": before.get(name)} if source["loss"] is None else source
+            for name, source in sources.items()
         }
     return replace(
         result,

@@ -16,6 +16,7 @@ _log = logging.getLogger("evenbatch")
 # A run that has no step left may differ in these, as they say where it runs, when it stops and what it reports.
 _NOT_OF_THE_MODEL = {"out", "epochs", "steps", "save_every", "evaluate_every", "keep_best", "track"}
 _NOT_OF_THE_MODEL |= {"device", "shard", "compile", "cost", "ranks"}
+_NOT_IN_FORMAT_2 = ("lr_schedule",)  # such a run had their defaults
 
 
 def resumed_record(stored: Record, given: Record, settings: Settings) -> Record:
@@ -29,7 +30,8 @@ def resumed_record(stored: Record, given: Record, settings: Settings) -> Record:
             f"{settings.out} has had {len(trained_on):,} of the validation samples in its training data, so their "
             "score would mislead. Validate on other data, or name a new folder, whose run will leave them out."
         )
-    return replace(stored, identity=stored.identity | given.identity)
+    defaults = {name: getattr(Settings, name) for name in _NOT_IN_FORMAT_2}
+    return replace(stored, identity=stored.identity | given.identity, settings=defaults | stored.settings)
 
 
 def resumed_result(saved: Checkpoint, stored: Record, settings: Settings, validation: Task | None) -> Result:

@@ -19,7 +19,8 @@ from filelock import FileLock, Timeout
 from safetensors import SafetensorError
 
 from evenbatch._support.files import DRAFT, check_not_read_only, draft_of, keep_permissions, remove, unwritable
-from evenbatch.distributed._internal import gathered, rank_and_ranks, together
+from evenbatch._support.outputs import file_checksum
+from evenbatch.distributed._internal import gathered, raise_on_all_ranks, rank_and_ranks
 from evenbatch.training._checkpoint import Checkpoint, verified, write_checkpoint
 from evenbatch.training._record import SETTINGS, Record, read_record
 from evenbatch.training._settings import Settings
@@ -45,7 +46,7 @@ class Run(ExitStack):
 
     def stored(self) -> Record | None:
         """The record of the run in the folder, if that has saved anything. Nothing is written."""
-        return gathered(together(lambda: _begun(self.folder) if self.folder and self._first else None))[0]
+        return gathered(raise_on_all_ranks(lambda: _begun(self.folder) if self.folder and self._first else None))[0]
 
     def open(self, stored: Record | None) -> Checkpoint | None:
         """Claim the folder, and return its newest checkpoint that is whole, if any. Nothing in it changes yet."""
@@ -53,7 +54,7 @@ class Run(ExitStack):
         if (folder := self.folder) is None:
             return None
         self._check_shared(folder)
-        paths = together(lambda: _checkpoints(folder))
+        paths = raise_on_all_ranks(lambda: _checkpoints(folder))
         if len(set(gathered(tuple(path.name for path in paths)))) > 1:
             raise ValueError(f"The ranks see different checkpoints in {folder}. Put it where all machines share it.")
         for path in paths:
@@ -68,13 +69,14 @@ class Run(ExitStack):
             )
         return None
 
-    def begin(self, record: Record, saved: Checkpoint | None, on_cpu: bool) -> None:
+    def begin(self, record: Record, saved: Checkpoint | None, is_finished: bool, on_cpu: bool) -> None:
         """A resumed run's record is written with its next checkpoint or model, as it is not true of the last."""
         self._record = record
 
         def write(folder: Path) -> None:
             for name in (SETTINGS, METRICS, *record.model_files):
                 check_not_read_only(folder / name)
+            _check_model_is_ours(folder, record, is_finished)
             for draft in folder.glob(f".*{DRAFT}"):
                 remove(draft)
             if saved is None:
@@ -83,7 +85,7 @@ class Run(ExitStack):
                 metrics.truncate(min(metrics.tell(), saved.state["metrics_bytes"] if saved else 0))
 
         self._write(write)
-        together(lambda: self._trackers.start(on_cpu) if self._first else None)
+        raise_on_all_ranks(lambda: self._trackers.start(on_cpu) if self._first else None)
 
     def log(self, line: Mapping[str, Any]) -> None:
         """The ranks do not meet here, so a failure waits for `check`."""
@@ -97,12 +99,12 @@ class Run(ExitStack):
             self._failure = error
 
     def check(self) -> None:
-        """Call it inside `together`."""
+        """Call it inside `raise_on_all_ranks`."""
         if self._failure is not None:
             raise self._failure
 
     def save(self, step: int, state: Mapping[str, Any]) -> None:
-        together(self.check)
+        raise_on_all_ranks(self.check)
         if self.folder is None:
             return
         draft, path = self.folder / f".checkpoint{DRAFT}", self.folder / _CHECKPOINTS / f"step-{step}"
@@ -153,18 +155,20 @@ class Run(ExitStack):
     def _publish_model(self, folder: Path, draft: Path, step: int) -> None:
         """A model has several files, so the record says that there is none until all are in place."""
         names = sorted((entry.name for entry in draft.iterdir()), key=lambda name: (name in MARKS, name))
+        checksums = {}
         for file in filter(Path.is_file, draft.rglob("*")):
+            checksums[file.relative_to(draft).as_posix()] = file_checksum(file)
             earlier = folder / file.relative_to(draft)
             _to_disk(file)
             keep_permissions(earlier if earlier.exists() else folder / SETTINGS, file)  # safetensors' mode is 0600
         outdated = [name for name in self._record.model_files if name not in names]
-        replace(self._record, model_files=[*names, *outdated], model_step=None).write(folder)
+        replace(self._record, model_files=[*names, *outdated], model_step=None, model_checksums={}).write(folder)
         for entry in folder.iterdir():
             if entry.name in outdated or (entry.name in names and entry.is_dir()):
                 remove(entry)
         for name in names:
             (draft / name).replace(folder / name)
-        self._record = replace(self._record, model_files=names, model_step=step)
+        self._record = replace(self._record, model_files=names, model_step=step, model_checksums=checksums)
         self._record.write(folder)
 
     def _write(self, write: Callable[[Path], None]) -> None:
@@ -173,7 +177,7 @@ class Run(ExitStack):
                 with self._writing():
                     write(self.folder)
 
-        together(on_first_rank)
+        raise_on_all_ranks(on_first_rank)
 
     @contextmanager
     def _writing(self) -> Iterator[None]:
@@ -183,6 +187,8 @@ class Run(ExitStack):
             raise unwritable(self.folder or Path(), error) from None
 
     def _claim(self, folder: Path, stored: Record | None) -> None:
+        if folder.exists() and not folder.is_dir():
+            raise ValueError(f"{folder} is a file, and a run is a folder. Name a new folder.")
         folder.mkdir(parents=True, exist_ok=True)
         if not (folder / SETTINGS).exists() and any(not entry.name.startswith(".") for entry in folder.iterdir()):
             raise ValueError(f"{folder} holds other files, and is not a run. Name a new folder.")
@@ -237,6 +243,18 @@ def _begun(folder: Path) -> Record | None:
             "run from this one's model."
         )
     return None
+
+
+def _check_model_is_ours(folder: Path, record: Record, is_finished: bool) -> None:
+    """More training would replace a file that the user has changed. Other weights would not have the run's figures."""
+    will_export = not is_finished or not all((folder / name).exists() for name in record.model_files)
+    for name, checksum in record.model_checksums.items():
+        matters = will_export or name.endswith(".safetensors")
+        if matters and (folder / name).is_file() and file_checksum(folder / name) != checksum:
+            raise ValueError(
+                f"{folder / name} has changed since the run wrote it, and was left as it is. Move it out of the run, "
+                "which will then write its own again. Or start a new run, from this one's model."
+            )
 
 
 def _appears(path: Path) -> bool:

@@ -10,6 +10,7 @@ from evenbatch.planning import Cost
 from evenbatch.planning._internal import Options
 from evenbatch.sampler._internal import Weights
 from evenbatch.training._devices import PRECISIONS
+from evenbatch.training._schedule import SCHEDULES
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -22,8 +23,10 @@ class Settings:
         max_samples: The most samples in a batch.
         accumulate: Batches that a rank runs in each step.
         weights: Draw the task's `sources` in these shares, as `evenbatch.MixtureSampler` does. It needs `steps`.
-        lr: AdamW's peak learning rate. After the warm-up it falls along a cosine, to a tenth.
-        warmup: The share of the run over which the learning rate rises.
+        lr: AdamW's peak learning rate.
+        lr_schedule: After the warm-up, "cosine" falls to a tenth, and "constant" stays at the peak. "wsd" stays there
+            too, and then falls to zero over the run's last fifth.
+        warmup: The share of the run over which the learning rate rises or, if over 1, the number of steps.
         weight_decay: For parameters with two axes or more.
         clip: The largest norm of a step's gradient, or None.
         seed: Picks the shuffle, and dropout's draws.
@@ -48,6 +51,7 @@ class Settings:
     steps: int | None = None
     weights: Weights = None
     lr: float = 1e-4
+    lr_schedule: str = "cosine"
     warmup: float = 0.05
     weight_decay: float = 0.01
     clip: float | None = 1.0
@@ -75,6 +79,7 @@ class Settings:
             object.__setattr__(self, "epochs", 1)
         object.__setattr__(self, "track", (self.track,) if isinstance(self.track, str) else tuple(self.track or ()))
         one_of("precision", self.precision, PRECISIONS)
+        one_of("lr_schedule", self.lr_schedule, SCHEDULES)
         if self.keep_best and self.out is None:
             raise ValueError("keep_best is set, and there is no folder to keep the model in. Pass out.")
         whole("save_every", self.save_every, least=1)
@@ -85,5 +90,6 @@ class Settings:
             number(name, getattr(self, name), "Pass a finite number, zero or more.", least=0)
         if self.clip is not None:
             number("clip", self.clip, "Pass a finite number above zero, or None.", least=1e-200)
-        if number("warmup", self.warmup, "Pass a share of the run, from 0 to 1.", least=0) > 1:
-            raise ValueError(f"warmup is {self.warmup}. Pass a share of the run, from 0 to 1, not a number of steps.")
+        remedy = "Pass a share of the run, from 0 to 1, or a whole number of steps."
+        if number("warmup", self.warmup, remedy, least=0) > 1 and self.warmup % 1:
+            raise ValueError(f"warmup is {self.warmup}. {remedy}")

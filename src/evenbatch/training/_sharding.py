@@ -1,9 +1,7 @@
 """A part of the model on each rank, under PyTorch's FSDP2."""
 
-import ctypes
 import mmap
 import operator
-import platform
 import tempfile
 from collections import Counter
 from collections.abc import Callable, Iterator
@@ -21,9 +19,8 @@ from torch.distributed.tensor import DTensor
 
 from evenbatch._support.files import unwritable
 from evenbatch._support.private_torch import give_unused_weights_zero_gradients
-from evenbatch.distributed._internal import rank_and_ranks, together
+from evenbatch.distributed._internal import raise_on_all_ranks, rank_and_ranks
 
-_M_MMAP_THRESHOLD = -3  # in malloc.h
 _ENTRY = "evenbatch_call"
 _blocks: WeakKeyDictionary[nn.Module, list[nn.Module]] = WeakKeyDictionary()  # of the models that were sharded here
 
@@ -33,21 +30,18 @@ def shard(model: nn.Module, blocks: list[nn.Module], device: torch.device, bf16:
 
     With `bf16`, weights are gathered in that type, and frozen ones may stay in it.
     """
-    ranks, everywhere = rank_and_ranks()[1], _uses(model)
+    ranks, all_uses = rank_and_ranks()[1], _uses(model)
     mesh = init_device_mesh(device.type, (ranks,)) if ranks > 1 else None
-    if mesh is not None and device.type == "cpu" and platform.libc_ver()[0] == "glibc":
-        # Left to itself, malloc keeps the buffers that FSDP frees after each block, which are more than sharding saves.
-        ctypes.CDLL(None).mallopt(_M_MMAP_THRESHOLD, 1 << 20)
-    apart = [block for block in blocks if block is not model and _uses(block).items() <= everywhere.items()]  # not tied
-    del everywhere  # it would keep every whole weight alive
-    for module in (*apart, model):
+    untied_blocks = [block for block in blocks if block is not model and _uses(block).items() <= all_uses.items()]
+    del all_uses  # it would keep every whole weight alive
+    for module in (*untied_blocks, model):
         for weight in module.parameters():
             widened = (torch.float16,) if bf16 and not weight.requires_grad else (torch.float16, torch.bfloat16)
             if not isinstance(weight, DTensor):
                 weight.data = (weight.data.float() if weight.dtype in widened else weight.data).contiguous()
         if mesh is not None:
             fully_shard(module, mesh=mesh, mp_policy=_policy_for(module, bf16))
-    _blocks[model] = apart
+    _blocks[model] = untied_blocks
 
 
 def _policy_for(module: nn.Module, bf16: bool) -> MixedPrecisionPolicy:
@@ -68,18 +62,18 @@ def _uses(module: nn.Module) -> Counter[nn.Parameter]:
 def is_sharded(model: nn.Module) -> bool:
     """It also refuses a model whose ranks do not all train on batches of their own."""
     reshard(model)
-    spread = [weight for weight in model.parameters() if isinstance(weight, DTensor)]
-    if not (spread or isinstance(model, FSDPModule)):
+    sharded = [weight for weight in model.parameters() if isinstance(weight, DTensor)]
+    if not (sharded or isinstance(model, FSDPModule)):
         return False
     if not isinstance(model, FSDPModule) or any(
         weight.requires_grad and not isinstance(weight, DTensor) for weight in model.parameters()
     ):
         raise ValueError("Only parts of the model are sharded. Call fully_shard on the whole model too, last of all.")
-    for weight in spread:
+    for weight in sharded:
         *outer, inner = weight.placements
         if (
             weight.device_mesh.size() != rank_and_ranks()[1]
-            or not all(one.is_replicate() for one in outer)
+            or not all(placement.is_replicate() for placement in outer)
             or not inner.is_shard()
         ):
             raise ValueError("The model has tensor or pipeline parallelism. Use fully_shard alone, over all the ranks.")
@@ -141,38 +135,39 @@ def call_sharded(model: Any, function: Callable[[Any], Any], batch: Any) -> Any:
 @contextmanager
 def whole_on_first_rank(model: nn.Module, weights: list[nn.Parameter], folder: Path) -> Iterator[None]:
     """Inside the block, the first rank's model has `weights` whole, mapped from a file, so they need not fit memory."""
-    spread: list[Any] = [weight for weight in weights if isinstance(weight, DTensor)]
-    places: dict[Tensor, int] = {}
+    sharded: list[Any] = [weight for weight in weights if isinstance(weight, DTensor)]
+    offsets: dict[Tensor, int] = {}
     failures: list[ValueError] = []
     with ExitStack() as stack:
-        first = rank_and_ranks()[0] == 0 and spread
-        file = together(lambda: stack.enter_context(tempfile.TemporaryFile(dir=folder, buffering=0)) if first else None)
+        writes = rank_and_ranks()[0] == 0 and sharded
+        open_file = partial(tempfile.TemporaryFile, dir=folder, buffering=0)
+        file = raise_on_all_ranks(lambda: stack.enter_context(open_file()) if writes else None)
         end = 0
-        for weight in spread:
+        for weight in sharded:
             whole = weight.detach().full_tensor()
-            places[weight], end = end, end + -(-whole.nbytes // 64) * 64
+            offsets[weight], end = end, end + -(-whole.nbytes // 64) * 64
             if file and not failures:
                 try:
                     with open(file.fileno(), "wb", closefd=False) as out:
-                        out.seek(places[weight])
+                        out.seek(offsets[weight])
                         out.write(whole.cpu().flatten().view(torch.uint8).numpy().data)
                 except OSError as error:  # the other ranks still need this one for the other weights
                     failures.append(unwritable(folder, error))
             del whole
-        together(lambda: _raise_first(failures))
+        raise_on_all_ranks(lambda: _raise_first(failures))
         if file:
             mapped = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY)
-            wholes = {weight: _mapped(mapped, place, weight) for weight, place in places.items()}
+            wholes = {weight: _mapped(mapped, offset, weight) for weight, offset in offsets.items()}
             for module in model.modules():
-                for name, held in list(module.named_parameters(recurse=False, remove_duplicate=False)):
-                    if held in wholes:
-                        stack.callback(setattr, module, name, held)
-                        setattr(module, name, wholes[held])
+                for name, weight in list(module.named_parameters(recurse=False, remove_duplicate=False)):
+                    if weight in wholes:
+                        stack.callback(setattr, module, name, weight)
+                        setattr(module, name, wholes[weight])
         yield
 
 
-def _mapped(buffer: mmap.mmap, place: int, like: Tensor) -> nn.Parameter:
-    values = torch.frombuffer(buffer, dtype=like.dtype, count=like.numel(), offset=place)
+def _mapped(buffer: mmap.mmap, offset: int, like: Tensor) -> nn.Parameter:
+    values = torch.frombuffer(buffer, dtype=like.dtype, count=like.numel(), offset=offset)
     return nn.Parameter(values.view(like.shape), like.requires_grad)
 
 

@@ -18,6 +18,11 @@ def mixture_of(task: Task, settings: Settings, options: dict[str, Any]) -> Mixtu
             f"weights is set, and the task's sources are {task.sources}. Set them to each source's name and its number "
             f"of samples, which must add up to {len(task.sizes):,}."
         )
+    for name in (name for name, count in task.sources.items() if not count):
+        raise ValueError(
+            f"The source {name!r} has no samples to train on, once any validation samples are left out. Remove it, or "
+            "validate on other data."
+        )
     sizes = dict(zip(task.sources, np.split(np.asarray(task.sizes), _ends(task)[:-1]), strict=True))
     options = {name: value for name, value in options.items() if name != "shuffle"}
     return MixtureSampler(sizes, steps=settings.steps or 0, weights=settings.weights, **options)
@@ -35,12 +40,12 @@ def source_tallies(task: Task, batches: Sequence[list[int]], losses: Sequence[Te
     return sums.T.ravel().tolist()
 
 
-def source_facts(sampler: MixtureSampler, sums: Sequence[float]) -> dict[str, dict[str, float | None]]:
+def source_metrics(sampler: MixtureSampler, sums: Sequence[float]) -> dict[str, dict[str, float | None]]:
     """Each source's share and passes so far, and its mean loss in this step, from all ranks' tallies."""
     served = sampler.served()
     return {
-        name: {"share": one.share, "passes": one.passes, "loss": loss / targets if targets else None}
-        for (name, one), loss, targets in zip(served.items(), sums, sums[len(served) :], strict=False)
+        name: {"share": source.share, "passes": source.passes, "loss": loss / targets if targets else None}
+        for (name, source), loss, targets in zip(served.items(), sums, sums[len(served) :], strict=False)
     }
 
 
