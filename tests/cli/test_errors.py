@@ -10,7 +10,7 @@ def sizes(monkeypatch, tmp_path):
     (tmp_path / "sizes").write_text("1\nabc\n3\n")
 
 
-@pytest.mark.parametrize(("file", "origin"), [("sizes", "_numbers.py"), ("missing", "FileNotFoundError")])
+@pytest.mark.parametrize(("file", "origin"), [("sizes", "numbers.py"), ("missing", "FileNotFoundError")])
 def test_a_mistake_gets_one_message_and_a_traceback_only_when_asked(cli, monkeypatch, file, origin):
     plain, flagged = cli("plan", file), cli("--traceback", "plan", file)
     assert plain.status.startswith(f"Error: {file}") and not plain.err

@@ -8,9 +8,10 @@ import json
 import logging
 import os
 import shutil
+import sys
 import time
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager, redirect_stdout, suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -144,7 +145,8 @@ class Run(ExitStack):
             draft = folder / f".model{DRAFT}"
             draft.mkdir()
             try:
-                export(draft)
+                with redirect_stdout(sys.stderr):  # transformers imports DeepSpeed here, which greets on it
+                    export(draft)
                 self._publish_model(folder, draft, step)
             finally:
                 shutil.rmtree(draft)
