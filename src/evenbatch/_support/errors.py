@@ -1,4 +1,6 @@
-"""The error for a bad sample."""
+"""The error for a bad sample, and how to tell that memory ran out."""
+
+import re
 
 
 class SampleError(ValueError):
@@ -23,3 +25,8 @@ class OversizeError(SampleError):
 
     def __str__(self) -> str:
         return f"{super().__str__()} {self.remedy}"
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    """PyTorch's, for a device or for the CPU, where it has no type of its own."""
+    return isinstance(error, RuntimeError) and bool(re.search("out of memory|can't allocate memory", str(error)))

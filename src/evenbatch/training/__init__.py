@@ -11,5 +11,6 @@ from evenbatch.training._loop import fit
 from evenbatch.training._result import Result
 from evenbatch.training._settings import Settings
 from evenbatch.training._task import Task
+from evenbatch.training.budget._internal import find_budget
 
-__all__ = ["Result", "Settings", "Task", "calibrate", "evaluate", "fit", "transformer_cost"]
+__all__ = ["Result", "Settings", "Task", "calibrate", "evaluate", "find_budget", "fit", "transformer_cost"]

@@ -45,9 +45,8 @@ def predictions(task: Task, budget: Budget, max_samples: int | None, device: str
         with torch.no_grad(), autocast(target, precision), progress("Evaluating", 0, len(sampler)) as advance:
             for indices, batch in loaded(task, sampler, None):  # a filler repeats a sample, under the same key
                 if sharded:  # the ranks meet in every batch, so all must know that one could not be loaded
-                    results = call_sharded(
-                        task.model, task.predict, send_to_device(raise_on_all_ranks(batch.result), target)
-                    )
+                    tensors = send_to_device(raise_on_all_ranks(batch.result), target)
+                    results = call_sharded(task.model, task.predict, tensors)
                 else:
                     results = task.predict(send_to_device(batch.result(), target))
                 predicted.update(zip(indices, results, strict=True))

@@ -10,3 +10,4 @@ from evenbatch.training._race import Lap, race
 from evenbatch.training._record import SETTINGS, stored_identity
 from evenbatch.training._run import MARKS, METRICS, is_unfinished
 from evenbatch.training._task import digest_of, mean_loss
+from evenbatch.training.budget._internal import explaining_out_of_memory

@@ -1,0 +1,1 @@
+"""Find the budget that memory holds. Start reading at `_find.py`."""

@@ -1,0 +1,162 @@
+import math
+import random
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+
+import evenbatch as eb
+from evenbatch.training import find_budget
+from evenbatch.training.budget._find import _Search
+from evenbatch.training.budget._ladders import WorstBatches
+from evenbatch.training.budget._messages import bytes_in
+from evenbatch.training.budget._meters import Alive, meter_for
+from evenbatch.training.budget._optimizer import optimizer_memory
+
+from support import memory_jobs
+from support.memory_jobs import SIZES, Attending, Tensors
+
+# The bytes of a batch of n samples that occupies t, and whose samples' squared lengths add up to q.
+NEEDS = {
+    "linear": lambda n, t, q: 1000 * t,
+    "quadratic": lambda n, t, q: 1000 * t + 5 * q,
+    "a dense mask": lambda n, t, q: 1000 * t + t * t,
+    "much for each sample": lambda n, t, q: 1000 * t + 30_000 * n,
+    "a head in chunks": lambda n, t, q: 1000 * t + 9000 * min(t, 300),
+    "a large gradient at the end": lambda n, t, q: max(1000 * t, 3e6 + 10 * t),
+}
+
+
+def searched(need, sizes, memory, layout="packed", max_samples=None, drops=False, device_holds=math.inf):
+    """The budget for a model that takes 1 MB and `need`, the function that gives a peak, and the peaks tried."""
+    tried = []
+
+    def peak_of(indices):
+        lengths = sizes[indices] if layout == "packed" else np.full(len(indices), sizes[indices].max())
+        return 1e6 + need(len(indices), lengths.sum(), np.square(lengths).sum())
+
+    def probe(indices):
+        assert len(set(indices)) == len(indices) <= (max_samples or math.inf)
+        tried.append(peak_of(indices))
+        return tried[-1] if tried[-1] <= device_holds else math.inf
+
+    trial = SimpleNamespace(peak_of=probe, idle=lambda: 1e6)
+    search = _Search(trial, memory, lambda kept: WorstBatches(kept, layout == "padded", max_samples, 1), sizes * 1.0)
+    return search.budgets(math.inf, drops)[1], peak_of, tried
+
+
+@pytest.mark.parametrize("layout", ["padded", "packed"])
+@pytest.mark.parametrize("need", NEEDS)
+def test_no_planned_batch_is_over_the_memory_and_the_budget_is_near_the_largest(need, layout):
+    for seed in range(6):
+        rng = np.random.default_rng(seed)
+        sizes = rng.lognormal(4, rng.uniform(0.1, 1), 6000).astype(int).clip(8, 400)
+        memory, max_samples = int(10 ** rng.uniform(7, 8)), [None, None, 150][seed % 3]
+        budget, peak_of, tried = searched(NEEDS[need], sizes, memory, layout, max_samples)
+        for epoch_seed, shuffle in [(0, True), (1, True), (0, False)]:
+            options = {"layout": layout, "max_samples": max_samples, "seed": epoch_seed, "shuffle": shuffle}
+            assert max(map(peak_of, eb.BatchSampler(sizes, budget, **options))) <= memory
+        assert max(tried) <= memory and sum(peak - 1e6 for peak in tried) < 12 * memory
+        assert max_samples or max(tried) > 0.75 * memory
+
+
+def test_a_device_that_holds_less_than_was_said_gives_a_budget_that_it_holds():
+    budget, _, _ = searched(NEEDS["linear"], SIZES, 20_000_000, device_holds=8e6)
+    assert 0.85 * 7000 < budget <= 7000
+
+
+def test_a_sample_that_does_not_fit_is_named_with_its_need_or_dropped():
+    sizes = np.append(SIZES, [3000, 9])
+    with pytest.raises(ValueError, match=r"sizes\[1500\] is 3,000, .* about 46.73 MiB.* is 19.07 MiB.*recompute"):
+        searched(NEEDS["quadratic"], sizes, 20_000_000)
+    assert 100 <= searched(NEEDS["quadratic"], sizes, 20_000_000, drops=True)[0] < 3000
+    assert searched(NEEDS["quadratic"], sizes, 49_000_000)[0] == 3000
+
+
+def test_too_many_short_samples_for_the_least_budget_ask_for_max_samples():
+    sizes = np.append(np.ones(999, int), 500)
+    with pytest.raises(ValueError, match=r"also holds 500 short ones.*max_samples=(\d+)") as refusal:
+        searched(NEEDS["much for each sample"], sizes, 5_000_000)
+    advised = int(str(refusal.value).split()[-1].rstrip(")."))
+    assert searched(NEEDS["much for each sample"], sizes, 5_000_000, max_samples=advised)[0] >= 500
+
+
+def test_an_epoch_fills_the_memory_and_never_passes_it():
+    budget, share = memory_jobs.own_loop(8 << 20)
+    assert isinstance(budget, int) and 0.8 < share <= 1
+
+
+def test_it_leaves_no_trace():
+    model = Attending()
+    optimizer = torch.optim.SGD(model.parameters(), lr=1, momentum=0.9)
+    schedule = torch.optim.lr_scheduler.StepLR(optimizer, 1)
+    model.layerdrop, chances = 0.1, set()
+    model(2, 3).backward()
+    model.norm.weight.grad = None
+
+    def step(indices):
+        chances.add(model.layerdrop)
+        random.random(), np.random.rand()  # noqa: NPY002
+        model(len(indices), int(SIZES[indices].max())).backward()
+
+    def traces():
+        tensors = [*model.state_dict().values(), *(weight.grad for weight in model.parameters()), torch.get_rng_state()]
+        draws = random.getstate(), np.random.get_state()[2]  # noqa: NPY002
+        return [tensor is not None and tensor.tolist() for tensor in tensors], draws, schedule.state_dict()
+
+    before = traces()
+    assert find_budget(step, SIZES, memory="1TB", optimizer=optimizer, most=299.5) == 300
+    assert traces() == before and not optimizer.state and (chances, model.layerdrop) == ({0}, 0.1)
+
+
+def test_an_optimisers_state_is_known_before_it_exists():
+    meter = meter_for(torch.device("cpu"), Alive([], []))
+    for kind, options in [
+        (torch.optim.AdamW, {"fused": True}),
+        (torch.optim.AdamW, {"foreach": True, "amsgrad": True}),
+        (torch.optim.SGD, {"momentum": 0.9}),
+        (torch.optim.Adafactor, {}),
+    ]:
+        weights = [nn.Parameter(torch.ones(200, width)) for width in (100, 300, 50)]
+        optimizer, nbytes = kind(weights, **options), sum(weight.nbytes for weight in weights)
+        predicted = optimizer_memory(optimizer, meter)
+        for weight in weights:
+            weight.grad = torch.ones_like(weight)
+        before = meter.in_use()
+        peak = meter.peak_of(optimizer.step)
+        state = sum(tensor.nbytes for entries in optimizer.state.values() for tensor in entries.values())
+        assert predicted.state == pytest.approx(state, abs=0.02 * nbytes)
+        assert predicted.state + predicted.temporary == pytest.approx(peak - before, abs=0.15 * nbytes)
+        assert optimizer_memory(optimizer, meter).state == 0
+
+
+def test_a_model_that_does_not_fit_is_refused():
+    model = nn.Linear(512, 512)
+    memory = Tensors().at_start + 2.5 * model.weight.nbytes
+    with pytest.raises(ValueError, match="With no batch at all"):
+        step = lambda _: model(torch.ones(512)).sum().backward()  # noqa: E731
+        find_budget(step, [1, 2], memory=memory, optimizer=torch.optim.AdamW(model.parameters()), accumulates=False)
+
+
+@pytest.mark.parametrize(
+    ("options", "words"),
+    [
+        ({"device": "cpu"}, "A CPU has no memory of its own"),
+        ({"sizes": [[1, 2]]}, "2 dimensions"),
+        ({"sizes": [0, 0]}, "No size is above zero"),
+        ({"layout": "flat"}, "layout is"),
+    ],
+)
+def test_a_bad_argument_is_named(options, words):
+    with pytest.raises(ValueError, match=words):
+        find_budget(print, **{"sizes": [1, 2]} | options)
+
+
+def test_amounts_of_memory():
+    amounts = ["20GiB", " 20 gb", "20G", "1.5MiB", "1e3", "512B", 2**30]
+    assert list(map(bytes_in, amounts)) == [20 << 30, 20 * 10**9, 20 << 30, 3 << 19, 1000, 512, 2**30]
+    for bad in ("", "lots", "-1GB", "0", "80%", 0.8):
+        with pytest.raises(ValueError, match="memory is"):
+            bytes_in(bad)
