@@ -25,6 +25,6 @@ def kernels(device: torch.device, dtypes: list[torch.dtype]) -> str:
             why = f" ({'; '.join(choice.reasons)})" if choice.reasons else ", the fastest"
             kinds.setdefault(f"{str(dtype).removeprefix('torch.')}: {choice.name}{why}", []).append(kind)
             faults += choice.faults
-    lines = "\n".join(f"{', '.join(own)} in {verdict}" for verdict, own in kinds.items())
+    lines = "\n".join(f"{', '.join(names)} in {verdict}" for verdict, names in kinds.items())
     expect(not faults, f"a kernel is faulty, so a slower one stands in for it\n{lines}")
     return lines

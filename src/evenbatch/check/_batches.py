@@ -62,7 +62,8 @@ def _compared(models: dict[str, Any], way: _Way, alone: _Way, device: torch.devi
         model = build().eval()
         right = _results(model, alone, samples, torch.device("cpu"), torch.float32)
         for dtype in dtypes:
-            rounding, errors = (_errors(_results(model, one, samples, device, dtype), right) for one in (alone, way))
+            rounding = _errors(_results(model, alone, samples, device, dtype), right)
+            errors = _errors(_results(model, way, samples, device, dtype), right)
             for part, usual, error in zip(("outputs", "gradients"), rounding, errors, strict=True):
                 allowed = min(3 * usual + 1e-4, 0.2)
                 expect(error <= allowed, f"{name}'s {part} in {dtype} are off by {error:.1e}, over {allowed:.1e}")
@@ -91,8 +92,8 @@ def _results(model: Any, way: _Way, samples: _Samples, device: torch.device, dty
     return [values.detach().cpu(), gradients.cpu()]
 
 
-def _errors(found: list[Tensor], right: list[Tensor]) -> list[float]:
-    return [float((one - other).norm() / other.norm()) for one, other in zip(found, right, strict=True)]
+def _errors(results: list[Tensor], right: list[Tensor]) -> list[float]:
+    return [float((result - truth).norm() / truth.norm()) for result, truth in zip(results, right, strict=True)]
 
 
 def _logits_alone(model: Any, samples: _Samples) -> Tensor:
@@ -112,4 +113,4 @@ def _unlabelled(samples: _Samples) -> _Samples:
 
 
 def _on(device: torch.device, batch: dict[str, Any]) -> dict[str, Any]:
-    return {name: held.to(device) if isinstance(held, Tensor) else held for name, held in batch.items()}
+    return {name: value.to(device) if isinstance(value, Tensor) else value for name, value in batch.items()}

@@ -17,7 +17,7 @@ from evenbatch.distributed._internal import gathered, rank_and_ranks
 def agreement() -> str:
     sizes = uneven_sizes(64 * rank_and_ranks()[1], 256)
     installs, shares = zip(*gathered((versions(), list(eb.BatchSampler(sizes, 1024, layout="packed")))), strict=True)
-    differing = sorted({name for one in installs for name, _ in one.items() ^ installs[0].items()})
+    differing = sorted({name for install in installs for name, _ in install.items() ^ installs[0].items()})
     expect(not differing, f"the ranks have different versions of {', '.join(differing)}")
     served = sorted(index for share in shares for batch in share for index in batch)
     expect(served == list(range(len(sizes))), "the ranks do not serve each sample once between them")
@@ -44,11 +44,13 @@ def gradients(device: torch.device) -> str:
     plain, counts = _Network().double(), [4 * ranks, *[1] * (ranks - 2), 0]
     rows, balanced = torch.randn(sum(counts), 8, dtype=torch.float64), copy.deepcopy(plain).to(device)
     balanced.encoder = Balanced(balanced.encoder)
-    parallel, own = DistributedDataParallel(balanced, find_unused_parameters=True), rows.split(counts)[rank].to(device)
+    parallel = DistributedDataParallel(balanced, find_unused_parameters=True)
+    share = rows.split(counts)[rank].to(device)
     for _ in range(2):
         (plain(rows) / len(rows)).backward()
-        (parallel(own) * loss_scale(len(own))).backward()
-    for (name, expected), found in zip(plain.named_parameters(), balanced.parameters(), strict=True):
-        same = found.grad is not None and expected.grad is not None and torch.allclose(found.grad.cpu(), expected.grad)
+        (parallel(share) * loss_scale(len(share))).backward()
+    for (name, expected), weight in zip(plain.named_parameters(), balanced.parameters(), strict=True):
+        has_both = weight.grad is not None and expected.grad is not None
+        same = has_both and torch.allclose(weight.grad.cpu(), expected.grad)  # type: ignore[union-attr, arg-type]
         expect(same, f"the gradient of {name} is not that of one process")
     return "DDP, loss_scale and Balanced give the gradient of one process"

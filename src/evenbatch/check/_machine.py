@@ -11,19 +11,19 @@ _PACKAGES = ("numpy", "numba", *TRAINING, "peft", "trl", "lightning", "flash-att
 
 
 def versions() -> dict[str, str]:
-    found = {name: one.version for name in _PACKAGES for one in list(metadata.distributions(name=name))[:1]}
-    return {"evenbatch": evenbatch.__version__, "python": platform.python_version(), **found}
+    installed = {name: package.version for name in _PACKAGES for package in list(metadata.distributions(name=name))[:1]}
+    return {"evenbatch": evenbatch.__version__, "python": platform.python_version(), **installed}
 
 
 def supported() -> str:
     """An install without the `train` extra leaves whatever PyTorch was there."""
     from packaging.requirements import Requirement  # it comes with transformers
 
-    needs = [one for one in map(Requirement, metadata.requires("evenbatch") or ()) if one.name in TRAINING]
+    needs = [need for need in map(Requirement, metadata.requires("evenbatch") or ()) if need.name in TRAINING]
     unmet = [
-        f"{one.name} is {metadata.version(one.name)}, and evenbatch needs {one.specifier}"
-        for one in needs
-        if not one.specifier.contains(metadata.version(one.name), prereleases=True)
+        f"{need.name} is {metadata.version(need.name)}, and evenbatch needs {need.specifier}"
+        for need in needs
+        if not need.specifier.contains(metadata.version(need.name), prereleases=True)
     ]
     expect(not unmet, "; ".join(dict.fromkeys(unmet)) + '. Run: pip install "evenbatch[train]"')
     return "PyTorch, transformers and Accelerate are supported"

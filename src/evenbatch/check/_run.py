@@ -24,7 +24,7 @@ class Checkup:
     def __init__(self, device: str, folder: Path | None) -> None:
         self.machine: dict[str, Any] = {"system": platform.platform()}
         self._checks: _Checks = {"planner": _planner.plans, "samplers": _planner.samplers}
-        self._gathered: Callable[[Any], list[Any]] = lambda own: [own]
+        self._gathered: Callable[[Any], list[Any]] = lambda value: [value]
         if folder is not None and not folder.is_dir():
             raise ValueError(f"--folder is {folder}, which is not a folder. Name one that exists.")
         if device.lower() != "auto":
@@ -39,11 +39,11 @@ class Checkup:
 
     def __iter__(self) -> Iterator[Outcome]:
         for name, check in self._checks.items():
-            own = outcome_of(name, check)
+            here = outcome_of(name, check)
             try:
-                outcomes = self._gathered(own)
+                outcomes = self._gathered(here)
             except RuntimeError as error:  # the group is broken, so nothing more can be learnt
-                yield replace(own, passed=False, detail=f"{own.detail}\nThe ranks then lost each other: {error}")
+                yield replace(here, passed=False, detail=f"{here.detail}\nThe ranks then lost each other: {error}")
                 return
             failed = [rank for rank, outcome in enumerate(outcomes) if not outcome.passed]
             shown = outcomes[failed[0] if failed else 0]

@@ -62,16 +62,17 @@ def resuming(device: str, folder: Path | None, shard: bool) -> str:
     """The unbroken run is never sharded. AdamW hides a gradient's scale, so the norms are compared too."""
     lengths = uneven_sizes(60 * rank_and_ranks()[1], 64)
     settings = Settings(budget=128, steps=4, save_every=2, lr=1e-3, device=device, precision="fp32", shard=shard)
-    start = torch.cat([held.flatten() for _, held in sorted(Counting(lengths, 64, 2).model.state_dict().items())])
+    start = torch.cat([weight.flatten() for _, weight in sorted(Counting(lengths, 64, 2).model.state_dict().items())])
     with _shared_folder(folder) as runs:
         fit(Counting(lengths, 64, 2), replace(settings, out=runs / "whole", shard=False))
         with suppress(_InterruptedError):
             fit(Counting(lengths, 64, 2, stop_after=3), replace(settings, out=runs / "resumed"))
         fit(task := Counting(lengths, 64, 2), replace(settings, out=runs / "resumed"))
-        (whole, norms), (resumed, found) = raise_on_all_ranks(
+        (whole, norms), (resumed, resumed_norms) = raise_on_all_ranks(
             lambda: [_stored(runs / name) for name in ("whole", "resumed")]
         )
-    expect(np.allclose(found, norms, rtol=0.01), f"the gradients' norms are {found}, and an unbroken run's are {norms}")
+    fault = f"the gradients' norms are {resumed_norms}, and an unbroken run's are {norms}"
+    expect(np.allclose(resumed_norms, norms, rtol=0.01), fault)
     expect(task.batches_run == 2, f"a run that was saved after 2 of 4 steps took {task.batches_run} more")
     error = float((resumed - whole).norm() / (whole - start).norm())
     expect(error < 0.01, f"a resumed run's weights are {error:.1%} of their whole change from an unbroken run's")
@@ -112,4 +113,4 @@ def _shared_folder(parent: Path | None) -> Iterator[Path]:
 def _stored(run: Path) -> tuple[Tensor, list[float]]:
     """Its weights, and each step's gradient norm."""
     norms = [json.loads(line)["gradient_norm"] for line in (run / METRICS).read_bytes().splitlines()]
-    return torch.cat([held.flatten() for _, held in sorted(load_file(run / "model.safetensors").items())]), norms
+    return torch.cat([weight.flatten() for _, weight in sorted(load_file(run / "model.safetensors").items())]), norms

@@ -1,8 +1,7 @@
 """Level an encoder's work across ranks: agree on who encodes what, send the items, encode, and return the outputs."""
 
 import warnings
-from collections.abc import Callable, Iterator
-from dataclasses import replace
+from collections.abc import Callable
 from itertools import chain
 from typing import Any, Self
 
@@ -13,12 +12,10 @@ from torch import Tensor, nn
 from evenbatch._support.launch import process_group
 from evenbatch._support.private_torch import MODULE_STATE, AnyBatchNorm, is_in_backward_pass
 from evenbatch.distributed._collectives import device_for, gathered, rank_and_ranks, summed
-from evenbatch.distributed._exchange import Spec, exchange
 from evenbatch.distributed._items import ItemCost, Offer, check_alike, offer_of, parts_of
-from evenbatch.distributed._nesting import Path, at, columns_of, leaves_of, outline_of, records_of, replaced
+from evenbatch.distributed._jobs import Dispatch, Job
+from evenbatch.distributed._nesting import leaves_of, outline_of
 from evenbatch.planning._internal import destinations
-
-_Job = tuple[int, int, bool]  # an item's home rank, its number there, and whether its output is wanted
 
 
 class Balanced(nn.Module):
@@ -67,17 +64,19 @@ class Balanced(nn.Module):
         check_alike(offers)
         if (jobs := self._jobs(offers)) is None:
             return encode(items)
-        mine = parts_of(items)
-        first = next(chain(leaves_of(mine[:1]), self._encoder.parameters()), None)
+        dispatch, parts = Dispatch(jobs, rank, self._group), parts_of(items)
+        first = next(chain(leaves_of(parts[:1]), self._encoder.parameters()), None)
         device = torch.device(device_for(self._group)) if first is None else first.device
         form = next(offer.form for offer in offers if offer.specs)
-        batch = _formed(self._send_items(mine, offers, jobs, rank, device), form, len(jobs[rank]))
-        return self._send_outputs(*self._encoded(encode, batch), jobs, rank, form != "rows", items)
+        batch = _formed(dispatch.send_items(parts, offers, device), form, len(jobs[rank]))
+        output, outlines = self._encoded(encode, batch)
+        output, self._has_rows = dispatch.return_outputs(output, outlines, form != "rows", items)
+        return output
 
-    def _jobs(self, offers: list[Offer]) -> list[list[_Job]] | None:
+    def _jobs(self, offers: list[Offer]) -> list[list[Job]] | None:
         """What each rank encodes, its own items first, or None if each only encodes its own."""
-        every = [(home, number) for home, offer in enumerate(offers) for number in range(len(offer.costs))]
-        if not every:
+        all_jobs = [Job(home, number) for home, offer in enumerate(offers) for number in range(len(offer.costs))]
+        if not all_jobs:
             return None
         summaries = {offer.arguments for offer in offers}
         if None in summaries or len(summaries) > 1:
@@ -86,43 +85,17 @@ class Balanced(nn.Module):
             return None
         able = [rank for rank, offer in enumerate(offers) if offer.form or self._had_rows or not offer.grad_enabled]
         costs = np.array([cost for offer in offers for cost in offer.costs])
-        places = np.array(able)[destinations(costs, np.array([len(offers[rank].costs) for rank in able]))].tolist()
-        jobs: list[list[_Job]] = [[] for _ in offers]
-        for place, (home, number) in sorted(zip(places, every, strict=True), key=lambda job: job[0] != job[1][0]):
-            jobs[place].append((home, number, True))
-        if all(jobs) and places == [home for home, _ in every]:
+        counts = np.array([len(offers[rank].costs) for rank in able])
+        workers = np.array(able)[destinations(costs, counts)].tolist()
+        staying: list[list[Job]] = [[] for _ in offers]
+        arriving: list[list[Job]] = [[] for _ in offers]
+        for worker, job in zip(workers, all_jobs, strict=True):
+            (staying if worker == job.home else arriving)[worker].append(job)
+        if all(staying) and not any(arriving):
             return None
         # An idle rank encodes a copy of the cheapest item, so that DDP sees the same graph on every rank.
-        return [held or [(*every[costs.argmin()], False)] for held in jobs]
-
-    def _send_items(
-        self,
-        mine: list[tuple[Tensor, ...]],
-        offers: list[Offer],
-        jobs: list[list[_Job]],
-        rank: int,
-        device: torch.device,
-    ) -> list[Tensor]:
-        every = [item for offer in offers for item in offer.specs]
-        learning = [any(item[part].requires_grad for item in every) for part in range(len(every[0]))]
-
-        def specs(home: int, number: int, wanted: bool) -> Iterator[Spec]:
-            return (
-                replace(spec, requires_grad=grad and wanted)
-                for spec, grad in zip(offers[home].specs[number], learning, strict=True)
-            )
-
-        kept = [pair for job in jobs[rank] if job[0] == rank for pair in zip(mine[job[1]], specs(*job), strict=True)]
-        sent = [
-            (tensor, place, spec)
-            for place, held in enumerate(jobs)
-            for job in held
-            if job[0] == rank != place
-            for tensor, spec in zip(mine[job[1]], specs(*job), strict=True)
-        ]
-        awaited = [(job[0], spec) for job in jobs[rank] if job[0] != rank for spec in specs(*job)]
-        own, others = exchange(kept, sent, awaited, self._group, device)
-        return own + others
+        copy = all_jobs[costs.argmin()]._replace(wanted=False)
+        return [first + then or [copy] for first, then in zip(staying, arriving, strict=True)]
 
     def _encoded(self, encode: Callable[[Any], Any], batch: Any) -> tuple[Any, list[Any]]:
         """The output, and every rank's outline. If the encoder fails on any rank, all raise."""
@@ -136,42 +109,6 @@ class Balanced(nn.Module):
             if fault:
                 raise failure or RuntimeError(f"The encoder failed on rank {rank}: {fault}")
         return output, list(outlines)
-
-    def _send_outputs(
-        self, output: Any, outlines: list[Any], jobs: list[list[_Job]], rank: int, listed: bool, items: Any
-    ) -> Any:
-        columns = list(columns_of(outlines, [len(held) for held in jobs], listed))
-        empty = {path: column[:0] for path in columns if isinstance(column := at(output, path), Tensor)}
-        learning = {path: any(at(outline, path).requires_grad for outline in outlines) for path in empty}
-        self._has_rows = any(learning.values())
-
-        # An input with no rows gets an empty gradient, or a layer before the encoder would look unused.
-        no_rows = [items] if isinstance(items, Tensor) and not len(items) and Spec.of(items).requires_grad else []
-        kept = [
-            (none, Spec(tuple(none.shape), none.dtype, learning[path] or (bool(no_rows) and none.is_floating_point())))
-            for path, none in empty.items()
-        ]
-        sent, awaited = [], []
-        records: dict[int, tuple[bool, list[Any]]] = {}  # of this rank's items, with a spec in each tensor's place
-        for job, record in zip(jobs[rank], records_of(output, columns, len(jobs[rank])), strict=True):
-            tensors = [(leaf, Spec.of(leaf)) for leaf in record if isinstance(leaf, Tensor) and job[2]]
-            kept += tensors if job[0] == rank else []
-            sent += [(leaf, job[0], spec) for leaf, spec in tensors if job[0] != rank]
-        for place, held in enumerate(jobs):
-            if any(home == rank and wanted for home, _, wanted in held):
-                for job, record in zip(held, records_of(outlines[place], columns, len(held)), strict=True):
-                    if job[0] == rank and job[2]:
-                        records[job[1]] = place == rank, record
-                        awaited += [(place, leaf) for leaf in record if isinstance(leaf, Spec) and place != rank]
-
-        device = next((leaf.device for leaf in leaves_of(output) if isinstance(leaf, Tensor)), torch.device("cpu"))
-        own, others = map(iter, exchange(kept, sent, awaited, self._group, device, no_rows))
-        empty = {path: next(own) for path in empty}
-        filled = {
-            number: [next(own if here else others) if isinstance(leaf, Spec) else leaf for leaf in record]
-            for number, (here, record) in records.items()
-        }
-        return _assembled(output, columns, empty, [iter(filled[number]) for number in sorted(filled)])
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("__") or "_encoder" not in self.__dict__:  # as while it is being copied
@@ -210,17 +147,3 @@ def _formed(tensors: list[Tensor], form: str | None, items: int) -> Any:
         parts = len(tensors) // items
         return [tuple(tensors[start : start + parts]) for start in range(0, len(tensors), parts)]
     return torch.stack(tensors) if form == "rows" else tensors
-
-
-def _assembled(output: Any, columns: list[Path], empty: dict[Path, Tensor], records: list[Iterator[Any]]) -> Any:
-    """`output`, with each column made of the `records` instead."""
-
-    def entry(model: Any, record: Iterator[Any]) -> Any:
-        return replaced(model, lambda *_: next(record), lambda _: False)
-
-    def column(path: Path, old: Any) -> Any:
-        if path in empty:
-            return torch.stack([next(record) for record in records]) if records else empty[path]
-        return type(old)(entry(old[0], record) for record in records) if path in columns else old
-
-    return replaced(output, column, columns.__contains__)

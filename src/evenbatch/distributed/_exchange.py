@@ -44,7 +44,7 @@ _Parcels = Sequence[tuple[int, Spec]]  # each tensor's other rank, and its spec
 
 def exchange(
     kept: list[tuple[Tensor, Spec]],
-    sent: list[tuple[Tensor, int, Spec]],
+    leaving: list[tuple[Tensor, int, Spec]],
     awaited: _Parcels,
     group: Any,
     device: torch.device,
@@ -55,9 +55,9 @@ def exchange(
     All come out of one node of the graph, so a loss on any of them makes this rank join in the backward pass. That
     gives each of the `empty` tensors an empty gradient.
     """
-    route = [spec for _, spec in kept], [(rank, spec) for _, rank, spec in sent], awaited, group, device
+    route = [spec for _, spec in kept], [(rank, spec) for _, rank, spec in leaving], awaited, group, device
     anchor = torch.empty(0, device=device, requires_grad=True)  # puts the node in the graph, whatever this rank holds
-    inputs = before_reducing(anchor, empty), *(entry[0] for entry in [*kept, *sent])
+    inputs = before_reducing(anchor, empty), *(entry[0] for entry in [*kept, *leaving])
     results = _Exchange.apply(route, *inputs)  # type: ignore[no-untyped-call]
     return list(results[: len(kept)]), list(results[len(kept) :])
 
@@ -65,12 +65,12 @@ def exchange(
 class _Exchange(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, route: Any, anchor: Tensor, *tensors: Tensor) -> tuple[Tensor, ...]:
-        kept, sent, awaited, group, device = ctx.route = route
-        outgoing = [(rank, tensor) for (rank, _), tensor in zip(sent, tensors[len(kept) :], strict=True)]
+        kept, leaving, awaited, group, device = ctx.route = route
+        outgoing = [(rank, tensor) for (rank, _), tensor in zip(leaving, tensors[len(kept) :], strict=True)]
         results = [tensor.clone() for tensor in tensors[: len(kept)]] + _trade(outgoing, awaited, group, device)
         specs = [*kept, *(spec for _, spec in awaited)]
         ctx.mark_non_differentiable(
-            *(held for held, spec in zip(results, specs, strict=True) if not spec.requires_grad)
+            *(result for result, spec in zip(results, specs, strict=True) if not spec.requires_grad)
         )
         ctx.set_materialize_grads(False)
         ctx.save_for_backward(anchor)
@@ -81,16 +81,16 @@ class _Exchange(torch.autograd.Function):
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, *gradients: Tensor | None) -> tuple[Tensor | None, ...]:
         """Each gradient travels with a flag, so that an output that no loss used gives its parameters none."""
-        kept, sent, awaited, group, device = ctx.route
+        kept, leaving, awaited, group, device = ctx.route
         _ = ctx.saved_tensors  # under checkpointing, this makes every rank repeat the forward pass this far
         outgoing, flag = [], Spec((), torch.bool)
         for (rank, spec), gradient in zip(awaited, gradients[len(kept) :], strict=True):
             if spec.requires_grad:
                 values = torch.zeros(spec.shape, dtype=spec.dtype) if gradient is None else gradient
                 outgoing += [(rank, torch.tensor(gradient is not None)), (rank, values)]
-        due = [(rank, part) for rank, spec in sent if spec.requires_grad for part in (flag, spec)]
+        due = [(rank, part) for rank, spec in leaving if spec.requires_grad for part in (flag, spec)]
         arrived, returned = iter(_trade(outgoing, due, group, device)), []
-        for (_, spec), home in zip(sent, ctx.devices, strict=True):
+        for (_, spec), home in zip(leaving, ctx.devices, strict=True):
             used, values = islice(arrived, 2) if spec.requires_grad else (False, flag)  # type: ignore[assignment]
             returned.append(values.to(home) if used else None)
         return None, None, *gradients[: len(kept)], *returned
@@ -112,8 +112,8 @@ def _trade(outgoing: list[tuple[int, Tensor]], awaited: _Parcels, group: Any, de
     inboxes = {rank: torch.empty(length, dtype=torch.uint8, device=wire) for rank, length in lengths.items()}
     operations = [
         dist.P2POp(operation, message, group=group, group_peer=rank)
-        for operation, held in ((dist.irecv, inboxes), (dist.isend, messages))
-        for rank, message in held.items()
+        for operation, buffers in ((dist.irecv, inboxes), (dist.isend, messages))
+        for rank, message in buffers.items()
         if len(message)
     ]
     for work in dist.batch_isend_irecv(operations) if operations else []:

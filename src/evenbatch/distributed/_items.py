@@ -54,10 +54,10 @@ def check_alike(offers: list[Offer]) -> None:
             parts = [(spec.dtype, spec.shape if offer.form == "rows" else f"{len(spec.shape)} axes") for spec in item]
             kinds.setdefault(f"{offer.form} of {parts}", rank)
     if len(kinds) > 1:
-        (one, first), (other, second), *_ = sorted(kinds.items(), key=str)
+        (kind, rank), (other_kind, other_rank), *_ = sorted(kinds.items(), key=str)
         raise ValueError(
-            f"Rank {first} has {one}, and rank {second} has {other}, so they cannot be exchanged. Give all ranks the "
-            "same types, and pass items of different shapes as a list."
+            f"Rank {rank} has {kind}, and rank {other_rank} has {other_kind}, so they cannot be exchanged. Give all "
+            "ranks the same types, and pass items of different shapes as a list."
         )
     if len({offer.grad_enabled for offer in offers}) > 1:
         raise ValueError("Some ranks are under no_grad and some are not. Call the encoder alike on all.")
