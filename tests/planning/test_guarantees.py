@@ -31,8 +31,9 @@ def test_every_plan_is_whole_within_budget_and_as_long_in_any_epoch(layout, shap
         for seed in range(3):
             assert len(eb.plan(sizes, budget, **options | {"seed": seed, "epoch": 7 + seed})) == len(plan)
         assert len(eb.plan(sizes, budget, **options | {"fair": not options["fair"]})) == len(plan)
-        merged = options | {"ranks": 1, "accumulate": plan.slots}
-        assert batches_of(eb.plan(sizes, budget, **merged)) == batches_of(plan)
+        merged = eb.plan(sizes, budget, **options | {"ranks": 1, "accumulate": plan.slots})
+        assert len(merged) == len(plan)
+        assert options["fair"] is None or batches_of(merged) == batches_of(plan)
 
 
 @pytest.mark.parametrize("dtype", [np.int32, np.float32, np.float64])

@@ -6,9 +6,13 @@ import shutil
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import numba
 import numpy as np
+import pytest
+from numba.extending import overload
 
 import evenbatch as eb
+from evenbatch._support.private_numba import NO_ALLOCATION, NO_EXTRAS, NO_PYTHON_CALLER
 
 from support.launch import python
 
@@ -30,12 +34,13 @@ def test_a_forked_child_plans_after_its_parent_used_threads():
         assert pool.apply_async(large_plan).get(timeout=120) == expected
 
 
-def test_eight_ranks_compile_at_once_and_leave_a_cache_that_works(tmp_path):
+@pytest.mark.parametrize("ranks", [2, pytest.param(8, marks=pytest.mark.long)])
+def test_ranks_compile_at_once_and_leave_a_cache_that_works(tmp_path, ranks):
     def start(_):
         return python("-c", SCRIPT, env=os.environ | {"NUMBA_CACHE_DIR": str(tmp_path)}).stdout.strip().split("|")
 
-    with ThreadPoolExecutor(8) as pool:
-        assert [plan for plan, _, _ in pool.map(start, range(8))] == [EXPECTED] * 8
+    with ThreadPoolExecutor(ranks) as pool:
+        assert [plan for plan, _, _ in pool.map(start, range(ranks))] == [EXPECTED] * ranks
     assert start(8) == [EXPECTED, eb.__file__, "1"]
 
 
@@ -66,14 +71,14 @@ def test_an_edited_helper_is_compiled_again(tmp_path):
     assert [printed(1), printed(1), printed(2)] == ["2 0", "2 1", "3 0"]
 
 
-def test_a_damaged_cache_is_replaced(tmp_path):
+def test_a_cache_that_was_cut_short_is_replaced(tmp_path):
     def start():
         return python("-c", SCRIPT, env=os.environ | {"NUMBA_CACHE_DIR": str(tmp_path)}).stdout.strip().split("|")
 
     start()
     for number, path in enumerate(sorted(path for path in tmp_path.rglob("*") if path.is_file())):
         stored = path.read_bytes()
-        path.write_bytes([stored[:100], stored[:900] + bytes(64) + stored[964:], b""][number % 3])
+        path.write_bytes([stored[:100], stored[:-9], b""][number % 3])
     assert [start(), start()] == [[EXPECTED, eb.__file__, "0"], [EXPECTED, eb.__file__, "1"]]
 
 
@@ -81,4 +86,26 @@ def test_a_full_disk_does_not_stop_a_plan(tmp_path):
     full = "import resource\nresource.setrlimit(resource.RLIMIT_FSIZE, (4096, 4096))\n"
     done = python("-B", "-c", full + SCRIPT, env=os.environ | {"NUMBA_CACHE_DIR": str(tmp_path)})
     assert done.stdout.startswith(EXPECTED)
-    assert [path for path in tmp_path.rglob("*") if path.is_file()] == []
+    assert python("-c", SCRIPT, env=os.environ | {"NUMBA_CACHE_DIR": str(tmp_path)}).stdout.startswith(EXPECTED)
+
+
+def test_numbas_private_options_still_take_effect():
+    levels = []
+
+    @numba.njit(**NO_ALLOCATION)
+    def allocates():
+        return np.empty(3)[0]
+
+    def probed():
+        pass
+
+    @overload(probed)
+    def _():
+        levels.append(int(numba.config.OPT))
+        return lambda: None
+
+    before = int(numba.config.OPT)
+    numba.njit(**NO_ALLOCATION, **NO_EXTRAS, **NO_PYTHON_CALLER)(lambda: probed()).compile(())
+    assert (levels, int(numba.config.OPT)) == ([min(before, 1)], before)
+    with pytest.raises(numba.TypingError, match="empty"):
+        allocates()

@@ -41,6 +41,16 @@ def test_two_dimensions_fit_both_capacities():
     assert len(rows) <= 1.05 * (sizes.sum(axis=0) / [400, 4000]).max()
 
 
+def test_rows_can_be_iterated_and_indexed():
+    sizes = np.array([3, 5, 2, 6, 4, 4])
+    rows = eb.pack(sizes, 8)
+    assert sorted(sorted(row.tolist()) for row in rows) == [[0, 1], [2, 3], [4, 5]]
+    assert [rows[row].tolist() for row in (0, 1, -1)] == [row.tolist() for row in rows]
+    assert list(eb.pack([], 8)) == []
+    with pytest.raises(IndexError, match="no row 3 in 3"):
+        rows[3]
+
+
 def test_no_samples_give_no_rows():
     assert eb.pack([], 8).offsets.tolist() == [0]
 

@@ -42,6 +42,13 @@ def test_a_padded_step_takes_a_batch_from_each_range_of_sizes():
     assert (np.sort(quarters) == np.arange(4)).all(axis=1).mean() > 0.95
 
 
+@pytest.mark.parametrize("layout", ["padded", "packed"])
+def test_one_rank_waits_for_nobody_and_so_takes_the_fairest_steps(layout):
+    options = {"layout": layout, "accumulate": 4, "cost": eb.Cost(quadratic=1 / 100)}
+    default, fairest = (eb.plan(SIZES, 1024, fair=fair, **options) for fair in (None, True))
+    assert np.array_equal(default.indices, fairest.indices)
+
+
 def test_without_shuffle_fair_changes_nothing():
     plans = [eb.plan(SIZES, 4096, ranks=4, shuffle=False, fair=fair) for fair in (False, None, True)]
     assert len({plan.indices.tobytes() for plan in plans}) == 1

@@ -31,7 +31,7 @@ def stages():
         yield "codes", classes.codes.tolist()
         if layout == "padded":
             made = PaddedLayout(classes, 0.02, True)
-            yield "bucket sizes", made._cells.sizes[:, 0].astype(int).tolist()
+            yield "band sizes", made._cells.sizes[:, 0].astype(int).tolist()
         else:
             made = PackedLayout(classes, 2, True)
             yield "reference", sizes_in(*made.reference())

@@ -37,8 +37,8 @@ def check(plan, sizes, budget, **options):
             return len(held) * _up(max(held, default=0), multiples[axis])
         return _up(sum(held), multiples[axis])
 
-    def fits(batch):
-        return all(budgets[axis] is None or occupied(batch, axis) <= budgets[axis] for axis in range(count))
+    def fits(batch, limits=budgets):
+        return all(limits[axis] is None or occupied(batch, axis) <= limits[axis] for axis in range(count))
 
     def price(size, axis):
         return costs[axis].per_sample + costs[axis].linear * size + costs[axis].quadratic * size * size
@@ -57,6 +57,10 @@ def check(plan, sizes, budget, **options):
     assert all(fits(batch) or (options.get("oversize") == "alone" and len(batch) == 1) for batch in batches)
     assert all(len(batch) <= (options.get("max_samples") or samples) for batch in batches)
     assert plan.slots == slots
+    if "step_budget" in options:
+        step_budgets = zip(_each(options["step_budget"], count), budgets, strict=True)
+        budgets = [budget if step is None else step / slots for step, budget in step_budgets]
+        assert all(len(batch) == 1 or fits(batch, budgets) for batch in batches)
     assert len(plan.offsets) == len(plan) * slots + 1
     assert batches.count([]) == max(0, len(plan) * slots - len(kept)) < slots
     if budget is None:

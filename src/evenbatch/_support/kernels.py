@@ -4,43 +4,23 @@ Kernels release the GIL and run on a pool that lives for one call. Numba's `para
 OpenMP is not safe across the `fork` that starts loader workers.
 """
 
-import gc
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from itertools import pairwise
-from typing import Any, TypeVar, cast
+from typing import TypeVar, cast
 
 import numba
-from numba.core import config
-from numba.core.compiler import Compiler
 from numba.extending import register_jitable
 
-from evenbatch._support.kernel_cache import with_cache
+from evenbatch._support.private_numba import NO_ALLOCATION, NO_EXTRAS, NO_PYTHON_CALLER, with_cache
 
 _Function = TypeVar("_Function", bound=Callable[..., object])
 _Job = TypeVar("_Job")
 _Result = TypeVar("_Result")
 
-_OPTIONS = {"error_model": "numpy", "no_cfunc_wrapper": True, "no_rewrites": True}
+_OPTIONS = {"error_model": "numpy", **NO_EXTRAS}
 _MOST_THREADS = 8  # every rank plans at the same moment
 _SAMPLES_PER_THREAD = 1 << 17
-
-
-class _QuickCompiler(Compiler):  # type: ignore[misc]
-    """Numba optimises a helper again for each of its callers. Loops that gather and branch gain nothing from the slow
-    passes, so they are off while such a kernel and its helpers compile. Numba's lock keeps other functions out.
-    """
-
-    def compile_extra(self, function: Any) -> Any:
-        before, collecting = (config.OPT, config.LOOP_VECTORIZE), gc.isenabled()
-        config.OPT, config.LOOP_VECTORIZE = type(config.OPT)(min(config.OPT, 1)), 0
-        gc.disable()
-        try:
-            return super().compile_extra(function)
-        finally:
-            config.OPT, config.LOOP_VECTORIZE = before
-            if collecting:
-                gc.enable()
 
 
 def kernel(function: _Function) -> _Function:
@@ -50,14 +30,12 @@ def kernel(function: _Function) -> _Function:
 
 def in_place_kernel(function: _Function) -> _Function:
     """A kernel that makes no arrays, in its helpers either. With no references to count, it compiles much sooner."""
-    return cast(
-        _Function, with_cache(numba.njit(nogil=True, _nrt=False, pipeline_class=_QuickCompiler, **_OPTIONS)(function))
-    )
+    return cast(_Function, with_cache(numba.njit(nogil=True, **NO_ALLOCATION, **_OPTIONS)(function)))
 
 
 def helper(function: _Function) -> _Function:
     """Compile `function` into the kernels that call it, and cache it with them. Python cannot call it."""
-    return cast(_Function, numba.njit(forceinline=True, no_cpython_wrapper=True, **_OPTIONS)(function))
+    return cast(_Function, numba.njit(forceinline=True, **NO_PYTHON_CALLER, **_OPTIONS)(function))
 
 
 def inlined(function: _Function) -> _Function:

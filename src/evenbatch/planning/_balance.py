@@ -1,7 +1,7 @@
 """Decide which rank encodes each item, moving as little as will level them. It is the same on every rank.
 
-A rank over the target sheds just enough. The shed items go, the dearest first, to the idlest rank, which makes room if
-it must by shedding cheaper ones of its own. Last, whatever can go home again without raising the peak does.
+A rank over the target sheds just enough. The shed items go, the costliest first, to the idlest rank, which makes room
+if it must by shedding cheaper ones of its own. Last, whatever can go home again without raising the peak does.
 """
 
 import heapq
@@ -61,7 +61,7 @@ def _level(costs: Floats, bounds: Ints, homes: Ints, loads: Floats, target: floa
 @helper
 def _shed(
     costs: Floats,
-    own: Ints,
+    resident: Ints,
     places: Ints,
     loads: Floats,
     rank: int,
@@ -69,9 +69,9 @@ def _shed(
     below: float,
     waiting: list[tuple[float, int]],
 ) -> None:
-    """Shed own items that cost less than `below`: each that the excess covers, and then the cheapest that is left."""
+    """Shed `resident` items that cost less than `below`: each that the excess covers, then the cheapest left."""
     cheapest = -1
-    for item in own:
+    for item in resident:
         if loads[rank] <= target:
             return
         if places[item] == rank and 0 < costs[item] < below:

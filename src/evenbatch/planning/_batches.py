@@ -5,10 +5,10 @@ from dataclasses import dataclass
 import numpy as np
 
 from evenbatch._support.types import Flags, Floats, Ints
+from evenbatch.planning._fairness import RankedBatches
 from evenbatch.planning._items import indices_in_order, totals
 from evenbatch.planning._problem import Problem
 from evenbatch.planning._size_classes import size_classes
-from evenbatch.planning._steps import Steps
 from evenbatch.planning.packed._internal import PackedLayout
 from evenbatch.planning.padded._internal import PaddedLayout
 
@@ -17,7 +17,7 @@ from evenbatch.planning.padded._internal import PaddedLayout
 class Batches:
     items: Ints
     offsets: Ints
-    steps: Steps  # their costs and sizes, for grouping
+    ranked: RankedBatches  # their costs and sizes, for grouping
     samples: Ints | None  # the index of the sample that each item stands for, if some are left out or go alone
 
     def in_order(self, order: Ints) -> tuple[Ints, Ints]:
@@ -31,14 +31,9 @@ class Batcher:
 
     def __init__(self, problem: Problem, served: Flags | None = None) -> None:
         self._problem, options = problem, problem.options
-        self._alone, left_out = np.empty(0, np.int64), served
-        if problem.over is not None:
-            left_out = problem.over if served is None else problem.over | served
-            if options.oversize == "alone":
-                self._alone = np.flatnonzero(problem.over if served is None else problem.over & ~served)
-        self._samples, table = None, problem.sizes
-        if left_out is not None:
-            self._samples = np.append(np.flatnonzero(~left_out), self._alone)
+        self._alone, self._samples = _alone_and_samples(problem, served)
+        table = problem.sizes
+        if self._samples is not None:
             table = table[self._samples[: len(self._samples) - len(self._alone)]]
 
         self._layout: PaddedLayout | PackedLayout | None = None
@@ -62,35 +57,50 @@ class Batcher:
         return self._completed(*self._layout.batches(self._laid_out, key))
 
     def batches_around_outliers(self, key: int) -> Batches | None:
-        found = isinstance(self._layout, PackedLayout) and self._layout.batches_around_outliers(self._laid_out, key)
-        return self._completed(*found) if found else None
+        if not isinstance(self._layout, PackedLayout):
+            return None
+        packing = self._layout.batches_around_outliers(self._laid_out, key)
+        return None if packing is None else self._completed(*packing)
 
     def with_level_turns(self, batches: Batches) -> Batches:
         """Search longer, among the packed batches that will run at once."""
         if not isinstance(self._layout, PackedLayout) or self._laid_out < self.count:
             return batches
-        items, offsets = indices_in_order(batches.items, batches.offsets, batches.steps.batches, whole_items=True)
-        return self._completed(*self._layout.balanced(items, offsets, batches.steps.slots, effort=100))
+        items, offsets = indices_in_order(batches.items, batches.offsets, batches.ranked.order, whole_items=True)
+        return self._completed(*self._layout.balanced(items, offsets, batches.ranked.slots, effort=100))
 
     def _completed(self, items: Ints, offsets: Ints) -> Batches:
-        problem, slots = self._problem, self._problem.options.slots
-        paid, drift = self._measured(items, offsets) if self._layout else (np.empty(0), np.empty((0, 0)))
-        if short := self.count - len(paid):
-            alone = problem.sizes[self._alone].astype(np.float64)
-            costs = sum(dimension.paid(sizes) for dimension, sizes in zip(problem.dimensions, alone.T, strict=True))
-            offsets = np.append(offsets, len(items) + np.minimum(np.arange(1, short + 1), len(alone)))
-            items = np.append(items, len(items) + np.arange(len(alone)))
-            paid, drift = np.pad(np.append(paid, costs), (0, short - len(alone))), np.pad(drift, ((0, 0), (0, short)))
-        return Batches(items, offsets, Steps.of(paid, np.diff(offsets), drift, slots), self._samples)
+        """Add the batches of the samples that go alone, and then the empty ones."""
+        options, alone = self._problem.options, len(self._alone)
+        costs, deviations = self._measured(items, offsets) if self._layout else (np.empty(0), np.empty((0, 0)))
+        if missing := self.count - len(costs):
+            offsets = np.append(offsets, len(items) + np.minimum(np.arange(1, missing + 1), alone))
+            items = np.append(items, len(items) + np.arange(alone))
+            costs = np.concatenate([costs, self._problem.sample_costs(self._alone), np.zeros(missing - alone)])
+            deviations = np.pad(deviations, ((0, 0), (0, missing)))
+        ranked = RankedBatches.of(costs, np.diff(offsets), deviations, options.slots, options.ranks)
+        return Batches(items, offsets, ranked, self._samples)
 
     def _measured(self, items: Ints, offsets: Ints) -> tuple[Floats, Floats]:
-        """Each batch's cost, and its drift in each column whose sizes vary."""
-        classes, standard = self._classes, []
+        """Each batch's cost, and the sum of its samples' standard scores in each column whose sizes vary."""
+        classes, scores = self._classes, []
         for sizes in classes.sizes.T if self._problem.options.shuffle else ():
             if np.ptp(sizes):
                 scaled, shares = sizes / sizes.max(), classes.counts / len(classes.codes)
                 centred = scaled - (scaled * shares).sum()
-                standard.append(centred / np.sqrt((centred * centred * shares).sum()))
-        padded = np.append(classes.padded, np.zeros(len(standard), bool))
-        sums = totals(items, offsets, np.column_stack([classes.costs, *standard]), padded)
+                scores.append(centred / np.sqrt((centred * centred * shares).sum()))
+        padded = np.append(classes.padded, np.zeros(len(scores), bool))
+        sums = totals(items, offsets, np.column_stack([classes.costs, *scores]), padded)
         return sums[: len(classes.padded)].sum(axis=0) * classes.unit, sums[len(classes.padded) :]
+
+
+def _alone_and_samples(problem: Problem, served: Flags | None) -> tuple[Ints, Ints | None]:
+    """The samples that go alone, and all that are to be planned with those last, or None if that is all in order."""
+    unfit = problem.unfit
+    if unfit is None:
+        return np.empty(0, np.int64), None if served is None else np.flatnonzero(~served)
+    wanted = np.ones(len(unfit), bool) if served is None else ~served
+    if problem.dropped is not None:
+        wanted &= ~problem.dropped
+    alone = np.flatnonzero(wanted & unfit)
+    return alone, np.append(np.flatnonzero(wanted & ~unfit), alone)

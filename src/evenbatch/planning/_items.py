@@ -104,9 +104,9 @@ def indices_in_order(items: Ints, offsets: Ints, order: Ints, whole_items: bool 
 @in_place_kernel
 def _scatter(codes: Codes, start: int, stop: int, ranges: Ints, key: int, cursors: Ints, items: Ints) -> None:
     """Put each sample in one of its class's segments. With no `items` to write to, only count. Linear."""
-    own = codes[start:stop]
-    for place in range(len(own)):  # unsigned indices spare the checks for negative ones
-        size_class = np.uint64(own[place])
+    span = codes[start:stop]
+    for place in range(len(span)):  # unsigned indices spare the checks for negative ones
+        size_class = np.uint64(span[place])
         segment = np.uint64(ranges[size_class, 0] + draw(key, start + place, ranges[size_class, 1]))
         if len(items):
             items[np.uint64(cursors[segment])] = item_of(np.int64(size_class), start + place)
@@ -124,16 +124,16 @@ def _refill(items: Ints, supply: Ints, cursors: Ints) -> None:
 @in_place_kernel
 def _totals(items: Ints, offsets: Ints, start: int, stop: int, values: Floats, padded: Flags, out: Floats) -> None:
     for batch in range(start, stop):
-        own = items[offsets[batch] : offsets[batch + 1]]
+        members = items[offsets[batch] : offsets[batch + 1]]
         for column in range(len(padded)):
             total = 0.0
             if padded[column]:
-                for place in range(len(own)):
-                    total = max(total, values[np.uint64(class_of(own[place])), column])
-                total *= len(own)
+                for place in range(len(members)):
+                    total = max(total, values[np.uint64(class_of(members[place])), column])
+                total *= len(members)
             else:
-                for place in range(len(own)):
-                    total += values[np.uint64(class_of(own[place])), column]
+                for place in range(len(members)):
+                    total += values[np.uint64(class_of(members[place])), column]
             out[column, batch] = total
 
 

@@ -51,12 +51,12 @@ def _in_turns(problem: Problem) -> tuple[Ints, Ints]:
     batcher = Batcher(problem)
     batcher.make_at_least(1)
     batches = batcher.with_level_turns(batcher.batches(0))
-    steps = batches.steps
-    return batches.in_order(steps.batches[_level_totals(steps.paid.reshape(-1, steps.slots))])
+    ranked = batches.ranked
+    return batches.in_order(ranked.order[_level_totals(ranked.costs.reshape(-1, ranked.slots))])
 
 
 def _level_totals(turns: Floats) -> Ints:
-    """From the most uneven turn on, give the dearest batch to the idlest rank. Return the batches' order."""
+    """From the most uneven turn on, give the costliest batch to the idlest rank. Return the batches' order."""
     order, totals = np.empty(turns.shape, np.int64), np.zeros(turns.shape[1])
     for turn in np.argsort(turns[:, -1] - turns[:, 0], kind="stable").tolist():
         idlest = totals.argsort(kind="stable")
@@ -67,30 +67,30 @@ def _level_totals(turns: Floats) -> Ints:
 
 def _in_equal_counts(problem: Problem) -> tuple[Ints, Ints]:
     """First plan one batch a rank, limited only in its count. Then plan each of those within the budget."""
-    ranks, dropping = problem.options.ranks, problem.over is not None and problem.options.oversize == "drop"
-    dropped = problem.over if dropping else None
+    ranks, dropped = problem.options.ranks, problem.dropped
     samples = len(problem.sizes) - (0 if dropped is None else int(dropped.sum()))
     if samples % ranks:
+        which = "samples" if dropped is None else "samples that fit"
         raise ValueError(
-            f"equal_counts is set, but {samples:,} samples{' that fit' * dropping} do not divide among {ranks:,} "
+            f"equal_counts is set, but {samples:,} {which} do not divide among {ranks:,} "
             f"ranks. Pass a multiple of {ranks:,} samples, or leave equal_counts out."
         )
     if not samples:
         return _in_turns(problem)
-    unlimited = tuple(replace(dimension, budget=None, padded=False) for dimension in problem.dimensions)
+    unlimited = tuple(replace(dimension, budget=None, ceiling=None, padded=False) for dimension in problem.dimensions)
     options = replace(problem.options, max_samples=samples // ranks)
     sharer = Batcher(replace(problem, dimensions=unlimited, options=options, over=None), dropped)
     shares = sharer.with_level_turns(sharer.batches(0)).in_order(np.arange(ranks))[0].reshape(ranks, -1)
 
-    alone = replace(problem, options=replace(problem.options, ranks=1))
-    batchers = [Batcher(alone.restricted_to(share)) for share in shares]
+    one_rank = replace(problem, options=replace(problem.options, ranks=1))
+    batchers = [Batcher(one_rank.restricted_to(share)) for share in shares]
     turns = max(batcher.count for batcher in batchers)
     indices, counts = [], []
     for share, batcher in zip(shares, batchers, strict=True):
         batcher.make_at_least(turns)
         batches = batcher.batches(0)
-        own, offsets = batches.in_order(batches.steps.batches)
-        indices.append(share[own])
+        places, offsets = batches.in_order(batches.ranked.order)
+        indices.append(share[places])
         counts.append(np.diff(offsets))
     by_turn = np.arange(ranks * turns).reshape(ranks, turns).T.ravel()
     return indices_in_order(np.concatenate(indices), np.append(0, np.cumsum(counts)), by_turn)

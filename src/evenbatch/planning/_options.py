@@ -11,6 +11,15 @@ from evenbatch.planning._cost import Cost
 MOST_SLOTS = 2**20
 
 
+@dataclass(frozen=True)
+class StepSize:
+    """A `step_budget` that may limit the step's samples too, so that it can stand for any other options' step."""
+
+    budget: Budget
+    samples: int | None = None  # which replaces `max_samples`, and is divided as the budget is
+    may_divide: bool = True  # into more turns than the fewest, for fairness
+
+
 @dataclass(frozen=True, kw_only=True)
 class Options:
     """The options that take a value for each dimension are checked in `problem_of`, which knows how many there are."""
@@ -19,6 +28,7 @@ class Options:
     layout: Layout | Sequence[Layout] = "padded"
     ranks: int = 1
     accumulate: int = 1
+    step_budget: Budget | StepSize = None
     seed: int = 0
     cost: Cost | Sequence[Cost] | None = None
     max_samples: int | None = None
@@ -27,6 +37,7 @@ class Options:
     jitter: float = 0.02
     multiple_of: int | Sequence[int] = 1
     oversize: Oversize = "error"
+    batch_limit: tuple[float | None, ...] | None = None  # a batch's part of `step_budget`, from `with_turns`
 
     def __post_init__(self) -> None:
         most = None if self.max_samples is None else min(whole("max_samples", self.max_samples, least=1), MOST_SAMPLES)
@@ -40,6 +51,10 @@ class Options:
             jitter=number("jitter", self.jitter, "Pass a fraction, zero or more, such as 0.02.", least=0),
             oversize=one_of("oversize", self.oversize, ("error", "drop", "alone")),
         )
+        if self.step_budget is not None and self.accumulate != 1:
+            raise ValueError(
+                f"accumulate is {self.accumulate}, and step_budget decides the batches in a step. Pass only one."
+            )
         if self.slots > MOST_SLOTS:
             raise ValueError(
                 f"ranks × accumulate is {self.slots:,}, and the limit is {MOST_SLOTS:,}. Lower one of them."
@@ -53,6 +68,11 @@ class Options:
     @property
     def slots(self) -> int:
         return self.ranks * self.accumulate
+
+    @property
+    def batch_budget(self) -> Budget:
+        """What a batch is filled to."""
+        return self.budget if self.batch_limit is None else self.batch_limit
 
 
 def options_among(values: Mapping[str, Any]) -> dict[str, Any]:

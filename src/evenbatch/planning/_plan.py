@@ -3,6 +3,7 @@
 import operator
 from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import pairwise
 
 import numpy as np
 
@@ -14,7 +15,10 @@ from evenbatch.planning._stats import Stats, usage
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Rows:
-    """Samples packed into bins: row k is `indices[offsets[k]:offsets[k + 1]]`. Made by `evenbatch.pack`."""
+    """Samples packed into bins by `evenbatch.pack`. Iterate over it or index it to get a row's sample indices.
+
+    Row k is `indices[offsets[k]:offsets[k + 1]]`.
+    """
 
     indices: Ints
     offsets: Ints
@@ -28,6 +32,16 @@ class Rows:
 
     def __len__(self) -> int:
         return len(self.offsets) - 1
+
+    def __getitem__(self, row: int) -> Ints:
+        """The indices of the samples in one row."""
+        if not -len(self) <= operator.index(row) < len(self):
+            raise IndexError(f"There is no row {row} in {len(self)} rows.")
+        row = operator.index(row) % len(self)
+        return self.indices[self.offsets[row] : self.offsets[row + 1]]
+
+    def __iter__(self) -> Iterator[Ints]:
+        return (self.indices[start:stop] for start, stop in pairwise(self.offsets))
 
     def __repr__(self) -> str:
         return f"<Rows: {len(self.indices):,} samples in {len(self):,} rows>"
@@ -78,8 +92,8 @@ class Plan:
         problem, batches = self._problem, len(self.offsets) - 1
         used = usage(problem.sizes, problem.dimensions, self.indices, self.offsets)
         fill = tuple(
-            None if dimension.budget is None else held / (max(batches, 1) * dimension.budget)
-            for dimension, held in zip(problem.dimensions, used.held.sum(axis=1).tolist(), strict=True)
+            None if dimension.budget is None else total / (max(batches, 1) * dimension.budget)
+            for dimension, total in zip(problem.dimensions, used.size_sums.sum(axis=1).tolist(), strict=True)
         )
         return Stats(
             samples=len(self.indices),
@@ -87,7 +101,7 @@ class Plan:
             fill=fill[0] if problem.flat or all(share is None for share in fill) else fill,
             padding=used.padding()[0] if problem.flat else used.padding(),
             step_efficiency=used.step_efficiency(problem.options.ranks),
-            dropped=int(problem.over.sum()) if problem.options.oversize == "drop" and problem.over is not None else 0,
+            dropped=0 if problem.dropped is None else int(problem.dropped.sum()),
             empty_slots=int(np.count_nonzero(np.diff(self.offsets) == 0)),
             unfairness=used.unfairness(self.slots)[0] if problem.flat else used.unfairness(self.slots),
         )

@@ -1,11 +1,11 @@
 """The planner, from top to bottom. docs/planner.md follows a dozen samples through it.
 
-1. Check the arguments (`_options`, `_problem`), and sort the samples into classes of one size (`_size_classes`).
+1. Check the arguments (`_options`, `_step_size`, `_problem`), and sort the samples into classes (`_size_classes`).
 2. Fix the number of steps, with no seed (`padded/` or `packed/`).
 3. Make exactly that many steps' worth of batches, with the epoch's key (the same two, through `_batches`).
-4. Group the batches into steps that are level and fair, and shuffle those (`_steps`).
+4. Group the batches into steps that are level and fair, and shuffle those (`_fairness`).
 
-Only the number of slots is used here, not the ranks, so 8 × 1 and 2 × 4 take the same steps.
+The ranks matter only in what fairness costs. With `fair` given, 8 × 1 and 2 × 4 take the same steps.
 """
 
 from collections.abc import Sequence
@@ -18,12 +18,12 @@ from evenbatch._support.random import key_of
 from evenbatch._support.types import Budget, Flags, Ints, Layout, Oversize
 from evenbatch.planning._batches import Batcher, Batches
 from evenbatch.planning._cost import Cost
+from evenbatch.planning._fairness import FAIRNESS_MAY_COST
 from evenbatch.planning._items import index_of
 from evenbatch.planning._options import Options
 from evenbatch.planning._plan import Plan, Rows
 from evenbatch.planning._problem import Problem, problem_of
 from evenbatch.planning._size_classes import size_classes
-from evenbatch.planning._steps import FAIRNESS_MAY_COST
 from evenbatch.planning.packed._internal import PackedLayout
 
 
@@ -34,6 +34,7 @@ def plan(
     layout: Layout | Sequence[Layout] = "padded",
     ranks: int = 1,
     accumulate: int = 1,
+    step_budget: Budget = None,
     seed: int = 0,
     epoch: int = 0,
     cost: Cost | Sequence[Cost] | None = None,
@@ -57,6 +58,8 @@ def plan(
         layout: A "padded" batch occupies count × longest, and a "packed" one the sum. One, or one for each dimension.
         ranks: Data-parallel ranks.
         accumulate: Batches that a rank runs in each step.
+        step_budget: The most that a step may occupy over all ranks. It replaces `accumulate`, which becomes the fewest
+            turns that keep each batch within `budget`. Shuffled, padded steps get four batches if the sizes allow.
         seed: With `epoch`, picks the shuffle. Pass the same on every rank.
         epoch: The epoch to plan.
         cost: The time that a sample takes. By default its size, divided by the mean if there are several dimensions.
@@ -96,14 +99,15 @@ def plan_epoch(problem: Problem, epoch: int, served: Flags | None = None) -> Pla
 def _batches_and_order(batcher: Batcher, options: Options, epoch: int) -> tuple[Batches, Ints]:
     key = key_of(options.seed, epoch) if options.shuffle else 0
     batches = batcher.batches(key)
-    steps = batches.steps
+    ranked = batches.ranked
     if not (options.shuffle and batcher.count):
-        return batches, steps.batches
+        return batches, ranked.order
     if options.fair is not None:
-        return batches, steps.shuffled(steps.fairest if options.fair else steps.level, key)
+        return batches, ranked.shuffled(ranked.fairest if options.fair else ranked.level, key)
 
-    least = steps.level.efficiency - FAIRNESS_MAY_COST
-    other = None if steps.fairest.reaches(least) else batcher.batches_around_outliers(key)
-    if other and other.steps.level.reaches(least):
-        batches, steps = other, other.steps
-    return batches, steps.shuffled(steps.compromise(least), key)
+    least_efficiency = ranked.level.efficiency - FAIRNESS_MAY_COST
+    if ranked.fairest.efficiency < least_efficiency:
+        around_outliers = batcher.batches_around_outliers(key)
+        if around_outliers and around_outliers.ranked.level.efficiency >= least_efficiency:
+            batches, ranked = around_outliers, around_outliers.ranked
+    return batches, ranked.shuffled(ranked.compromise(least_efficiency), key)

@@ -8,12 +8,12 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from evenbatch._support.checks import LARGEST_SIZE, array_of, checked_sizes, number, one_of, whole
+from evenbatch._support.checks import array_of, checked_sizes
 from evenbatch._support.errors import OversizeError
-from evenbatch._support.types import Flags, Ints
-from evenbatch.planning._cost import Cost
-from evenbatch.planning._dimension import Dimension
+from evenbatch._support.types import Flags, Floats, Ints
+from evenbatch.planning._dimension import EXACT_BITS, Dimension, dimensions_of
 from evenbatch.planning._options import Options
+from evenbatch.planning._step_size import with_turns
 
 _log = logging.getLogger("evenbatch")
 
@@ -24,7 +24,23 @@ class Problem:
     flat: bool  # the caller's sizes had shape (n,)
     dimensions: tuple[Dimension, ...]
     options: Options
-    over: Flags | None  # the samples that do not fit, if there are any
+    over: Flags | None  # the samples that are over the budget, if there are any
+
+    @property
+    def unfit(self) -> Flags | None:
+        """The samples that fit no batch: those over the budget, and those over a batch's part of the step."""
+        if all(dimension.room == dimension.largest for dimension in self.dimensions):
+            return self.over
+        return _larger_than(self.sizes, [dimension.room for dimension in self.dimensions])
+
+    @property
+    def dropped(self) -> Flags | None:
+        return self.over if self.options.oversize == "drop" else None
+
+    def sample_costs(self, samples: Ints) -> Floats:
+        """What each costs in a batch of its own."""
+        columns = zip(self.dimensions, self.sizes[samples].T.astype(np.float64), strict=True)
+        return np.add.reduce([dimension.sample_cost(sizes) for dimension, sizes in columns])
 
     def restricted_to(self, samples: Ints) -> Self:
         return replace(self, sizes=self.sizes[samples], over=None if self.over is None else self.over[samples])
@@ -33,66 +49,26 @@ class Problem:
 def problem_of(sizes: ArrayLike, options: Options, budget_name: str = "budget") -> Problem:
     given = array_of(sizes)
     table = checked_sizes(given)
-    count = table.shape[1]
-    budgets = _budgets(budget_name, options.budget, count)
-    if options.max_samples is None and all(entry is None for entry in budgets):
-        raise ValueError("budget and max_samples are both None, so nothing limits a batch. Pass one of them.")
-    bits = min(np.finfo(given.dtype).nmant + 1, 40) if given.dtype.kind == "f" and given.itemsize > 2 else 40
-    multiples = [
-        whole("multiple_of", one, least=1, most=LARGEST_SIZE)
-        for one in _per_dimension("multiple_of", options.multiple_of, count)
-    ]
-    dimensions = tuple(
-        Dimension(limit, one_of("layout", shape, ("padded", "packed")) == "padded", price, multiple, bits)
-        for limit, shape, price, multiple in zip(
-            budgets,
-            _per_dimension("layout", options.layout, count),
-            _costs(options.cost, table),
-            multiples,
-            strict=True,
-        )
-    )
+    options = with_turns(options, table)
+    bits = np.finfo(np.float32).nmant + 1 if given.dtype.kind == "f" and given.itemsize == 4 else EXACT_BITS
+    dimensions = dimensions_of(options, table, bits, budget_name)
     over = _oversize(table, dimensions, options.oversize, budget_name)
     return Problem(table, given.ndim == 1, dimensions, options, over)
 
 
-def _per_dimension(name: str, value: Any, count: int) -> list[Any]:
-    entries = list(value) if isinstance(value, list | tuple) or np.ndim(value) else [value]
-    if len(entries) not in (1, count):
-        raise ValueError(f"{name} has {len(entries)} entries, and sizes has {count} a sample. Pass one for each.")
-    return entries * (count // len(entries))
-
-
-def _budgets(name: str, budget: Any, count: int) -> list[float | None]:
-    if budget is not None and count > 1 and np.size(budget) != count:
-        raise ValueError(f"{name} is {budget!r}, and sizes has {count} dimensions. Pass one for each, or None.")
-    remedy = "Pass a finite number above zero, or None for no limit."
-    return [
-        None if entry is None else number(name, entry, remedy, least=1e-200)
-        for entry in _per_dimension(name, budget, count)
-    ]
-
-
-def _costs(cost: Any, table: NDArray[Any]) -> list[Cost]:
-    if cost is None:
-        if table.shape[1] == 1 or not len(table):
-            return [Cost()] * table.shape[1]
-        return [Cost(linear=1 / max(mean, 1e-200)) for mean in (float(one.mean(dtype=np.float64)) for one in table.T)]
-    costs = _per_dimension("cost", cost, table.shape[1])
-    if not all(isinstance(entry, Cost) for entry in costs):
-        raise TypeError(f"cost is {cost!r}. Pass an evenbatch.Cost, such as Cost(quadratic=1 / 24576).")
-    if not 0 < sum(entry(LARGEST_SIZE) for entry in costs) < 1e200:
-        raise ValueError(f"cost is {cost!r}. Give it a term above zero, and none so large that it overflows.")
-    return costs
+def _larger_than(table: NDArray[Any], rooms: list[float]) -> Flags | None:
+    limits = np.array(rooms)
+    if not any(column.max(initial=0) > limit for column, limit in zip(table.T, limits, strict=True)):
+        return None
+    return np.logical_or.reduce(table > limits, axis=1)
 
 
 def _oversize(table: NDArray[Any], dimensions: Sequence[Dimension], policy: str, name: str) -> Flags | None:
-    rooms = np.array([dimension.room for dimension in dimensions])
-    if not any(column.max(initial=0) > room for column, room in zip(table.T, rooms, strict=True)):
+    rooms = [dimension.largest for dimension in dimensions]
+    if (over := _larger_than(table, rooms)) is None:
         return None
-    over: Flags = np.logical_or.reduce(table > rooms, axis=1)
     sample, count = int(over.argmax()), int(over.sum())
-    column = int((table[sample] > rooms).argmax())
+    column = int((table[sample] > np.array(rooms)).argmax())
     dimension = dimensions[column]
     if policy == "error":
         where = f" in dimension {column}" if len(dimensions) > 1 else ""
@@ -101,7 +77,7 @@ def _oversize(table: NDArray[Any], dimensions: Sequence[Dimension], policy: str,
         raise OversizeError(
             sample,
             f"the size {_plain(table[sample, column])}{where}{rounding} is over the {name} of "
-            f"{_plain(dimension.budget)} ({count:,} of {len(table):,} samples do not fit; the largest needs "
+            f"{_plain(dimension.ceiling)} ({count:,} of {len(table):,} samples do not fit; the largest needs "
             f"{_plain(needed)}).",
             f"Raise the {name}, or "
             + ('pass oversize="drop" or "alone".' if name == "budget" else "split the sample."),

@@ -1,9 +1,12 @@
 """Reorder a plan's batches so that each step, and each run of steps, holds every source's share.
 
-A batch's *excess* is what it holds of each source, less that source's share of the batch. Steps are settled one by one,
-to keep the running sum of the excess near zero. The best of the next few steps goes first. It then exchanges batches
-with later steps, but only for ones that are alike, so the steps stay as level and as fair as the planner made them.
+A batch's *excess* is what it holds of each source, less that source's share of the batch. Steps are fixed one by one,
+to keep the running sum of the excess near zero, as error diffusion does. The best of the next few steps goes first. It
+then exchanges batches with later steps, but only for ones that are alike, so the steps stay as level and as fair as the
+planner made them.
 """
+
+from typing import NamedTuple
 
 import numpy as np
 
@@ -16,9 +19,18 @@ from evenbatch.planning._problem import Problem
 
 _SOURCES = 32  # The smaller ones beyond these count as one.
 _STEPS = 32  # among which the next is chosen
-_REACH = 96  # batches on each side, in order of likeness, that one may be exchanged for
-_ALIKE = [0.02, 0.01, 0.004]  # in cost. The first that loses little enough time is used.
+_RADIUS = 96  # batches on each side, in order of likeness, that one may be exchanged for
+_TOLERANCES = [0.02, 0.01, 0.004]  # in cost. The first that loses little enough time is used.
 _MAY_COST = 0.008
+
+
+class _Neighbours(NamedTuple):
+    """Which batches may be exchanged."""
+
+    line: Ints  # the batches, in order of likeness
+    in_line: Ints  # each batch's place in that
+    radius: int  # the most places between the two
+    tolerance: float  # the most that their costs may differ, as a fraction
 
 
 def with_even_shares(plan: Plan, problem: Problem, sources: Ints, amounts: Floats) -> Plan:
@@ -29,50 +41,46 @@ def with_even_shares(plan: Plan, problem: Problem, sources: Ints, amounts: Float
     columns = np.minimum(np.argsort(np.argsort(-totals, kind="stable")), _SOURCES)
     width, counts = int(columns.max()) + 1, np.diff(plan.offsets)
     cells = np.repeat(np.arange(batches) * width, counts) + columns.astype(np.uint8)[sources].take(plan.indices)
-    held = np.bincount(cells, amounts.take(plan.indices), batches * width).reshape(batches, width)
-    excess = held - held.sum(axis=1, keepdims=True) * (held.sum(axis=0) / held.sum())
+    contents = np.bincount(cells, amounts.take(plan.indices), batches * width).reshape(batches, width)
+    excess = contents - contents.sum(axis=1, keepdims=True) * (contents.sum(axis=0) / contents.sum())
 
-    paid, means = _costs_and_means(plan, problem, counts)
+    costs, means = _costs_and_means(plan, problem, counts)
     if any(dimension.padded for dimension in problem.dimensions):
-        line, reach, tolerances = np.argsort(means, kind="stable"), min(_REACH, batches // 32), _ALIKE[-1:]
+        line, radius, tolerances = np.argsort(means, kind="stable"), min(_RADIUS, batches // 32), _TOLERANCES[-1:]
     else:  # any packed batch is a fair draw
-        line, reach = permutation(batches, key_of("line")), max(min(256 // plan.slots, 32), 6)
-        tolerances = _ALIKE[-1:] if problem.options.fair is False else _ALIKE
-    for alike in tolerances:
+        line, radius = permutation(batches, key_of("line")), max(min(256 // plan.slots, 32), 6)
+        tolerances = _TOLERANCES[-1:] if problem.options.fair is False else _TOLERANCES
+    for tolerance in tolerances:
         order = np.arange(batches)
-        _settle(excess, paid, alike, line, np.argsort(line), plan.slots, reach, order, order.copy(), np.zeros(width))
-        before, after = (one.reshape(-1, plan.slots).max(axis=1).sum() for one in (paid, paid[order]))
-        if after <= before * (1 + _MAY_COST):
+        neighbours = _Neighbours(line, np.argsort(line), radius, tolerance)
+        _diffuse_excess(excess, costs, neighbours, plan.slots, order, order.copy(), np.zeros(width))
+        if _time(costs[order], plan.slots) <= _time(costs, plan.slots) * (1 + _MAY_COST):
             break
     return Plan(*indices_in_order(plan.indices.copy(), plan.offsets.copy(), order), plan.slots, problem)
+
+
+def _time(costs: Floats, slots: int) -> float:
+    return float(costs.reshape(-1, slots).max(axis=1).sum())
 
 
 def _costs_and_means(plan: Plan, problem: Problem, counts: Ints) -> tuple[Floats, Floats]:
     """Each batch's cost, and its mean size in the first dimension. No batch is empty."""
     columns, starts = problem.sizes.take(plan.indices, axis=0).T.astype(np.float64), plan.offsets[:-1]
     costs = [
-        counts * one.paid(np.maximum.reduceat(sizes, starts))
-        if one.padded
-        else np.add.reduceat(one.cost(sizes), starts)
-        for one, sizes in zip(problem.dimensions, columns, strict=True)
+        counts * dimension.sample_cost(np.maximum.reduceat(sizes, starts))
+        if dimension.padded
+        else np.add.reduceat(dimension.cost(sizes), starts)
+        for dimension, sizes in zip(problem.dimensions, columns, strict=True)
     ]
     return np.add.reduce(costs), np.add.reduceat(columns[0], starts) / counts
 
 
 @in_place_kernel
-def _settle(
-    excess: Floats,
-    paid: Floats,
-    alike: float,
-    line: Ints,
-    in_line: Ints,
-    slots: int,
-    reach: int,
-    order: Ints,
-    at: Ints,
-    run: Floats,
+def _diffuse_excess(
+    excess: Floats, costs: Floats, neighbours: _Neighbours, slots: int, order: Ints, at: Ints, run: Floats
 ) -> None:
     """Permute `order`, and keep `at` its inverse. `run` is the running sum."""
+    line, in_line, radius, tolerance = neighbours
     for start in range(0, len(order), slots):
         best, least = start, np.inf
         for other in range(start, min(start + _STEPS * slots, len(order)), slots):
@@ -92,16 +100,16 @@ def _settle(
                 run[source] += excess[order[here], source]
 
         for here in range(start, start + slots):
-            own = best = order[here]
-            for near in range(max(in_line[own] - reach, 0), min(in_line[own] + reach + 1, len(line))):
+            batch = best = order[here]
+            for near in range(max(in_line[batch] - radius, 0), min(in_line[batch] + radius + 1, len(line))):
                 other = line[near]
-                if at[other] >= start + slots and abs(paid[other] - paid[own]) <= alike * paid[own]:
+                if at[other] >= start + slots and abs(costs[other] - costs[batch]) <= tolerance * costs[batch]:
                     distance = 0.0
                     for source in range(len(run)):
-                        distance += (run[source] + excess[other, source] - excess[own, source]) ** 2
+                        distance += (run[source] + excess[other, source] - excess[batch, source]) ** 2
                     if distance < least:
                         best, least = other, distance
             for source in range(len(run)):
-                run[source] += excess[best, source] - excess[own, source]
+                run[source] += excess[best, source] - excess[batch, source]
             there = at[best]
-            order[here], order[there], at[best], at[own] = best, own, here, there
+            order[here], order[there], at[best], at[batch] = best, batch, here, there

@@ -22,7 +22,7 @@ _CHUNK = 1 << 16
 
 @dataclass(frozen=True, eq=False)
 class SizeClasses:
-    """Size classes are numbered from the dearest down. A cap on a batch's count is one more packed column, of ones."""
+    """Classes are numbered from the costliest down. A cap on a batch's count is one more packed column, of ones."""
 
     codes: Codes  # (n,) each sample's class
     counts: Ints  # (classes,)
@@ -30,7 +30,7 @@ class SizeClasses:
     costs: Floats  # (classes, columns), scaled by `unit`
     limits: Floats  # (columns,) infinite where there is no budget
     padded: Flags  # (columns,)
-    unit: float  # the cost of the dearest class, which `costs` counts as 1
+    unit: float  # the cost of the costliest class, which `costs` counts as 1
 
 
 def size_classes(table: NDArray[Any], dimensions: Sequence[Dimension], max_samples: int | None) -> SizeClasses:
@@ -45,7 +45,7 @@ def size_classes(table: NDArray[Any], dimensions: Sequence[Dimension], max_sampl
 
     gridded = [dimension.on_grid(column) for dimension, column in zip(dimensions, columns, strict=True)]
     sizes, limits = [column for column, _ in gridded], [limit for _, limit in gridded]
-    costs = [dimension.paid(column) for dimension, column in zip(dimensions, columns, strict=True)]
+    costs = [dimension.sample_cost(column) for dimension, column in zip(dimensions, columns, strict=True)]
     padded = [dimension.padded for dimension in dimensions]
     if max_samples is not None:
         sizes.append(np.ones(len(counts)))
@@ -98,13 +98,13 @@ def _distinct(column: NDArray[Any]) -> tuple[Codes, Floats, Ints]:
 
     parts = spans(len(column), len(column))
     tallies = each(tally, parts)
-    used = np.unique(np.concatenate([found for found, _ in tallies]))
+    used = np.unique(np.concatenate([cells_used for cells_used, _ in tallies]))
     code_of = np.zeros(_CELLS, np.int32)
     code_of[used] = np.arange(len(used))
     counts, largest = np.zeros(len(used), np.int64), np.zeros(len(used), np.int64)
-    for found, (more, larger) in tallies:
-        counts[code_of[found]] += more
-        np.maximum.at(largest, code_of[found], larger)
+    for cells_used, (more, larger) in tallies:
+        counts[code_of[cells_used]] += more
+        np.maximum.at(largest, code_of[cells_used], larger)
     each(lambda span: _recode(cells[span[0] : span[1]], code_of), parts)
     return cells, largest.view(wide).astype(np.float64), counts
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import repeat
 from typing import Any
 
 import numpy as np
@@ -23,7 +24,7 @@ class Stats:
         fill: The share of the budget that samples use: Σ sizes ÷ (batches × budget). None where there is no budget.
         padding: The share of the batches that is padding: 1 − Σ sizes ÷ Σ occupied.
         step_efficiency: The share of the ranks' time that goes to samples, and not to padding or waiting:
-            Σ cost of the samples ÷ (ranks × Σ over turns of the dearest batch's cost).
+            Σ cost of the samples ÷ (ranks × Σ over turns of the costliest batch's cost).
         dropped: The samples that were left out for being over the budget.
         empty_slots: The batches with no sample.
         unfairness: The standard deviation of a step's mean size, as a multiple of that under a plain shuffle.
@@ -43,19 +44,23 @@ class Stats:
 class Usage:
     """What each batch holds, occupies and costs."""
 
-    held: Floats  # (dimensions, batches) the sum of the sizes
+    size_sums: Floats  # (dimensions, batches) the sum of the sizes
     occupied: Floats  # (dimensions, batches)
     variance: Floats  # (dimensions,) of the sizes
     counts: Ints  # (batches,)
     useful: Floats  # (batches,) the cost of the samples
-    paid: Floats  # (batches,) the cost of the batch
+    batch_costs: Floats  # (batches,) the cost of the batch
+
+    @property
+    def paid(self) -> Floats:
+        return self.batch_costs
 
     def padding(self) -> tuple[float, ...]:
-        totals = zip(self.held.sum(axis=1).tolist(), self.occupied.sum(axis=1).tolist(), strict=True)
-        return tuple(max(1 - held / occupied, 0.0) if occupied else 0.0 for held, occupied in totals)
+        totals = zip(self.size_sums.sum(axis=1).tolist(), self.occupied.sum(axis=1).tolist(), strict=True)
+        return tuple(max(1 - total / occupied, 0.0) if occupied else 0.0 for total, occupied in totals)
 
     def turn_costs(self, ranks: int) -> Floats:
-        return self.paid.reshape(-1, ranks).max(axis=1)
+        return self.batch_costs.reshape(-1, ranks).max(axis=1)
 
     def step_efficiency(self, ranks: int) -> float:
         time = ranks * float(self.turn_costs(ranks).sum())
@@ -63,15 +68,15 @@ class Usage:
 
     def unfairness(self, slots: int) -> tuple[float, ...]:
         counts = self.counts.reshape(-1, slots).sum(axis=1)
-        means = self.held.reshape(len(self.held), len(counts), slots).sum(axis=2) / np.maximum(counts, 1)
-        return tuple(unfairness_of(one, counts.sum(), each) for one, each in zip(means, self.variance, strict=True))
+        means = self.size_sums.reshape(len(self.size_sums), len(counts), slots).sum(axis=2) / np.maximum(counts, 1)
+        return tuple(map(unfairness_of, means, repeat(counts.sum()), self.variance))
 
 
 def usage(table: NDArray[Any], dimensions: Sequence[Dimension], indices: Ints, offsets: Ints) -> Usage:
     """Linear in the samples, a chunk of them at a time."""
     batches = len(offsets) - 1
-    held, occupied = np.zeros((2, len(dimensions), batches))
-    useful, paid = np.zeros((2, batches))
+    size_sums, occupied = np.zeros((2, len(dimensions), batches))
+    useful, batch_costs = np.zeros((2, batches))
     origin = table[indices[:1]].sum(axis=0, dtype=np.float64)  # squares about a real size lose no digits
     squares = np.zeros(len(dimensions))
     used = np.flatnonzero(np.diff(offsets))
@@ -80,19 +85,21 @@ def usage(table: NDArray[Any], dimensions: Sequence[Dimension], indices: Ints, o
         rows = table[indices[offsets[chunk[0]] : offsets[chunk[-1] + 1]]]
         for column, dimension in enumerate(dimensions):
             sizes = rows[:, column].astype(np.float64)
-            held[column, chunk] = np.add.reduceat(sizes, starts)
+            size_sums[column, chunk] = np.add.reduceat(sizes, starts)
             squares[column] += np.square(sizes - origin[column]).sum()
             cost = np.add.reduceat(dimension.cost(sizes), starts)
             useful[chunk] += cost
             if dimension.padded:
                 longest = np.maximum.reduceat(sizes, starts)
                 occupied[column, chunk] = counts * dimension.rounded(longest)
-                paid[chunk] += counts * dimension.paid(longest)
+                batch_costs[chunk] += counts * dimension.sample_cost(longest)
             else:
-                occupied[column, chunk] = dimension.rounded(held[column, chunk])
-                paid[chunk] += cost
-    mean = held.sum(axis=1) / max(len(indices), 1) - origin
-    return Usage(held, occupied, squares / max(len(indices), 1) - mean * mean, np.diff(offsets), useful, paid)
+                occupied[column, chunk] = dimension.rounded(size_sums[column, chunk])
+                batch_costs[chunk] += cost
+    mean = size_sums.sum(axis=1) / max(len(indices), 1) - origin
+    return Usage(
+        size_sums, occupied, squares / max(len(indices), 1) - mean * mean, np.diff(offsets), useful, batch_costs
+    )
 
 
 def unfairness_of(means: Floats, samples: float, variance: float) -> float:

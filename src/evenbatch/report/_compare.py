@@ -24,11 +24,11 @@ class Method:
     step_efficiency: float
     unfairness: float
     largest_batch: float
-    time: float  # the sum over the turns of the dearest batch's cost
+    time: float  # the sum over the turns of the costliest batch's cost
     # A few turns, drawn at random, for the timeline:
     useful: Floats  # (turns, ranks)
-    paid: Floats  # (turns, ranks)
-    lasts: Floats  # (turns,)
+    batch_costs: Floats  # (turns, ranks)
+    turn_costs: Floats  # (turns,)
 
 
 @dataclass(frozen=True)
@@ -87,17 +87,17 @@ def _grouped(problem: Problem, order: Ints, batch_size: int) -> Ints:
 
 def _measured(name: str, problem: Problem, dimension: Dimension, indices: Ints, offsets: Ints) -> Method:
     used, ranks = usage(problem.sizes, [dimension], indices, offsets), problem.options.ranks
-    lasts = used.turn_costs(ranks)
-    shown = np.sort(permutation(len(lasts), key_of(problem.options.seed, "shown"))[:_TURNS_SHOWN])
+    turn_costs = used.turn_costs(ranks)
+    shown = np.sort(permutation(len(turn_costs), key_of(problem.options.seed, "shown"))[:_TURNS_SHOWN])
     return Method(
         name,
-        steps=len(lasts) // problem.options.accumulate,
+        steps=len(turn_costs) // problem.options.accumulate,
         padding=used.padding()[0],
         step_efficiency=used.step_efficiency(ranks),
         unfairness=used.unfairness(problem.options.slots)[0],
         largest_batch=float(used.occupied.max(initial=0)),
-        time=float(lasts.sum()),
+        time=float(turn_costs.sum()),
         useful=used.useful.reshape(-1, ranks)[shown, :_RANKS_SHOWN],
-        paid=used.paid.reshape(-1, ranks)[shown, :_RANKS_SHOWN],
-        lasts=lasts[shown],
+        batch_costs=used.batch_costs.reshape(-1, ranks)[shown, :_RANKS_SHOWN],
+        turn_costs=turn_costs[shown],
     )

@@ -22,7 +22,7 @@ class _Bar(NamedTuple):
 
 
 def page(comparison: Comparison, title: str) -> str:
-    longest = max(float(method.lasts.sum()) for method in comparison.methods) or 1.0
+    longest = max(float(method.turn_costs.sum()) for method in comparison.methods) or 1.0
     return rendered(
         "evenbatch.report",
         title=title,
@@ -35,18 +35,18 @@ def page(comparison: Comparison, title: str) -> str:
         histogram=_histogram(comparison.problem.sizes[:, 0]),
         timelines=[(method, _timeline(method, 100 / longest)) for method in comparison.methods],
         accumulate=comparison.problem.options.accumulate,
-        lanes=comparison.methods[-1].paid.shape[1],
+        lanes=comparison.methods[-1].batch_costs.shape[1],
         ranks=comparison.problem.options.ranks,
     )
 
 
 def _timeline(method: Method, scale: float) -> list[_Bar]:
-    starts = np.cumsum(method.lasts) - method.lasts
-    return [
-        _Bar(slot, *(max(part * scale, 0.0) for part in (start, useful, paid - useful, lasts - paid)))
-        for start, lasts, all_useful, all_paid in zip(starts, method.lasts, method.useful, method.paid, strict=True)
-        for slot, (useful, paid) in enumerate(zip(all_useful, all_paid, strict=True))
-    ]
+    starts = np.cumsum(method.turn_costs) - method.turn_costs
+    padding = method.batch_costs - method.useful
+    waiting = method.turn_costs[:, None] - method.batch_costs
+    parts = np.stack(np.broadcast_arrays(starts[:, None], method.useful, padding, waiting), axis=-1)
+    lengths = np.maximum(parts * scale, 0).tolist()
+    return [_Bar(slot, *bar) for turn in lengths for slot, bar in enumerate(turn)]
 
 
 def _histogram(sizes: NDArray[Any]) -> dict[str, Any]:

@@ -56,23 +56,28 @@ def source_rows(comparison: Comparison) -> list[tuple[str, ...]]:
 
 def notes(comparison: Comparison) -> list[str]:
     stats = comparison.stats
-    said = [
+    sentences = [
         f"Shuffled and length-grouped batches are padded, and hold {counted(comparison.batch_size, 'sample')}: the "
         "plan's mean. The speed-up is predicted from the sizes, not timed. Unfairness is how much a step's mean size "
         "varies, as a multiple of a shuffle's."
     ]
     if stats.unfairness > 5 and comparison.problem.options.slots == 1:  # type: ignore[operator]
-        said.append("A step of one batch holds samples of like size. For fair steps, pass --accumulate 4 --fair.")
+        sentences.append(
+            "A step of one batch holds samples of like size. For fair steps, divide the budget by four and pass "
+            "--accumulate 4."
+        )
     if comparison.run_steps > stats.steps:
-        said.append(
+        sentences.append(
             f"The batches are those of the first {stats.steps:,} of {comparison.run_steps:,} steps. The sources' "
             "passes and samples are projected from them to the whole run."
         )
     if stats.dropped:
-        said.append(f"Left out of every row, as over the budget: {counted(stats.dropped, 'sample')}.")
+        sentences.append(f"Left out of every row, as over the budget: {counted(stats.dropped, 'sample')}.")
     if stats.empty_slots:
-        said.append(f"The plan has {counted(stats.empty_slots, 'empty slot')}: there are too few samples to fill them.")
-    return said
+        sentences.append(
+            f"The plan has {counted(stats.empty_slots, 'empty slot')}: there are too few samples to fill them."
+        )
+    return sentences
 
 
 def as_json(comparison: Comparison) -> dict[str, Any]:

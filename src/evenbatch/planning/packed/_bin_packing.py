@@ -90,25 +90,25 @@ def _pack(stock: _Stock, limit: float, most: int, gap: float, pattern: Ints, ite
     sizes, left, uses, skip = stock
     bins = 0
     while True:
-        room, held, length = limit, 0, 0
+        room, samples, length = limit, 0, 0
         size_class = _next_left(skip, skip[0])
         if size_class == len(sizes):
             return bins
-        while size_class < len(sizes) and held < most:
-            largest, take = size_class, min(left[size_class] - uses[size_class], most - held)
+        while size_class < len(sizes) and samples < most:
+            largest, take = size_class, min(left[size_class] - uses[size_class], most - samples)
             if sizes[size_class]:
                 take = int(min(take, room / sizes[size_class]))
             if gap < room - take * sizes[size_class] < sizes[size_class]:
                 if take > 1:
                     take -= 1  # stop short, so that the last place is looked at by itself
-                elif 0 < held <= most - 2:
+                elif 0 < samples <= most - 2:
                     size_class = _better_pair(stock, size_class, room)
             if not uses[size_class]:
                 pattern[length] = size_class
                 length += 1
             uses[size_class] += take
             room -= take * sizes[size_class]
-            held += take
+            samples += take
             size_class = _largest_within(stock, largest, room)
 
         repeats = left[pattern[0]]

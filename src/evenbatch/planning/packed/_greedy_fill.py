@@ -1,6 +1,6 @@
 """Fill one chunk's packed batches greedily, at about log(batches) steps a sample.
 
-This is longest-processing-time scheduling: from the dearest sample down, each goes to the cheapest batch with room.
+This is longest-processing-time scheduling: from the costliest sample down, each goes to the cheapest batch with room.
 """
 
 import numpy as np
@@ -21,7 +21,7 @@ _CLOSED = 1 << 62
 
 @helper
 def sort_by_class(items: Ints, classes: int, spare: Ints, cursors: Ints) -> None:
-    """A stable radix sort, which puts the dearest first. One pass for up to 1,024 classes."""
+    """A stable radix sort, which puts the costliest first. One pass for up to 1,024 classes."""
     bits = 1
     while 1 << bits < classes:
         bits += 1

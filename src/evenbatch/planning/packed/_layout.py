@@ -12,9 +12,9 @@ from evenbatch.planning._items import refill, shuffled
 from evenbatch.planning._size_classes import SizeClasses
 from evenbatch.planning.packed._instance import instance_of
 from evenbatch.planning.packed._local_search import balanced
-from evenbatch.planning.packed._outliers import outlier_classes, with_company
+from evenbatch.planning.packed._outliers import fill_outlier_batches, outlier_classes
 from evenbatch.planning.packed._partition import partition
-from evenbatch.planning.packed._reference import Given, reference_packing
+from evenbatch.planning.packed._reference import Packing, reference_packing
 from evenbatch.planning.packed._reshuffle import split, swap_neighbours
 
 _FIXED_KEY = key_of("fixed")
@@ -47,9 +47,9 @@ class PackedLayout:
         """Return the items and offsets of exactly `count` batches."""
         attempts = 4 if self._shuffle and self._samples <= _FEW else 1
         for attempt in range(attempts):
-            loose, own_key = self._shuffle and attempt < 3, key_of(key, attempt)
-            if found := self._partition(shuffled(self._classes, own_key), count, loose, own_key):
-                return found
+            loose, attempt_key = self._shuffle and attempt < 3, key_of(key, attempt)
+            if packing := self._partition(shuffled(self._classes, attempt_key), count, loose, attempt_key):
+                return packing
         if self._shuffle:
             items, offsets = self._reference.varied(count, key)
             refill(items, self._classes, key, self._reference.groups)
@@ -59,16 +59,18 @@ class PackedLayout:
         return items, split(self._classes, items, offsets, count)
 
     def batches_around_outliers(self, count: int, key: int) -> tuple[Ints, Ints] | None:
-        """The same, but the dearest samples have a fair draw beside them. None if there are no such, or no room."""
+        """The same, but the costliest samples have a fair draw beside them. None if there are no such, or no room."""
         if not (classes := outlier_classes(self._instance, self._classes.counts, self._tightest, count)):
             return None
         load = self._bound * self._instance.limits[self._tightest] / count
-        items, offsets = with_company(self._instance, shuffled(self._classes, key), classes, self._tightest, load)
+        items, offsets = fill_outlier_batches(
+            self._instance, shuffled(self._classes, key), classes, self._tightest, load
+        )
         first, rest, batches = items[: offsets[-1]], items[offsets[-1] :], count + 1 - len(offsets)
-        if len(rest) < batches or not (found := self._partition(rest, batches, True, key)):
+        if len(rest) < batches or not (packing := self._partition(rest, batches, True, key)):
             return None
         first, offsets = self.balanced(first, offsets, self._slots, effort=30)
-        return np.append(first, rest), np.append(offsets[:-1], found[1] + len(first))
+        return np.append(first, rest), np.append(offsets[:-1], packing[1] + len(first))
 
     def balanced(self, items: Ints, offsets: Ints, width: int, effort: int) -> tuple[Ints, Ints]:
         return balanced(self._instance, items, offsets, width, effort)
@@ -79,9 +81,9 @@ class PackedLayout:
         refill(items, self._classes, None, self._reference.groups)
         return items, offsets
 
-    def _fixed_partition(self, count: int) -> Given | None:
-        found = self._partition(shuffled(self._classes, _FIXED_KEY), count, False, _FIXED_KEY)
-        return found and Given(*found)
+    def _fixed_partition(self, count: int) -> Packing | None:
+        packing = self._partition(shuffled(self._classes, _FIXED_KEY), count, False, _FIXED_KEY)
+        return packing and Packing(*packing)
 
     def _partition(self, items: Ints, count: int, loose: bool, key: int) -> tuple[Ints, Ints] | None:
         offsets = partition(self._instance, items, self._tightest, count, self._slots, loose, key)

@@ -20,7 +20,7 @@ _LEVEL = 2e-4  # costs that differ by less than this fraction count as equal
 # The stages of a search. Each goes over the batches again and again, while that helps.
 REPAIR = 0  # Swap, to bring batches within their limits.
 EVICT = 1  # The same, but a batch that is still over then gives samples up. The room that leaves can save the next one.
-BALANCE = 2  # Swap within the limits, between batches that are dearer than the mean and cheaper ones.
+BALANCE = 2  # Swap within the limits, between batches that are costlier than the mean and cheaper ones.
 
 
 class Chunk(NamedTuple):
@@ -64,9 +64,9 @@ def search(instance: Instance, chunk: Chunk, stage: int, effort: int, key: int, 
             other = draw(key, effort + batch, width)
             for _ in range(min(width, _PARTNERS)):
                 column, cap, over = cost, mean, loads[batch, cost] - mean * (1 + _LEVEL)
-                for one in range(cost if stage != BALANCE else 0):
-                    if one == 0 or loads[batch, one] - limits[one] > over:
-                        column, cap, over = one, limits[one], loads[batch, one] - limits[one]
+                for limited in range(cost if stage != BALANCE else 0):  # a repair takes the column that is most over
+                    if limited == 0 or loads[batch, limited] - limits[limited] > over:
+                        column, cap, over = limited, limits[limited], loads[batch, limited] - limits[limited]
                 if over <= 0 or effort < 0:
                     break
                 other = other + 1 if other + 1 < width else 0

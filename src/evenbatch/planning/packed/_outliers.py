@@ -1,4 +1,4 @@
-"""Set aside the few samples that are so dear that no batch with one can be level with the others.
+"""Set aside the few samples that are so costly that no batch with one can be level with the others.
 
 Each gets a batch of its own, whose room is filled in the order of the shuffle. Those batches later meet in the same
 steps. The greedy fill would give them the smallest samples, which every other step would then lack. WLB-LLM's outlier
@@ -17,22 +17,26 @@ _LOOKAHEAD = 256  # samples that a batch may pass over in search of its last few
 
 
 def outlier_classes(instance: Instance, counts: Ints, tightest: int, batches: int) -> int:
-    """How many of the dearest classes make a batch dearer than the rest, even beside the cheapest half."""
+    """How many of the costliest classes make a batch costlier than the rest, even beside the cheapest half."""
     sizes, costs = instance.sizes[:-1, tightest], instance.sizes[:-1, -1]
-    loads, paid = (np.cumsum((values * counts)[::-1])[::-1] for values in (sizes, costs))  # from each class down
+    loads = np.cumsum((sizes * counts)[::-1])[::-1]  # from each class down
+    total_costs = np.cumsum((costs * counts)[::-1])[::-1]
     load = loads[0] / batches
-    rates = paid / np.maximum(loads, 1e-300)
+    rates = total_costs / np.maximum(loads, 1e-300)
     half = np.searchsorted(-loads, -loads / 2, side="right") - 1
-    dear = costs + np.maximum(load - sizes, 0) * np.minimum(rates[half], rates) > 1.005 * load * rates
-    return int(np.argmin(dear & (np.cumsum(counts) < batches)))
+    cheapest_batches = costs + np.maximum(load - sizes, 0) * np.minimum(rates[half], rates)
+    is_outlier = cheapest_batches > 1.005 * load * rates
+    return int(np.argmin(is_outlier & (np.cumsum(counts) < batches)))
 
 
-def with_company(instance: Instance, shuffle: Ints, classes: int, tightest: int, load: float) -> tuple[Ints, Ints]:
-    """Return the shuffle with the outliers' batches at its front, from the dearest down, and their offsets."""
-    dear = class_of(shuffle) < classes
-    outliers = shuffle[dear]
+def fill_outlier_batches(
+    instance: Instance, shuffle: Ints, classes: int, tightest: int, load: float
+) -> tuple[Ints, Ints]:
+    """Return the shuffle with the outliers' batches at its front, from the costliest down, and their offsets."""
+    is_outlier = class_of(shuffle) < classes
+    outliers = shuffle[is_outlier]
     outliers = outliers[order_of(class_of(outliers))]
-    items, offsets = np.append(outliers, shuffle[~dear]), np.zeros(len(outliers) + 1, np.int64)
+    items, offsets = np.append(outliers, shuffle[~is_outlier]), np.zeros(len(outliers) + 1, np.int64)
     _fill(instance, outliers, items, offsets, np.zeros((len(outliers), instance.sizes.shape[1])), tightest, load)
     return items, offsets
 

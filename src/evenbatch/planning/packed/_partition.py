@@ -56,10 +56,10 @@ def partition(
         lengths = len(shuffle) + len(ends), len(ends) + 1, 2 * len(ends) + (1 << DIGIT) + 1, len(shuffle)
         members, bounds, *scratch = (np.empty(length, np.int64) for length in lengths)
         room = Chunk(members, bounds, np.empty((len(ends), columns)))
-        how = _Search(
+        settings = _Search(
             tightest, chunk, 16 * effort // (columns - 1) ** 2, effort, loose and chunks == 1, key_of(key, shard)
         )
-        fitted = _partition(instance, shuffle, ends, how, room, scratch[0], scratch[1], np.empty(columns))
+        fitted = _partition(instance, shuffle, ends, settings, room, scratch[0], scratch[1], np.empty(columns))
         ends += starts[shard]
         return fitted
 
@@ -83,13 +83,20 @@ def _find_starts(instance: Instance, items: Ints, tightest: int, firsts: Ints, s
 
 @in_place_kernel
 def _partition(
-    instance: Instance, items: Ints, ends: Ints, how: _Search, room: Chunk, counters: Ints, owners: Ints, sums: Floats
+    instance: Instance,
+    items: Ints,
+    ends: Ints,
+    settings: _Search,
+    room: Chunk,
+    counters: Ints,
+    owners: Ints,
+    sums: Floats,
 ) -> bool:
     """Partition one shard, working in the last four arguments.
 
     If the last chunk does not fit, it is filled again with more and more of those before it.
     """
-    tightest, usual, repair, effort, loose, key = how
+    tightest, usual, repair, effort, loose, key = settings
     sizes, limits, vacancy = instance
     members, bounds, loads = room
     batches, limit, left = len(ends), limits[tightest], _load(sizes, items, tightest)

@@ -18,7 +18,7 @@ _PARTITIONS = 5  # that a search may try
 
 
 @dataclass(frozen=True, eq=False)
-class Given:
+class Packing:
     """A packing that is already written out."""
 
     items: Ints
@@ -36,7 +36,7 @@ class Given:
 class Reference:
     """The class of an item that it returns is a number in `groups`, for `refill` to choose a sample."""
 
-    packing: Bins | Patterns | Given
+    packing: Bins | Patterns | Packing
     groups: Ints | None = None  # of each size class, where classes that differ only in cost are packed as one
     first_fit: FirstFit | None = None
 
@@ -47,7 +47,7 @@ class Reference:
     @property
     def needs_room(self) -> bool:
         """Whether few samples can be exchanged in it, so that an epoch needs spare batches in order to differ."""
-        return isinstance(self.packing, Given)
+        return isinstance(self.packing, Packing)
 
     def expand(self) -> tuple[Ints, Ints]:
         return self.packing.expand()
@@ -60,13 +60,13 @@ class Reference:
             weights = self.first_fit.shares.max(axis=0)
             noise = permutation(len(weights), key_of(key, "noise")) / len(weights)
             for strength in (0.1, 0.02):
-                if (other := Given(*self.first_fit.packed(weights * (1 + strength * noise)))).count <= count:
+                if (other := Packing(*self.first_fit.packed(weights * (1 + strength * noise)))).count <= count:
                     return other.items, other.offsets
         return self.expand()
 
 
 def reference_packing(
-    instance: Instance, classes: SizeClasses, enough: int, thorough: bool, partition: Callable[[int], Given | None]
+    instance: Instance, classes: SizeClasses, enough: int, thorough: bool, partition: Callable[[int], Packing | None]
 ) -> Reference:
     """Stop at `enough` bins. `partition` tries to put a fixed shuffle into a number of them."""
     sizes, limits = instance.sizes[:-1, :-1], instance.limits
@@ -79,12 +79,14 @@ def reference_packing(
         )
         if not others.any():
             return best
-    elif (found := partition(enough)) and not thorough:
-        return Reference(found)
+    elif (partitioned := partition(enough)) and not thorough:
+        return Reference(partitioned)
     else:
         first_fit = FirstFit(instance, classes.counts)
         weights = first_fit.shares.max(axis=0), first_fit.shares.sum(axis=0)
-        packings = [Given(*first_fit.packed(one)) for one in weights[: 1 + thorough]] + ([found] if found else [])
+        packings = [Packing(*first_fit.packed(weight)) for weight in weights[: 1 + thorough]]
+        if partitioned:
+            packings.append(partitioned)
         best = Reference(min(packings, key=lambda packing: packing.count), first_fit=first_fit)
 
     # Greedy packing suits large samples, and a partition small ones. If that does better at all, bisect.
@@ -93,8 +95,8 @@ def reference_packing(
         if best.count <= enough or best.count - failed <= near:
             break
         trial = (failed + best.count) // 2 if number else min(best.count - near, (failed + 7 * best.count) // 8)
-        if found := partition(trial):
-            best = Reference(found, first_fit=best.first_fit)
+        if partitioned := partition(trial):
+            best = Reference(partitioned, first_fit=best.first_fit)
         else:
             failed = trial if number else best.count
     return best

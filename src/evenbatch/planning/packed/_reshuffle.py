@@ -21,11 +21,11 @@ def swap_neighbours(instance: Instance, tightest: int, items: Ints, offsets: Int
 
 
 def split(classes: SizeClasses, items: Ints, offsets: Ints, count: int) -> Ints:
-    """Halve the dearest batches until there are `count`, and return the new offsets."""
+    """Halve the costliest batches until there are `count`, and return the new offsets."""
     while (short := count + 1 - len(offsets)) > 0:
-        paid = totals(items, offsets, classes.costs, classes.padded).sum(axis=0)
+        costs = totals(items, offsets, classes.costs, classes.padded).sum(axis=0)
         halvable = np.flatnonzero(np.diff(offsets) > 1)
-        chosen = halvable[np.argsort(-paid[halvable], kind="stable")[:short]]
+        chosen = halvable[np.argsort(-costs[halvable], kind="stable")[:short]]
         offsets = np.insert(offsets, chosen + 1, (offsets[chosen] + offsets[chosen + 1]) // 2)
     return offsets
 
@@ -34,11 +34,11 @@ def split(classes: SizeClasses, items: Ints, offsets: Ints, count: int) -> Ints:
 def _swap(instance: Instance, items: Ints, owners: Ints, loads: Floats, ranked: Ints, key: int) -> None:
     """Try to swap each sample with one at a random distance in `ranked`, from far to near, until one fits. Linear."""
     for rank in range(1, len(ranked)):
-        for reach in (256, 32, 4):
-            here, there = ranked[rank], ranked[rank - draw(key + reach, rank, min(rank, reach) + 1)]
-            one, other = class_of(items[here]), class_of(items[there])
-            if not excess_after_swap(instance, loads, owners[here], owners[there], one, other):
+        for radius in (256, 32, 4):
+            here, there = ranked[rank], ranked[rank - draw(key + radius, rank, min(rank, radius) + 1)]
+            given, taken = class_of(items[here]), class_of(items[there])
+            if not excess_after_swap(instance, loads, owners[here], owners[there], given, taken):
                 items[here], items[there] = items[there], items[here]
-                replace(instance.sizes, loads, owners[here], other, one)
-                replace(instance.sizes, loads, owners[there], one, other)
+                replace(instance.sizes, loads, owners[here], taken, given)
+                replace(instance.sizes, loads, owners[there], given, taken)
                 break

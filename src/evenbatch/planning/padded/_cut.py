@@ -35,8 +35,8 @@ class Runs:
 
 def lowest_cap(runs: Runs, batches: int) -> tuple[float, float]:
     """Bisect for two close caps on a batch's cost: one that needs more than `batches`, and one that does not."""
-    prices = np.add.reduce(list(runs.costs.T))
-    low, high = prices.min() / 2, prices.max() * int(runs.counts.sum()) * 2 * len(runs.limits)
+    sample_costs = np.add.reduce(list(runs.costs.T))
+    low, high = sample_costs.min() / 2, sample_costs.max() * int(runs.counts.sum()) * 2 * len(runs.limits)
     cap = runs.cut()[1] / batches  # the mean is a good first guess, and so is a little more
     for guess in count():
         if runs.cut(cap, backward=True)[0] <= batches:
@@ -51,7 +51,7 @@ def lowest_cap(runs: Runs, batches: int) -> tuple[float, float]:
 
 
 def cut_evenly(runs: Runs, batches: int) -> Ints:
-    """Return the offsets of exactly `batches` batches, none empty, with the dearest as cheap as it can be.
+    """Return the offsets of exactly `batches` batches, none empty, with the costliest as cheap as it can be.
 
     The result follows the low cap's cut from the front until it meets the high cap's cut from the back. Each batch lies
     inside a batch of one of those two cuts, so it is within the limits.
@@ -81,33 +81,34 @@ def _cut(
 ) -> tuple[int, float]:
     """Cut greedily, writing as many batch ends as `ends` holds. Linear in the runs, plus the ends written."""
     size, cost = open_batch[0], open_batch[1]  # in each column, the longest or the sum
-    batches = held = position = 0
+    batches = samples = position = 0
     closed_cost = open_cost = 0.0
     for step in range(len(rows)):
         run = len(rows) - 1 - step if backward else step
         row, left = rows[run], counts[run]
         while left:
-            room, paid, price = float(left), 0.0, 0.0
+            room, batch_cost, sample_cost = float(left), 0.0, 0.0
             for column in range(len(limits)):
                 if padded[column]:
-                    longest, dearest = max(size[column], sizes[row, column]), max(cost[column], costs[row, column])
+                    longest = max(size[column], sizes[row, column])
+                    padded_cost = max(cost[column], costs[row, column])
                     if longest:
-                        room = min(room, limits[column] / longest - held)
-                    paid += held * dearest
-                    price += dearest
+                        room = min(room, limits[column] / longest - samples)
+                    batch_cost += samples * padded_cost
+                    sample_cost += padded_cost
                 else:
                     if sizes[row, column]:
                         room = min(room, (limits[column] - size[column]) / sizes[row, column])
-                    paid += cost[column]
-                    price += costs[row, column]
-            take = int(max(min(room, (cap - paid) / price), 0.0 if held else 1.0))
+                    batch_cost += cost[column]
+                    sample_cost += costs[row, column]
+            take = int(max(min(room, (cap - batch_cost) / sample_cost), 0.0 if samples else 1.0))
 
-            if not held:  # all but the last of the batches that lie inside this run
+            if not samples:  # all but the last of the batches that lie inside this run
                 whole = (left - 1) // take
                 for batch in range(batches, min(batches + whole, len(ends))):
                     ends[batch] = position + (batch - batches + 1) * take
                 batches += whole
-                closed_cost += whole * take * price
+                closed_cost += whole * take * sample_cost
                 position += whole * take
                 left -= whole * take
                 take = left
@@ -119,8 +120,8 @@ def _cut(
                     else:
                         size[column] += take * sizes[row, column]
                         cost[column] += take * costs[row, column]
-                open_cost = paid + take * price
-                held += take
+                open_cost = batch_cost + take * sample_cost
+                samples += take
                 position += take
                 left -= take
             if left:
@@ -128,7 +129,7 @@ def _cut(
                     ends[batches] = position
                 batches += 1
                 closed_cost += open_cost
-                held = 0
+                samples = 0
                 for column in range(len(limits)):
                     size[column] = cost[column] = 0.0
     return batches + 1, closed_cost + open_cost

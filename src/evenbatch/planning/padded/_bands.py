@@ -1,4 +1,7 @@
-"""Put size classes that are within `jitter` of each other in one bucket, where all count as the largest."""
+"""Put size classes that are within `jitter` of each other in one band, where all count as the largest.
+
+This is bucketing by length. The word "bucket" is kept for the labels that a user gives.
+"""
 
 import math
 from dataclasses import dataclass
@@ -10,47 +13,47 @@ from evenbatch._support.types import Floats, Ints
 from evenbatch.planning._size_classes import SizeClasses
 from evenbatch.planning._sorting import numbered
 
-_GAIN = 0.025  # in a batch's count under a cap, for which a bucket ends early
+_GAIN = 0.025  # in a batch's count under a cap, for which a band ends early
 
 
 @dataclass(frozen=True, eq=False)
 class Cells:
-    """A cell is one bucket of each padded dimension."""
+    """A cell is one band of each padded dimension."""
 
     of_class: Ints  # (classes,)
     examples: Ints  # (cells,) a class in each
     counts: Ints  # (cells,)
-    buckets: list[Ints]  # for each padded dimension, each cell's bucket
-    sizes: Floats  # (classes, columns), raised to the bucket's largest
+    bands: list[Ints]  # for each padded dimension, each cell's band
+    sizes: Floats  # (classes, columns), raised to the band's largest
     costs: Floats
 
 
 def cells_of(classes: SizeClasses, jitter: float, cap: float = math.inf) -> Cells:
     """`cap` is on a batch's cost. A sort of the classes for each padded dimension."""
-    buckets, sizes, costs = [], classes.sizes.copy(), classes.costs.copy()
+    bands, sizes, costs = [], classes.sizes.copy(), classes.costs.copy()
     for column in np.flatnonzero(classes.padded):
-        own = classes.sizes[:, column].copy()
-        holds, gain = classes.limits[column] / np.maximum(own, 1e-200), 3 * jitter
+        lengths = classes.sizes[:, column].copy()
+        holds, gain = classes.limits[column] / np.maximum(lengths, 1e-200), 3 * jitter
         if cap < math.inf:
             holds, gain = np.minimum(holds, cap / sum(classes.costs.T)), _GAIN
-        numbers, tops = np.empty((2, len(own)), np.int64)
-        _number_buckets(np.argsort(-own, kind="stable"), own, np.floor(holds), jitter, gain, numbers, tops)
-        buckets.append(numbers)
-        sizes[:, column], costs[:, column] = own[tops], classes.costs[tops, column]
-    cells, examples = numbered(buckets[0])
-    for more in buckets[1:]:
+        numbers, tops = np.empty((2, len(lengths)), np.int64)
+        _number_bands(np.argsort(-lengths, kind="stable"), lengths, np.floor(holds), jitter, gain, numbers, tops)
+        bands.append(numbers)
+        sizes[:, column], costs[:, column] = lengths[tops], classes.costs[tops, column]
+    cells, examples = numbered(bands[0])
+    for more in bands[1:]:
         cells, examples = numbered(cells * (more.max() + 1) + more)
     counts = np.bincount(cells, classes.counts).astype(np.int64)
-    return Cells(cells, examples, counts, [numbers[examples] for numbers in buckets], sizes, costs)
+    return Cells(cells, examples, counts, [numbers[examples] for numbers in bands], sizes, costs)
 
 
 @in_place_kernel
-def _number_buckets(
+def _number_bands(
     order: Ints, sizes: Floats, holds: Floats, jitter: float, gain: float, numbers: Ints, tops: Ints
 ) -> None:
-    """Give each class, in `order` from the largest down, its bucket's number and its bucket's largest class. Linear.
+    """Give each class, in `order` from the largest down, its band's number and its band's largest class. Linear.
 
-    A bucket also ends where a batch `holds` more of the next size, by more than `gain`: 100 and 101 are within 2% of
+    A band also ends where a batch `holds` more of the next size, by more than `gain`: 100 and 101 are within 2% of
     each other, but under a budget of 200 only one of them comes in pairs.
     """
     number, top = 0, order[0]
