@@ -88,7 +88,7 @@ def config_beside(weights: Path) -> Config | None:
     return _config_in(weights.parent) if is_run else None
 
 
-def load_to_train(source: Path | None, config: Path | None, run: Path, seed: int, units: Mapping[str, float]) -> Model:
+def load_to_train(source: Path | None, config: Path | None, run: Path, seed: int, units: Mapping[str, Any]) -> Model:
     """Load what `run` starts from. If it has begun, its scans are read as before, where nothing else is stated."""
     given, identity = None if config is None else read_config(config), stored_identity(run) or {}
     if given is not None and identity.get("model") == RANDOM and "labels" not in identity:

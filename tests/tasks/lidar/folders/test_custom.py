@@ -190,6 +190,12 @@ def test_a_plain_folder_gives_every_scan_and_says_what_it_passed_over(tmp_path, 
     (tmp_path / "more").mkdir()
     assert [frame.name for frame in lidar.read_frames(tmp_path)] == ["a", "b.pcd", "b.ply", "c", "d.pcd"]
     assert "Passed over 2 of the entries" in caplog.text
+    (tmp_path / "a.las").touch()
+    assert len(lidar.read_frames(tmp_path)) == 5
+    (tmp_path / "e.LAZ").touch()
+    with pytest.raises(ValueError, match=r"e\.LAZ .*--split"):
+        lidar.read_frames(tmp_path)
+    assert len(lidar.read_frames(tmp_path, ["a"])) == 1
 
 
 def test_frames_that_cannot_be_trained_on_are_refused(tmp_path):

@@ -22,6 +22,7 @@ _PARTS = {
     "image_2": ((".png",), (".jpg", ".jpeg")),
 }
 _CUSTOM = {"label_2": "labels", "velodyne": "points"}
+_OTHER_CLOUDS = (".las", ".laz", ".e57", ".pts", ".xyz")
 _NO_NUSCENES = "nuScenes' labels and metric are not supported."
 
 
@@ -90,6 +91,8 @@ def read_frames(
     }
     if not kitti and "velodyne" not in inner:
         files["velodyne"] = _loose_scans(folder, {*inner.values()})
+    if split is None and files["velodyne"]:
+        _check_none_unread(inner.get("velodyne", folder), files["velodyne"])
     if not (known := sorted(files["label_2"].keys() | files["velodyne"].keys())):
         raise ValueError(
             f"{folder} has no label_2/*.txt, no labels/*.txt and no scans. Name a folder that holds velodyne, points, "
@@ -151,6 +154,17 @@ def _loose_scans(folder: Path, known: set[Path]) -> dict[str, Path]:
     stems = Counter(map(_stem, scans))
     taken = {path.name for path in scans}
     return {path.name if stems[_stem(path)] > 1 or _stem(path) in taken else _stem(path): path for path in scans}
+
+
+def _check_none_unread(folder: Path, scans: Mapping[str, Path]) -> None:
+    """A cloud in another format may lie beside its conversion, but must not be left out."""
+    stems = set(map(_stem, scans.values()))
+    for path in _visible(folder):
+        if path.suffix.lower() in _OTHER_CLOUDS and path.stem not in stems:
+            raise ValueError(
+                f"{path} is a point cloud in a format that is not read. Save it as .pcd or .ply, or list the frames to "
+                "use with --split."
+            )
 
 
 def _visible(folder: Path) -> list[Path]:
