@@ -1,10 +1,14 @@
 import json
 import shutil
+import sys
+from pathlib import Path
 
 import pytest
 import torch
 
 from support import synthetic_lidar
+
+RUN = Path(__file__).parents[1] / "fixtures/pillars-1"
 
 
 @pytest.fixture
@@ -56,8 +60,9 @@ def test_your_own_sensor_from_a_checkpoint_of_other_classes_to_a_folder_of_cloud
     )
     assert "the head is made anew" in trained.err
     assert cli("lidar", "detect", own, "--model", "run", *centre, "--out", "results").status == 0
-    for how in (("--results", "results"), ("--model", "run")):
-        assert cli("lidar", "evaluate", own, *how, *centre, "--json").result == trained.result["validation"]
+    assert cli("lidar", "evaluate", own, "--model", "run", *centre, "--json").result == trained.result["validation"]
+    from_files = cli("lidar", "evaluate", own, "--results", "results", "--label-z", "center", "--json").result
+    assert from_files | {"out_of_range": {"Pallet": 0}} == trained.result["validation"]
     assert cli("lidar", "evaluate", own, "--results", "results").out.split("\n")[1].split()[:2] == ["Pallet", "12"]
 
     clouds.mkdir()
@@ -71,6 +76,52 @@ def test_your_own_sensor_from_a_checkpoint_of_other_classes_to_a_folder_of_cloud
     for scan in found.values():
         assert scan.keys() == alone.keys()
         assert scan["scores"] == pytest.approx(alone["scores"], abs=1e-5)
+
+
+def test_with_no_config_a_run_takes_it_from_the_training_labels(cli, tmp_path):
+    yard = synthetic_lidar.custom_folder(tmp_path / "yard", 3, name="Pallet")
+    (held_out := yard / "labels/000002.txt").write_text(held_out.read_text().replace("Pallet", "Crate", 1))
+    (tmp_path / "val.txt").write_text("2")
+    train = "lidar", "train", yard, "--validation", "val.txt", "--out", "run", "--json", "--range"
+    result = cli(*train, "[7, -5.1, 12, -1.3]", "--steps", 1)
+    assert "Pallet of 3.9 × 1.6 × 1.5 m at z = -1.70" in result.err
+    assert "The range is 6.94,-5.12,-2.9,12.06,-1.28,1.1, in 32 × 24 cells of 0.16 m" in result.err
+    assert result.result["validation"]["out_of_range"] == {"Pallet": 2}
+    assert cli(*train, "7,-5.1,12,-1.3", "--steps", 2).result["steps"] == 2
+    assert "new folder" in cli(*train, "7,-5.1,14,-1.3", "--steps", 3).status
+    assert "range, which it cannot find: 6 Pallet." in cli("lidar", "evaluate", yard, "--model", "run").out
+
+
+@pytest.mark.parametrize(
+    ("name", "flags", "classes"),
+    [
+        ("Car", [], ("Pedestrian", "Cyclist", "Car")),
+        ("Pallet", [], ("Pallet",)),
+        ("Car", ["--range", "0,-9,20,9"], ("Car",)),
+        ("Car", ["--range", "0,-9,20,9", "--from-config"], ("Pedestrian", "Cyclist", "Car")),
+        ("Car", ["--range", "0,-9,20,9", "--model", RUN], ("Car", "Cyclist")),
+        ("Pallet", ["--model", RUN, "--from-labels"], ("Pallet",)),
+    ],
+)
+def test_a_given_config_and_kittis_own_are_kept_unless_told_otherwise(cli, tmp_path, monkeypatch, name, flags, classes):
+    for path in synthetic_lidar.folder(tmp_path / "kitti", 1).glob("label_2/*"):
+        path.write_text(path.read_text().replace("Car", name))
+    monkeypatch.setattr("evenbatch.training.fit", lambda task, *_, **__: sys.exit(str(task.model.config.classes)))
+    assert cli("lidar", "train", "kitti", "--out", "run", *flags).status == str(classes)
+
+
+def test_a_run_that_began_with_the_built_in_config_goes_on_with_it(cli, tmp_path, monkeypatch):
+    monkeypatch.setattr("evenbatch.tasks.lidar._load.read_config", small := lambda: synthetic_lidar.model().config)
+    monkeypatch.setattr("evenbatch.tasks.lidar._start.read_config", small)
+    train = "lidar", "train", synthetic_lidar.custom_folder(tmp_path / "yard", 2), "--out", "run", "--json", "--steps"
+    cli(*train, 1, "--from-config")
+    assert cli(*train, 2).result["steps"] == 2
+
+
+def test_labels_of_none_of_the_models_classes_are_not_scored(cli, made, tmp_path):
+    yard = synthetic_lidar.custom_folder(tmp_path / "yard", name="vehicle")
+    assert "12 vehicle" in cli("lidar", "evaluate", yard, *made).status
+    assert "no score after its name" in cli("lidar", "evaluate", yard, "--results", yard / "labels").status
 
 
 def test_only_a_run_from_before_load_from_was_followed_goes_on_without_it(cli, made, tmp_path):
@@ -134,6 +185,7 @@ def test_an_empty_scan_has_no_boxes(cli, made, tmp_path):
         (["export", "--out", "m.onnx", "--opset", 9], "from 11"),
         (["evaluate", "kitti", "--results", "kitti"], "either"),
         (["evaluate", "."], "no label_2"),
+        (["train", "kitti", "--out", "run", "--range", "0,-9,20"], "The range is"),
     ],
 )
 def test_a_mistake_gets_one_message(cli, made, arguments, words):

@@ -10,7 +10,7 @@ import torch
 from shapely import affinity
 
 from evenbatch.tasks import lidar
-from evenbatch.tasks.lidar.folders._labels import boxes_in
+from evenbatch.tasks.lidar.folders._labels import labels_in
 from evenbatch.training import Settings, evaluate, fit
 
 RANGE, CELL = [0, -12, -3, 24, 12, 1], [0.5, 0.5, 4]
@@ -108,7 +108,7 @@ def real_yard(data, root, lift=0):
         (root / part).mkdir(parents=True)
     for frame in lidar.read_frames(data / "kitti"):
         shutil.copyfile(frame.velodyne, root / f"points/{frame.name}.bin")
-        labels = boxes_in(frame)
+        labels = labels_in(frame)
         labels.rows[:, 2] += lift * labels.rows[:, 5]
         lines = [f"{' '.join(map(str, box))} {name}\n" for name, box in zip(labels.names, labels.rows, strict=True)]
         (root / f"labels/{frame.name}.txt").write_text("".join(line for line in lines if "DontCare" not in line))
@@ -150,12 +150,16 @@ def _lines(rows):
     return "".join(" ".join(map(str, row)) + "\n" for row in rows.tolist()).encode()
 
 
-def train(root, out, steps):
-    frames, trained = lidar.read_frames(root), lidar.load(None, lidar.read_config(document()))
-    task = lidar.PillarTask(frames, trained, augment=False)
-    fit(task, Settings(out=out, budget=3000, max_samples=2, steps=steps, lr=2e-2, device="cpu"))
-    written = lidar.write_results(lidar.read_frames(root / "velodyne"), trained, root / "plain", device="cpu")
-    return evaluate(lidar.DetectionTask(frames, trained), 3000, device="cpu") | {"written": written}
+def train(root, out, start):
+    """Go on from a run, and give the scores and the count of written boxes, for the model and for its exported file."""
+    frames, outcomes = lidar.read_frames(root), []
+    task = lidar.PillarTask(frames, trained := lidar.load(start, to_train=True), augment=False)
+    fit(task, Settings(out=out, budget=3000, max_samples=2, steps=4, lr=1e-4, device="cpu"))
+    lidar.export(trained, exported := root / f"{torch.distributed.get_rank()}.onnx")
+    for model in (trained, lidar.load(exported)):
+        written = lidar.write_results(lidar.read_frames(root / "velodyne"), model, root / "plain", device="cpu")
+        outcomes.append(evaluate(lidar.DetectionTask(frames, model), 3000, device="cpu") | {"written": written})
+    return outcomes
 
 
 def assert_same(found, wanted, tolerance=1e-4):

@@ -22,6 +22,7 @@ app = typer.Typer(help="3D boxes in LiDAR scans, with PointPillars and CenterPoi
 class _LabelZ(StrEnum):
     bottom = "bottom"
     centre = "centre"
+    center = "center"
 
 
 def _factor(text: str) -> float:
@@ -31,6 +32,13 @@ def _factor(text: str) -> float:
         return float(over) / float(under or 1)
     except (ValueError, ZeroDivisionError):
         raise typer.BadParameter(f"{text} is not a number, or a ratio such as 1/255.") from None
+
+
+def _numbers(text: str) -> list[float]:
+    try:
+        return [float(number) for number in text.strip("[]() ").replace(",", " ").split()]
+    except ValueError:
+        raise typer.BadParameter(f"{text} is not a list of numbers, such as 0,-20,-3,40,20,1.") from None
 
 
 _MODEL = typer.Option(metavar="M", help="An mmdet3d checkpoint, an exported .onnx file or a finished run.")
@@ -101,7 +109,7 @@ def detect(
         raise ValueError(f"--html draws one scan, and {scan} is a folder. Name a scan in it, or leave --html out.")
     if not scan.is_dir() and (out or split or camera_view):
         raise ValueError(f"--out, --split and --camera-view are for a folder, not {scan}. Leave them out.")
-    if out is None and label_z == _LabelZ.centre:
+    if out is None and label_z in (_LabelZ.centre, _LabelZ.center):
         raise ValueError("--label-z is for the files in --out. A printed box's z is its bottom. Leave it out.")
     loaded = lidar.load(model, config, max_pillars=max_pillars, **_units(intensity_scale, length_scale, z_shift))
     if scan.is_dir():
@@ -150,6 +158,22 @@ def train(
     folder: _Folder,
     config: _Config = None,
     model: Annotated[Path | None, typer.Option(metavar="M", help="A checkpoint or a run to start from.")] = None,
+    point_range: Annotated[
+        Any,
+        typer.Option(
+            "--range",
+            metavar="X,Y,Z,X,Y,Z",
+            parser=_numbers,
+            help="The least x, y and z that the model sees, then the greatest, in metres. Both of z may be left out.",
+        ),
+    ] = None,
+    from_labels: Annotated[
+        bool | None,
+        typer.Option(
+            "--from-labels/--from-config",
+            help="Where the classes, anchors and grid come from. By default the labels, if there is no config.",
+        ),
+    ] = None,
     split: _Split = None,
     budget: _Budget = defaults.PILLARS,
     max_samples: options.MaxSamplesOption = defaults.SCANS,
@@ -175,30 +199,40 @@ def train(
     label_z: _Z = None,
     pictures: _Pictures = True,
 ) -> None:
-    """Train from --model, from the config's load_from, or from scratch. The built-in config is KITTI's."""
-    from evenbatch.tasks import lidar  # isort: skip - first, so that a missing package names this extra
+    """Train from --model, from the config's load_from, or from scratch. It needs no config."""
+    from evenbatch.tasks.lidar._internal import load_to_train  # isort: skip - first, so that an error names this extra
     from evenbatch import training
-    from evenbatch.tasks.lidar._internal import load_to_train, trainable
+    from evenbatch.tasks import lidar
     from evenbatch.training._internal import stored_identity
 
     settings = flags.settings(budget=budget, lr=lr, oversize=oversize.value)
-    units = _units(intensity_scale, length_scale, z_shift)
-    loaded = trainable(load_to_train(model, config, flags.out, flags.seed, units))
-    if freeze_norm is None and (identity := stored_identity(flags.out)):  # a run goes on as it began
-        freeze_norm = identity.get("freeze_norm", False)
-    read, others, held = partial(lidar.read_frames, label_z=label_z), [], None
+    read, others, held_out = partial(lidar.read_frames, label_z=label_z), [], None
     frames = read(folder, split)
     if validation is not None:
         others = read(validation) if validation.is_dir() else read(folder, validation)
-        if split is None and not validation.is_dir():
-            frames = sorted(set(frames) - set(others), key=lambda frame: frame.name)
+    trained = sorted(set(frames) - set(others), key=lambda frame: frame.name)
+    if split is None and validation is not None and not validation.is_dir():
+        frames = trained
+    loaded = load_to_train(
+        model,
+        config,
+        flags.out,
+        trained,
+        from_labels=from_labels,
+        point_range=point_range,
+        seed=flags.seed,
+        units=_units(intensity_scale, length_scale, z_shift),
+    )
+    if freeze_norm is None and (identity := stored_identity(flags.out)):  # a run goes on as it began
+        freeze_norm = identity.get("freeze_norm", False)
     with progress("Counting the pillars."):
         task = lidar.PillarTask(
             frames, loaded, camera_view=camera_view, augment=augment, without=without or (), freeze_norm=freeze_norm
         )
         if others:
-            held = lidar.DetectionTask(others, loaded, camera_view=camera_view and others[0]._kitti, pictures=pictures)
-    report(asdict(training.fit(task, settings, validation=held)), flags.as_json)
+            cut = camera_view and others[0]._kitti
+            held_out = lidar.DetectionTask(others, loaded, camera_view=cut, pictures=pictures)
+    report(asdict(training.fit(task, settings, validation=held_out)), flags.as_json)
 
 
 @app.command()
@@ -220,9 +254,8 @@ def evaluate(
     as_json: options.JsonOption = False,
 ) -> None:
     """Give AP40, from 0 to 100, for result files or for a model."""
-    from evenbatch.tasks import lidar  # isort: skip
-    from evenbatch import training
-    from evenbatch.tasks.lidar._internal import check_device
+    from evenbatch.tasks import lidar
+    from evenbatch.tasks.lidar._internal import score_model
 
     units = _units(intensity_scale, length_scale, z_shift)
     if results and not (model or config or units or max_pillars) and camera_view is None:
@@ -230,14 +263,12 @@ def evaluate(
     elif results is None and model is not None:
         frames = lidar.read_frames(folder, split, label_z=label_z)
         loaded = lidar.load(model, config, max_pillars=max_pillars, **units)
-        check_device(loaded, device)
         if unfollowed := [name for name in loaded.config._unfollowed if name.startswith("test_")]:
             logging.getLogger("evenbatch").info("These settings are not followed: %s.", ", ".join(unfollowed))
-        task = lidar.DetectionTask(frames, loaded, camera_view=camera_view, pictures=pictures)
-        result = training.evaluate(task, budget, max_samples=defaults.SCANS, device=device)
+        result = score_model(frames, loaded, camera_view, pictures, budget, device)
     else:
         raise ValueError("Pass either --results, or --model with its options.")
-    report(result, as_json, _scores(result))
+    report(result, as_json, _scores(result) + _out_of_range(result))
 
 
 def _units(intensity_scale: float | None, length_scale: float | None, z_shift: float | None) -> dict[str, Any]:
@@ -265,6 +296,11 @@ def _scores(result: dict[str, Any]) -> str:
         [name, result["labels"][name], *ap.values(), *result["ap40_loose"][name].values()] for name, ap in table.items()
     ]
     return _table([title, "labels", "bev", "3d", "loose bev", "loose 3d"], rows)
+
+
+def _out_of_range(result: dict[str, Any]) -> str:
+    counts = [f"{count:,} {printable(name)}" for name, count in result.get("out_of_range", {}).items() if count]
+    return f"\nLabels outside the model's range, which it cannot find: {', '.join(counts)}." if counts else ""
 
 
 def _table(heading: list[str], rows: list[list[Any]]) -> str:

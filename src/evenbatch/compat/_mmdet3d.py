@@ -12,7 +12,6 @@ import torch
 from torch import Tensor
 
 from evenbatch._support.outputs import guard_file, starts_with
-from evenbatch.compat._lacking import Partial
 from evenbatch.tasks import lidar
 from evenbatch.tasks.lidar._internal import (
     INPUTS,
@@ -34,7 +33,7 @@ _structures = import_mmengine("mmengine.structures")
 
 
 @dataclass(frozen=True)
-class LiDARInstance3DBoxes(Partial):
+class LiDARInstance3DBoxes:
     tensor: Tensor  # rows of x, y and z at the middle of the bottom, length, width, height, yaw and any velocity
 
     def __len__(self) -> int:
@@ -70,7 +69,7 @@ class LiDARInstance3DBoxes(Partial):
         return self.tensor[:, 6]
 
 
-class Detector(Partial):
+class Detector:
     """mmengine's two steps, for either kind of model."""
 
     config: lidar.Config
@@ -120,7 +119,7 @@ def packed(scans: Sequence[Any], config: lidar.Config, device: str, surveyed: bo
 
 
 @dataclass(frozen=True)
-class DeployTestRunner(Partial):
+class DeployTestRunner:
     model: Any
     work_dir: Path
     _log_file: str | os.PathLike[str] | None

@@ -2,24 +2,24 @@
 
 import os
 from collections.abc import Mapping, Sequence
-from enum import Enum, EnumType
+from enum import Enum
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any
 
-from evenbatch.tasks import lidar  # isort: skip - first, so that a missing package names this extra
+from evenbatch.tasks.lidar._internal import PointPillars  # isort: skip - first, so that an error names this extra
 
 from torch import Tensor
 
 from evenbatch._support.checks import one_of
 from evenbatch._support.reading.text import named
-from evenbatch.compat._lacking import Partial, PartialType, lacking
+from evenbatch.compat._lacking import lacking
 from evenbatch.compat._mmdet3d import DeployTestRunner, Detector, packed
 from evenbatch.compat._refuse import refuse
+from evenbatch.tasks import lidar
 from evenbatch.tasks.lidar._internal import (
     INPUTS,
     OUTPUTS,
-    Exported,
-    PointPillars,
+    ExportedModule,
     Section,
     Session,
     check_same_model,
@@ -28,6 +28,7 @@ from evenbatch.tasks.lidar._internal import (
     import_mmengine,
     load_weights,
     read_document,
+    run_on_tensors,
 )
 
 __all__ = [
@@ -57,11 +58,7 @@ mmengine = import_mmengine()
 _File = str | os.PathLike[str]
 
 
-class _PartialEnum(PartialType, EnumType):
-    pass
-
-
-class Codebase(Enum, metaclass=_PartialEnum):
+class Codebase(Enum):
     """The one codebase that is supported."""
 
     MMDET3D = "mmdet3d"
@@ -81,7 +78,7 @@ def load_config(*args: Any) -> list[Any]:
     return [mmengine.Config(read_document(Path(one))[0]) if isinstance(one, str | os.PathLike) else one for one in args]
 
 
-class ORTWrapper(Partial):
+class ORTWrapper:
     """An ONNX file, called with a dict of tensors. An output's name matches with or without a final 0."""
 
     _config: lidar.Config | None = None  # the file's own
@@ -95,14 +92,14 @@ class ORTWrapper(Partial):
 
     def forward(self, inputs: Mapping[str, Tensor]) -> dict[str, Tensor]:
         """Run the file, and return its outputs by name."""
-        return self._session(inputs)
+        return run_on_tensors(self._session, inputs)
 
 
 class Base3DDetector(Detector, PointPillars):
     """The PyTorch model, with the names of mmdet3d's weights."""
 
 
-class VoxelDetectionModel(Detector, Exported):
+class VoxelDetectionModel(Detector, ExportedModule):
     """An exported file with its pre- and postprocessing. `build_backend_model` makes it."""
 
     def __init__(
@@ -114,7 +111,8 @@ class VoxelDetectionModel(Detector, Exported):
         model, deploy = map(_plain, load_config(model_cfg, deploy_cfg))
         inputs, outputs = _names_in(deploy)
         self._wrapper = ORTWrapper(backend_files[0], device, outputs)
-        super().__init__(self._wrapper, lidar.read_config(model), inputs, outputs, self._wrapper._config)
+        super().__init__(self._wrapper, lidar.read_config(model), inputs, outputs)
+        self._sensor = (self._wrapper._config or self.config)._sensor
 
     @property
     def wrapper(self) -> Any:
@@ -127,10 +125,8 @@ class VoxelDetectionModel(Detector, Exported):
         return super().test_step(data)
 
 
-class VoxelDetection(Partial):
+class VoxelDetection:
     """The task processor. `build_task_processor` makes it."""
-
-    _instead: ClassVar[Mapping[str, str]] = {"visualize": "Run evenbatch lidar detect with --html."}
 
     def __init__(self, model_cfg: Any, deploy_cfg: Any, device: str) -> None:
         self.model_cfg, self.deploy_cfg = load_config(model_cfg, deploy_cfg)

@@ -1,4 +1,3 @@
-import json
 from pathlib import Path
 
 import numpy as np
@@ -19,14 +18,19 @@ def frames(tmp_path):
     return lidar.read_frames(synthetic_lidar.folder(tmp_path / "kitti"))
 
 
-def test_two_ranks_learn_the_cars_and_the_run_scores_as_its_result_files_do(tmp_path):
+def test_two_ranks_train_and_the_run_scores_as_its_exported_file_and_its_result_files_do(tmp_path):
     root = synthetic_lidar.folder(tmp_path / "kitti", 15)
-    first, second = launch.on_ranks(2, synthetic_lidar.train, root, tmp_path / "run", 200)
-    assert first == second
+    (first, *others), second = launch.on_ranks(2, synthetic_lidar.train, root, tmp_path / "run", RUN)
+    assert [*others, *second] == [first] * 3
     assert first["written"] == sum(path.read_text().count("\n") for path in root.glob("plain/*")) >= 45
     assert first["ap40"]["Car"]["bev"]["hard"] > 85
     lidar.write_results(lidar.read_frames(root), lidar.load(tmp_path / "run"), tmp_path / "results")
     assert lidar.score_results(root, tmp_path / "results")["ap40"]["Car"] == first["ap40"]["Car"]
+
+    alone = lidar.load(RUN, to_train=True)
+    settings = Settings(budget=3000, max_samples=2, accumulate=2, steps=4, lr=1e-4, device="cpu")
+    fit(lidar.PillarTask(lidar.read_frames(root), alone, augment=False), settings)
+    torch.testing.assert_close(lidar.load(tmp_path / "run").state_dict(), alone.state_dict(), rtol=0, atol=2e-5)
 
 
 def test_a_resumed_run_with_augmentation_ends_as_an_unbroken_one(frames, tmp_path):
@@ -180,11 +184,8 @@ def test_a_step_of_the_usual_augmentation_can_be_left_out(frames):
 
 
 def test_the_narrow_model_learns_the_cars_of_a_real_frame_from_scratch(data):
-    document, frames = (
-        json.loads((data / "pointpillars/narrow.json").read_text()),
-        lidar.read_frames(data / "kitti", ["8"]),
-    )
-    model = lidar.load(None, lidar.read_config(document))
+    frames = lidar.read_frames(data / "kitti", ["8"])
+    model = lidar.load(None, data / "pointpillars/narrow.json", to_train=True, point_range=[0, -10.24, 38.4, 10.24])
     # With fewer steps the boxes have not converged, and a build's rounding decides the result.
     fit(lidar.PillarTask(frames, model, augment=False), Settings(max_samples=1, steps=80, lr=1e-2))
     overlaps, others = pillars.found_cars(frames, model)

@@ -1,31 +1,23 @@
-"""Load a model from a checkpoint, a run or an exported file, and store one in a run."""
+"""Load a model from a checkpoint, a run or an exported file. Only the last needs no PyTorch."""
 
 import logging
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
-
-from safetensors.torch import save_file
+from typing import TYPE_CHECKING
 
 from evenbatch._support.checks import whole
-from evenbatch._support.reading.text import opened, text_of
-from evenbatch.tasks._weights import check_finished, seeded
-from evenbatch.tasks.lidar.config._internal import (
-    Config,
-    Units,
-    check_same_model,
-    read_config,
-    stored_config,
-    stored_text,
-)
-from evenbatch.tasks.lidar.model._internal import RANDOM, PointPillars, load_weights
-from evenbatch.tasks.lidar.onnx._internal import Exported, Model, Session
-from evenbatch.training._internal import note_weight_files, stored_identity
+from evenbatch.tasks.lidar._exported import Exported, Session
+from evenbatch.tasks.lidar._extra import require_pytorch
+from evenbatch.tasks.lidar.config._internal import Config, check_same_model, read_config
+from evenbatch.tasks.lidar.folders._internal import Frame, fitted_config
+
+if TYPE_CHECKING:
+    from evenbatch.tasks.lidar.model._internal import PointPillars
 
 _log = logging.getLogger("evenbatch")
-_CONFIG, _WEIGHTS = "config.json", "model.safetensors"
+CANNOT_TRAIN = "An exported file cannot be trained. Pass the checkpoint or the run that it came from."
 
 Source = str | os.PathLike[str]
 
@@ -36,20 +28,29 @@ def load(
     *,
     seed: int = 0,
     to_train: bool = False,
+    frames: Sequence[Frame] | None = None,
+    point_range: Sequence[float] | None = None,
     intensity_scale: float | None = None,
     length_scale: float | None = None,
     z_shift: float | None = None,
     max_pillars: int | None = None,
-) -> Model:
-    """Return a `torch.nn.Module`, ready to detect. Its `config` is the one that it follows.
+) -> "PointPillars | Exported":
+    """Return a model, ready to detect. Its `config` is the one that it follows.
+
+    It is a `torch.nn.Module`, unless it comes from an `.onnx` file. That one needs no PyTorch.
 
     Args:
         source: An mmdet3d checkpoint, a `.safetensors` or `.onnx` file, or a run. None gives the weights that the
             config's `load_from` names, or else random ones.
         config: Or its file. A run and an exported file bring their own, and random weights get the built-in one.
+            So does a checkpoint, with `to_train`.
         seed: Picks the random weights.
         to_train: The weights are only a start, so the config may have another range, other anchors or other classes.
             A head that no longer fits is made anew.
+        frames: With `to_train`, take the classes, the anchors, the range and the grid from these frames' labels. The
+            config gives the layers and the rest.
+        point_range: With `to_train`, the least x, y and z and then the greatest, in metres in the labels' frame. Four
+            numbers leave z as it would be. The range is widened to a whole grid.
         intensity_scale: Multiplies the intensities of every scan that is read for this model, such as by 1 / 255.
         length_scale: Multiplies their x, y and z, to give metres. Labels and boxes are always in metres.
         z_shift: Metres to add to their z after that, to bring the ground to where the model expects it. Labels and
@@ -58,55 +59,28 @@ def load(
     """
     given = config if config is None or isinstance(config, Config) else read_config(config)
     units = {"intensity_scale": intensity_scale, "length_scale": length_scale, "z_shift": z_shift}
+    if (refitted := frames is not None or point_range is not None) and not to_train:
+        raise ValueError("frames and point_range give a model that has to be trained. Pass to_train=True with them.")
     if source is None and given is not None and given._load_from is not None:
         source = _load_from(given)
-    if source is None:
-        with seeded(seed):
-            return PointPillars(_with_reading(given or read_config(), None, units, max_pillars)).eval()
-    if not (path := Path(source)).exists():
+    if (path := None if source is None else Path(source)) is not None and not path.exists():
         raise ValueError(f"{path} does not exist. Pass a .pth checkpoint, an .onnx file or a run.")
-    if path.suffix.lower() == ".onnx":
+    if path is not None and path.suffix.lower() == ".onnx":
+        if refitted:
+            raise ValueError(CANNOT_TRAIN)
         session = Session(path)
-        config = _agreed(given, session.config, path, to_train=False)
-        exported = Exported(session, _with_reading(config, session.config, units, max_pillars), own=session.config)
-        exported._files = (path.absolute(),)
-        return exported.eval()
-    weights = path / _WEIGHTS if path.is_dir() else path
-    own = _config_in(weights.parent) if path.is_dir() or (path.name == _WEIGHTS and not given) else config_beside(path)
-    with seeded(seed):
-        model = PointPillars(_with_reading(_agreed(given, own, path, to_train), own, units, max_pillars))
-    load_weights(model, weights, own, to_train)
-    note_weight_files(model, [weights])
-    model._source = path.resolve().name
-    return model.eval()
+        config = _with_reading(_agreed(given, session.config, path), session.config, units, max_pillars)
+        return Exported(config, session, (session.config or config)._sensor, (path.absolute(),))
 
+    require_pytorch()
+    from evenbatch.tasks.lidar._checkpoints import config_of, model_of
 
-def config_beside(weights: Path) -> Config | None:
-    """That of the run whose weights these are, if they are a run's."""
-    path = weights.with_name(_CONFIG)
-    is_run = weights.name == _WEIGHTS and path.is_file() and b'"evenbatch_format"' in path.read_bytes()
-    return _config_in(weights.parent) if is_run else None
-
-
-def load_to_train(source: Path | None, config: Path | None, run: Path, seed: int, units: Mapping[str, Any]) -> Model:
-    """Load what `run` starts from. If it has begun, its scans are read as before, where nothing else is stated."""
-    given, identity = None if config is None else read_config(config), stored_identity(run) or {}
-    if given is not None and identity.get("model") == RANDOM and "labels" not in identity:
-        given = replace(given, _load_from=None)  # early releases began with random weights whatever it said
-    stated = frozenset() if given is None else given._reading.units.stated
-    kept = {name: value for name, value in _units_in(identity).items() if name not in stated}
-    return load(source, given, seed=seed, to_train=True, **(kept | dict(units)))
-
-
-def _units_in(identity: Mapping[str, Any]) -> dict[str, Any]:
-    """Those with which a run was begun, as `load`'s arguments."""
-    scales = {f"{name}_scale": factor for name, factor in identity.get("scales", {}).items()}
-    return scales | {"z_shift": identity.get("z_shift", 0)} if identity else {}
-
-
-def store(model: PointPillars, folder: Path) -> None:
-    save_file(model.state_dict(), folder / _WEIGHTS)
-    (folder / _CONFIG).write_text(stored_text(model.config, model._sensor), encoding="utf-8")
+    stored = None if path is None else config_of(path, needed=given is None)
+    config = _agreed(given, stored, path) if path and not to_train else (given or stored or read_config())
+    config = _with_reading(config, stored, units, max_pillars)
+    if refitted:
+        config = fitted_config(config, frames, point_range)
+    return model_of(config, path, stored, seed, to_train)
 
 
 def _load_from(config: Config) -> Path:
@@ -125,33 +99,19 @@ def _load_from(config: Config) -> Path:
 
 
 def _with_reading(
-    config: Config, own: Config | None, stated: Mapping[str, float | None], max_pillars: int | None
+    config: Config, stored: Config | None, stated: Mapping[str, float | None], max_pillars: int | None
 ) -> Config:
     """An argument goes before the config's setting, and that before what the model has kept."""
     reading = config._reading
-    units = (reading.units if own is None else reading.units.over(own._reading.units)).stating(stated)
+    units = (reading.units if stored is None else reading.units.over(stored._reading.units)).stating(stated)
     if units.intensity_scale != 1 and not reading.has_intensity:
         raise ValueError(f"{config._name} uses no intensities. Leave --intensity-scale out.")
     most = reading.max_pillars if max_pillars is None else whole("max_pillars", max_pillars, 1)
     return replace(config, _reading=replace(reading, units=units, max_pillars=most))
 
 
-def _agreed(given: Config | None, own: Config | None, path: Path, to_train: bool) -> Config:
-    if (config := given or own) is None:
+def _agreed(given: Config | None, stored: Config | None, path: Path) -> Config:
+    if (config := given or stored) is None:
         raise ValueError(f"{path} does not bring a config that is safe to read. Pass its config with --config.")
-    if not to_train:
-        check_same_model(config, own)
+    check_same_model(config, stored)
     return config
-
-
-def _config_in(folder: Path) -> Config:
-    check_finished(folder)
-    if not (folder / _CONFIG).exists():
-        raise ValueError(f"{folder} is not a run. Pass a checkpoint's file, with --config.")
-    with opened(folder / _CONFIG) as stream:
-        config = stored_config(text_of(stream).read(), str(folder / _CONFIG))
-    if config._reading.units == Units():  # before format 3, only the run's settings had them
-        config = replace(
-            config, _reading=replace(config._reading, units=Units(**_units_in(stored_identity(folder) or {})))
-        )
-    return replace(config, _files=((folder / _CONFIG).absolute(),))

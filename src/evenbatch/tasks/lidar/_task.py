@@ -11,10 +11,11 @@ import torch
 from torch import Tensor
 
 from evenbatch._support.reading.text import Fault, named
-from evenbatch._support.types import Flags, Floats
-from evenbatch.tasks.lidar._load import store
+from evenbatch.tasks.lidar._checkpoints import store
+from evenbatch.tasks.lidar._exported import Exported
+from evenbatch.tasks.lidar._load import CANNOT_TRAIN
 from evenbatch.tasks.lidar.config._internal import Augmentation, Config, augmentation_of, check_filter, refusal
-from evenbatch.tasks.lidar.data._internal import Pillars, augmented, intensities_agree, joined, pasted, raised, sort
+from evenbatch.tasks.lidar.data._internal import augmented, centres_inside, intensities_agree, pasted, raised, sort
 from evenbatch.tasks.lidar.folders._internal import (
     Frame,
     Scans,
@@ -25,14 +26,15 @@ from evenbatch.tasks.lidar.folders._internal import (
     training_labels,
 )
 from evenbatch.tasks.lidar.model._internal import (
+    Pillars,
     PointPillars,
     Targets,
     check_anchors_fit,
+    joined,
     loss_of,
     scan_cost,
     targets_of,
 )
-from evenbatch.tasks.lidar.onnx._internal import Model
 from evenbatch.training import Task
 from evenbatch.training._internal import digest_of, mean_loss
 
@@ -60,7 +62,7 @@ class PillarTask(Task):
     def __init__(
         self,
         frames: Sequence[Frame],
-        model: Model,
+        model: PointPillars | Exported,
         *,
         camera_view: bool = True,
         augment: bool = True,
@@ -86,7 +88,7 @@ class PillarTask(Task):
         survey = self._scans.survey(True, model._sensor, learnt)
         if not learnt and config._reading.has_intensity:
             self._scans.check_one_scale(survey)
-        self._scans.check_labels([labels.boxes for labels in self._labels])
+        self._scans.check_labels([labels.boxes for labels in self._labels], training=True)
         self.sizes, self.cost, self._digests = survey.pillars, scan_cost(config), survey.digests
         if crowded := np.count_nonzero(survey.crowded_out):
             _log.info("%s scans have more pillars than max_voxels, so each use draws that many.", f"{crowded:,}")
@@ -114,7 +116,7 @@ class PillarTask(Task):
             if pillars.crowded_out and rng is not None and not (self._augment and self._how.shuffle):
                 points = rng.permutation(points)  # in a file's order, one whole part of the scene would be dropped
                 pillars = sort(points, config, training=True, bounds=self._how.bounds)
-            inside = _inside(boxes, self._how.box_bounds)
+            inside = centres_inside(boxes, self._how.box_bounds)
             scans.append((points, pillars))
             targets.append(targets_of(boxes[inside], classes[inside], config))
         return joined(scans), targets
@@ -153,7 +155,7 @@ class PillarTask(Task):
         config, units = self.model.config, self.model.config._reading.units
         return {
             "data": digest_of(zip((frame.name for frame in self._scans.frames), sizes, strict=True)),
-            "config": digest_of([json.dumps(json.loads(config._stored), sort_keys=True)]),
+            "config": config_digest(config),
             "model": self.model._source,
             "scales": {"intensity": units.intensity_scale, "length": units.length_scale},
             "label_z": "centre" if any(frame._centred for frame in self._scans.frames) else "bottom",
@@ -172,12 +174,16 @@ class PillarTask(Task):
 
     def _losses(self, batch: _Batch) -> Tensor:
         heads, objective = self.model._heads(batch[0]), self.model.config._objective
-        return torch.stack([loss_of(head, own, objective) for head, own in zip(heads, batch[1], strict=True)])
+        return torch.stack([loss_of(head, targets, objective) for head, targets in zip(heads, batch[1], strict=True)])
 
 
-def trainable(model: Model) -> PointPillars:
+def config_digest(config: Config) -> str:
+    return digest_of([json.dumps(json.loads(config._stored), sort_keys=True)])
+
+
+def trainable(model: PointPillars | Exported) -> PointPillars:
     if not isinstance(model, PointPillars):
-        raise ValueError("An exported file cannot be trained. Pass the checkpoint or the run that it came from.")
+        raise ValueError(CANNOT_TRAIN)
     with named((config := model.config)._name):
         if not config._architecture.trainable:
             raise Fault(
@@ -194,18 +200,14 @@ def trainable(model: Model) -> PointPillars:
 def _check_labels_fit(labels: Sequence[TrainingLabels], config: Config) -> None:
     boxes, classes, _ = map(np.concatenate, zip(*labels, strict=True))
     bounds = config._architecture.grid.bounds
-    if not (inside := _inside(boxes, bounds)).any():
+    if not (inside := centres_inside(boxes, bounds)).any():
         raise ValueError(
             f"No label is in the config's point_cloud_range, {list(bounds)}. Give the labels in metres from the "
-            "sensor, or change the range."
+            "sensor, or pass --range."
         )
     if outside := np.count_nonzero(~inside):
         _log.info("%s of the %s labels are outside the config's point_cloud_range.", f"{outside:,}", f"{len(boxes):,}")
     check_anchors_fit(boxes[inside], classes[inside], config)
-
-
-def _inside(boxes: Floats, bounds: Sequence[float]) -> Flags:
-    return np.all((boxes[:, :2] > bounds[:2]) & (boxes[:, :2] < bounds[3:5]), axis=1)
 
 
 def _counts(batch: _Batch) -> list[int]:

@@ -143,7 +143,7 @@ def test_stored_runs_keep_their_units_in_format_3_and_before_it(tmp_path):
 def test_a_folder_is_refused_for_one_scan_in_other_units_but_not_for_one_on_a_bridge(tmp_path, caplog):
     for number in range(12):
         np.save(tmp_path / f"{number:02}", np.add(POINTS, [0, 0, -3 * (number == 5), 0]))
-    lidar.DetectionTask(lidar.read_frames(tmp_path), lidar.load(RUN), _labelled=False)
+    lidar.write_results(lidar.read_frames(tmp_path), lidar.load(RUN), tmp_path / ".results", device="cpu")
     assert [text.split(": ")[0][-6:] for text in caplog.messages] == ["05.npy"]
     for odd, words in (
         (np.add(POINTS, [0, 0, -3, 0]), "and 1 more of the 12 scans"),

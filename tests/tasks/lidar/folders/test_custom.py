@@ -57,8 +57,8 @@ def test_labels_as_people_save_them_score_the_same(perfect, separator):
     ("line", "words"),
     [
         ("x y z dx dy dz yaw name", "start it with #"),
-        ("1,5 2,5 -1 4 2 1,5 0 Car", "points in its decimals"),
-        ("1 2 -1 4 2 1,5 0 Car", "points in its decimals"),
+        ("1,5 2,5 -1 4 2 1,5 0 Car", "a dot as the decimal mark"),
+        ("1 2 -1 4 2 1,5 0 Car", "a dot as the decimal mark"),
         ("1 2 -1 4 2 1.5 0 3.5 0.1 Car", "is not x y z"),
         ("Car 0 0 0 0 0 9 9 1 1 1 5 0 5 0", "is not x y z"),
         ("1 2 -1 4 2 1.5 0", "is not x y z"),

@@ -6,8 +6,8 @@ import pytest
 import torch
 
 from evenbatch.tasks import lidar
-from evenbatch.tasks.lidar._detect import boxes_in
-from evenbatch.tasks.lidar.data._pillars import pillars_of
+from evenbatch.tasks.lidar.model._internal import boxes_in, pillars_of
+from evenbatch.tasks.lidar.onnx._module import ExportedModule
 
 from support import synthetic_lidar
 
@@ -73,7 +73,8 @@ def test_sparse_dense_and_exported_models_agree_on_a_batch_of_scans(tmp_path, ch
     assert onnx.load(tmp_path / "a.onnx").opset_import[0].version == opset
     batch, anchors = pillars_of(scans, model.config), torch.arange(0, 500, 7)
     with torch.no_grad():
-        sparse, exported = model._heads(batch), lidar.load(tmp_path / "a.onnx")._heads(batch)
+        sparse = model._heads(batch)
+        exported = ExportedModule(lidar.load(tmp_path / "a.onnx")._session, model.config)._heads(batch)
         together = boxes_in(batch, model)
     for heads in zip(model._heads(batch), sparse, exported, strict=True):
         dense, *others = ((head.shape, head.logits, head.at(anchors)) for head in heads)

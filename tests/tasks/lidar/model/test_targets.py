@@ -5,7 +5,7 @@ import pytest
 import shapely
 
 from evenbatch.tasks import lidar
-from evenbatch.tasks.lidar.model._anchors import anchors_at, decode
+from evenbatch.tasks.lidar.decoding._anchors import anchors_at, decode
 from evenbatch.tasks.lidar.model._targets import targets_of
 
 from support import synthetic_lidar

@@ -63,15 +63,13 @@ def test_an_exported_file_runs_on_the_device_that_is_named_or_says_why_not(monke
     model, points = lidar.load(Path(__file__).parents[3] / "fixtures/pillars-1.onnx"), synthetic_lidar.scan(0)[0]
     monkeypatch.setattr(onnxruntime, "InferenceSession", session)
     monkeypatch.setattr(onnxruntime, "get_available_providers", lambda: [provider] * (cuda != "absent"))
-    for name, value in (("is_available", True), ("device_count", 2), ("current_device", 0)):
-        monkeypatch.setattr(torch.cuda, name, lambda value=value: value)
     if cuda == "works":
         for device in ("cuda:1", "cuda:1", "cpu"):
             lidar.detect(points, model, device=device)
         assert asked == [(provider, {"device_id": 1, "use_tf32": 0}), "CPUExecutionProvider"]
         return
     assert lidar.detect(points, model).labels == lidar.detect(points, model).labels != []
-    assert caplog.text.count("stays on the CPU") == 1
+    assert caplog.text.count("stays on the CPU") == (cuda == "fails")
     with pytest.raises(ValueError, match="or use the CPU"):
         lidar.detect(points, model, device="cuda")
 

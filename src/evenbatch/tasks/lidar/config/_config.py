@@ -49,6 +49,7 @@ class Config:
     _unfollowed: tuple[str, ...]
     _checks_ranges: bool
     _renames_classes: bool
+    _from_labels: bool = False  # its anchors stand as high as the labels do, so say nothing of the ground
     _files: tuple[Path, ...] = field(default=(), compare=False)  # with its bases
 
     def to_dict(self) -> dict[str, Any]:

@@ -11,10 +11,9 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, TypeGuard
 
-import yaml
-
 from evenbatch._support.reading.records import document_of
 from evenbatch._support.reading.text import Fault, checked_text, opened, text_of
+from evenbatch.tasks.lidar._extra import require_package
 from evenbatch.tasks.lidar.config._mmengine import merged_config
 
 _MOST_FILES, _MOST_CHARACTERS, _MOST_VALUES = 100, 1 << 22, 1 << 20
@@ -31,6 +30,7 @@ def read_document(path: Path) -> tuple[dict[str, Any], tuple[Path, ...]]:
     text, parsed = _read_file(path)
     if isinstance(parsed, dict) and "_base_" not in parsed and "{{" not in text:
         return parsed, (path.absolute(),)
+    require_package("mmengine")
     files: list[Path] = []
     lowered = path.with_suffix(path.suffix.lower())  # mmengine knows the endings only in lower case
 
@@ -135,6 +135,9 @@ def _with_plain_types(value: Any) -> Any:
 
 
 def _yaml(text: str) -> Any:
+    require_package("yaml")
+    import yaml
+
     try:
         document = yaml.full_load(text)  # it knows the tuples that mmengine writes, and calls nothing
     except (yaml.YAMLError, RecursionError) as error:

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from evenbatch.tasks.lidar.config._norm import Norm, norm_of
 from evenbatch.tasks.lidar.config._section import Row, Section
 
-_MOST_CLASSES, _MOST_BOXES = 256, 5000
+_MOST_CLASSES, MOST_BOXES = 256, 5000
 _BRANCHES = {"reg": 2, "height": 1, "dim": 3, "vel": 2, "rot": 2}  # and their outputs, in an exported file's order
 
 
@@ -153,10 +153,10 @@ def selection_of(test: Section, coder: Section, settings: Anchors | Centres) -> 
             least_score=test.number("score_thr", 0, 0, 1),
             most_overlap=test.number("nms_thr", least=0, most=1),
             rotated=test.flag("use_rotate_nms", True),
-            most_boxes=test.whole("max_num", most=_MOST_BOXES),
+            most_boxes=test.whole("max_num", most=MOST_BOXES),
         )
-    candidates, bounds = coder.whole("max_num", 100, most=_MOST_BOXES), coder.numbers("post_center_range", 6)
-    least, most = coder.number("score_threshold", 0, 0, 1), test.whole("post_max_size", most=_MOST_BOXES)
+    candidates, bounds = coder.whole("max_num", 100, most=MOST_BOXES), coder.numbers("post_center_range", 6)
+    least, most = coder.number("score_threshold", 0, 0, 1), test.whole("post_max_size", most=MOST_BOXES)
     test.unused("max_per_img", "max_pool_nms", "pc_range", "point_cloud_range", "out_size_factor", "voxel_size")
     if test.choice("nms_type", "circle", "rotate") == "circle":
         test.unused("post_center_limit_range", "score_threshold", "pre_max_size", "nms_thr")
@@ -168,7 +168,7 @@ def selection_of(test: Section, coder: Section, settings: Anchors | Centres) -> 
         test.number("nms_thr", least=0, most=1),
     )
     after = test.numbers("post_center_limit_range", 6)
-    return Selection(candidates, least, overlap, True, most, (bounds, after), test.whole("pre_max_size", _MOST_BOXES))
+    return Selection(candidates, least, overlap, True, most, (bounds, after), test.whole("pre_max_size", MOST_BOXES))
 
 
 def _branch(common: Section, name: str) -> Branch:

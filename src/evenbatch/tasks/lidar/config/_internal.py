@@ -12,6 +12,7 @@ from evenbatch.tasks.lidar.config._config import (
     stored_text,
 )
 from evenbatch.tasks.lidar.config._documents import read_document
+from evenbatch.tasks.lidar.config._editing import LabelledClass, with_classes, with_grid
 from evenbatch.tasks.lidar.config._heads import Anchors, Centres, Selection
 from evenbatch.tasks.lidar.config._mmengine import import_mmengine
 from evenbatch.tasks.lidar.config._norm import Norm

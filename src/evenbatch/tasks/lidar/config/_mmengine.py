@@ -9,6 +9,8 @@ from pathlib import Path
 from typing import IO, Any
 from unittest import mock
 
+from evenbatch.tasks.lidar._extra import require_package
+
 
 def import_mmengine(module: str = "mmengine") -> Any:
     """Import it while other processes may be doing the same.
@@ -16,6 +18,7 @@ def import_mmengine(module: str = "mmengine") -> Any:
     It imports yapf, which names its cache of grammars before writing it, so another process can read an empty file.
     Here yapf gets a cache of its own, and makes the grammars anew.
     """
+    require_package("mmengine")
     if "yapf" not in sys.modules:
         with tempfile.TemporaryDirectory() as cache, mock.patch("platformdirs.user_cache_dir", return_value=cache):
             importlib.import_module("yapf.yapflib.yapf_api")

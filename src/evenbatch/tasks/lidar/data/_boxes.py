@@ -4,13 +4,14 @@ A rectangle is a row of x, y, length, width and an anticlockwise angle.
 """
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import NDArray
 
 from evenbatch._support.kernels import helper, kernel
-from evenbatch._support.types import Floats, Ints
+from evenbatch._support.types import Flags, Floats, Ints
 
 
 @dataclass(frozen=True)
@@ -72,6 +73,11 @@ def raised(boxes: Floats, metres: float) -> Floats:
     moved = boxes.copy()
     moved[:, 2] += metres
     return moved
+
+
+def centres_inside(boxes: Floats, bounds: Sequence[float]) -> Flags:
+    """As seen from above. `bounds` has the least x, y and z, then the greatest."""
+    return np.all((boxes[:, :2] > bounds[:2]) & (boxes[:, :2] < bounds[3:5]), axis=1)
 
 
 def points_in(points: NDArray[np.float32], boxes: Floats) -> list[Ints]:

@@ -13,8 +13,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from evenbatch._support.extras import require
 from evenbatch._support.reading.text import Fault, shown
+from evenbatch.tasks.lidar._extra import require_package
 from evenbatch.tasks.lidar.data._doubts import NO_INTENSITY, Doubt
 
 Fields = dict[str, NDArray[Any]]
@@ -26,7 +26,7 @@ _INTENSITIES = ("intensity", "intensities", "i", "reflectivity", "reflectance", 
 
 
 def pcd_fields(data: bytes) -> Fields:
-    require("lidar", "pypcd4")
+    require_package("pypcd4")
     from pypcd4 import MetaData, PointCloud
 
     data = data.removeprefix(codecs.BOM_UTF8)
@@ -58,7 +58,7 @@ def pcd_fields(data: bytes) -> Fields:
 
 
 def ply_fields(data: bytes) -> Fields:
-    require("lidar", "trimesh")
+    require_package("trimesh")
     from trimesh.exchange.ply import load_ply
 
     with _parsing("PLY"):

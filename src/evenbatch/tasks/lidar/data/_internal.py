@@ -4,6 +4,7 @@ from evenbatch.tasks.lidar.data._augment import augmented
 from evenbatch.tasks.lidar.data._boxes import (
     Boxes,
     Detections,
+    centres_inside,
     footprints,
     intersections,
     iou,
@@ -16,8 +17,7 @@ from evenbatch.tasks.lidar.data._boxes import (
 )
 from evenbatch.tasks.lidar.data._doubts import Doubt, refuse_or_warn
 from evenbatch.tasks.lidar.data._paste import Cutout, Database, pasted
-from evenbatch.tasks.lidar.data._pickles import plain_values, read_checkpoint
-from evenbatch.tasks.lidar.data._pillars import Pillars, joined, padded, pillars_of, scans_in, sort, unpadded, voxelize
+from evenbatch.tasks.lidar.data._pillars import Sorted, sort, voxelize, voxels_of
 from evenbatch.tasks.lidar.data._scans import (
     CROWDED_OUT,
     NOT_FINITE,

@@ -7,24 +7,12 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
-import torch
 from numpy.typing import NDArray
-from torch import Tensor
 
 from evenbatch._support.kernels import kernel
 from evenbatch._support.types import Codes
 from evenbatch.tasks.lidar.config._internal import Config
 from evenbatch.tasks.lidar.data._scans import Points
-
-
-class Pillars(NamedTuple):
-    """The pillars of one scan or of several."""
-
-    points: Tensor  # (points, values)
-    owners: Tensor  # each point's pillar
-    counts: Tensor  # each pillar's points
-    coors: Tensor  # each pillar's scan, z, y and x
-    scans: int = 1
 
 
 class Sorted(NamedTuple):
@@ -42,15 +30,15 @@ def voxelize(points: NDArray[np.float32], config: Config) -> tuple[Points, Codes
     grid, values = config._architecture.grid, config._architecture.encoder.values
     if np.ndim(points) != 2 or points.shape[1] != values:
         raise ValueError(f"points has shape {np.shape(points)}. Give a row of {values} numbers for each point.")
-    points = _plain(points)
-    found = sort(points, config, training=False)
-    voxels = np.zeros((len(found.counts), grid.places, values), np.float32)
-    _spread(points, found.kept, found.owners, voxels)
-    return voxels, found.counts, found.coors
+    pillars = sort(points, config, training=False)
+    return voxels_of(points, pillars, grid.places), pillars.counts, pillars.coors
 
 
-def pillars_of(scans: Sequence[Points], config: Config, training: bool = False) -> Pillars:
-    return joined([(points, sort(points, config, training)) for points in scans])
+def voxels_of(points: Points, pillars: Sorted, places: int) -> Points:
+    """Each pillar's points, followed by zeros."""
+    voxels = np.zeros((len(pillars.counts), places, points.shape[1]), np.float32)
+    _spread(_plain(points), pillars.kept, pillars.owners, voxels)
+    return voxels
 
 
 def sort(points: Points, config: Config, training: bool, bounds: Sequence[float] = ()) -> Sorted:
@@ -64,39 +52,6 @@ def sort(points: Points, config: Config, training: bool, bounds: Sequence[float]
     cells = _cells(_plain(points), limits)
     most = grid.most_pillars[0] if training else config._reading.max_pillars or len(cells)
     return Sorted(*_sort(cells, grid.shape[1], grid.shape[2], grid.places, most))
-
-
-def joined(scans: Sequence[tuple[Points, Sorted]]) -> Pillars:
-    starts = np.cumsum([0, *(len(found.counts) for _, found in scans)])
-    coors = np.concatenate([found.coors for _, found in scans])
-    coors[:, 0] = np.repeat(np.arange(len(scans)), np.diff(starts))
-    return Pillars(
-        torch.from_numpy(np.concatenate([points.take(found.kept, axis=0) for points, found in scans])),
-        torch.from_numpy(
-            np.concatenate([found.owners + start for (_, found), start in zip(scans, starts, strict=False)])
-        ),
-        torch.from_numpy(np.concatenate([found.counts for _, found in scans])),
-        torch.from_numpy(coors),
-        len(scans),
-    )
-
-
-def padded(pillars: Pillars, config: Config) -> tuple[Tensor, Tensor, Tensor]:
-    """mmdet3d's `voxels`, `num_points` and `coors`, on the CPU. A pillar's empty places are zeros."""
-    points, owners = pillars.points.cpu().numpy(), pillars.owners.cpu().numpy().astype(np.int32)
-    voxels = np.zeros((len(pillars.counts), config._architecture.grid.places, points.shape[1]), np.float32)
-    _spread(_plain(points), np.arange(len(points), dtype=np.int32), owners, voxels)
-    return torch.from_numpy(voxels), pillars.counts.cpu(), pillars.coors.cpu()
-
-
-def unpadded(voxels: Tensor, counts: Tensor, coors: Tensor, scans: int) -> Pillars:
-    owners, places = (torch.arange(voxels.shape[1], device=counts.device) < counts[:, None]).nonzero(as_tuple=True)
-    return Pillars(voxels[owners, places], owners, counts, coors, scans)
-
-
-def scans_in(coors: Tensor) -> int:
-    """How many scans an exported file's inputs hold. With no pillars, it is one empty scan."""
-    return int(coors[:, 0].max()) + 1 if len(coors) else 1
 
 
 def _plain(points: Points) -> Points:

@@ -154,7 +154,8 @@ def _about_range(points: Points, config: Config) -> Doubt | None:
 
 def _about_ground(ground: float, config: Config, sensor: Sensor) -> Doubt | None:
     """A model learns how high objects stand. Where its ground was not measured, its lowest anchors stand for it."""
-    wanted = config._architecture.ground if sensor.ground is None else sensor.ground
+    anchors = None if config._from_labels else config._architecture.ground
+    wanted = anchors if sensor.ground is None else sensor.ground
     below = _UNDER_ANCHORS if sensor.ground is None else _OFF_GROUND
     if wanted is None or math.isnan(ground) or -below <= ground - wanted <= _OFF_GROUND:
         return None

@@ -45,12 +45,14 @@ def _line(fields: list[str], scored: bool, where: str) -> tuple[str, list[float]
     words, score = fields[7:], ["0"]
     if len(words) > 1 and is_number(words[-1]) and (scored or not is_number(words[-2])):
         words, score = words[:-1], words[-1:]
+    elif scored and len(words) == 1:
+        raise Fault("the line has no score after its name, as a result must. Name a folder of results.", where)
     elif scored:
         words = []
     if not words or not is_number(fields[0]) or (len(words) > 1 and any(map(is_number, words))):
         raise Fault(
-            f"this is not x y z length width height yaw name{' score' * scored}. Correct the line, with points in "
-            "its decimals, or start it with # if it is a heading.",
+            f"this is not x y z length width height yaw name{' score' * scored}. Correct the line, with a dot as the "
+            "decimal mark, or start it with # if it is a heading.",
             where,
         )
     row = numbers_of([*fields[:7], *score], where)

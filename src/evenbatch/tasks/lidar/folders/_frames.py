@@ -6,12 +6,11 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
 
 from evenbatch._support.checks import one_of
+from evenbatch._support.reading.folders import visible_entries
 from evenbatch._support.reading.text import opened, shown, text_of
-from evenbatch.tasks.lidar.config._internal import dataset_of, kind_of
-from evenbatch.tasks.lidar.data._internal import SCAN_ENDINGS, plain_values
+from evenbatch.tasks.lidar.data._internal import SCAN_ENDINGS
 from evenbatch.tasks.lidar.kitti._internal import fields_in, lines_in
 
 # Each part's endings. Where a frame has files in both groups, as after a conversion, the first group's is taken.
@@ -23,7 +22,7 @@ _PARTS = {
 }
 _CUSTOM = {"label_2": "labels", "velodyne": "points"}
 _OTHER_CLOUDS = (".las", ".laz", ".e57", ".pts", ".xyz")
-_NO_NUSCENES = "nuScenes' labels and metric are not supported."
+NO_NUSCENES = "nuScenes' labels and metric are not supported."
 
 
 @dataclass(frozen=True)
@@ -73,7 +72,9 @@ def read_frames(
         label_z: Whether a box's z in `labels`, and in result files for them, is at its "bottom" or its "centre".
             By default it is the bottom, and labels are refused if their points show otherwise.
     """
-    folder, label_z = Path(folder), None if label_z is None else one_of("label_z", label_z, ("bottom", "centre"))
+    folder = Path(folder)
+    if label_z is not None:
+        label_z = one_of("label_z", "centre" if label_z == "center" else label_z, ("bottom", "centre"))
     inner = {entry.name.lower(): entry for entry in folder.iterdir() if entry.is_dir()}
     if "velodyne_reduced" in inner:
         inner.setdefault("velodyne", inner["velodyne_reduced"])
@@ -81,7 +82,7 @@ def read_frames(
         if "training" in inner and "points" not in inner:
             return read_frames(inner["training"], split, label_z=label_z)
         if inner.keys() >= {"samples", "sweeps"}:
-            raise ValueError(f"{_NO_NUSCENES} To find boxes, run detect on {inner['samples'] / 'LIDAR_TOP'}.")
+            raise ValueError(f"{NO_NUSCENES} To find boxes, run detect on {inner['samples'] / 'LIDAR_TOP'}.")
         inner = {part: inner[name] for part, name in _CUSTOM.items() if name in inner}
     elif label_z == "centre":
         raise ValueError(f"{folder} is in KITTI's layout, where a box's place is its bottom. Leave --label-z out.")
@@ -113,30 +114,9 @@ def read_frames(
     ]
 
 
-def frames_to_test(document: Mapping[str, Any]) -> list[Frame]:
-    """The frames that an mmdet3d config's `test_dataloader` names."""
-    dataset = dataset_of(document, "test")
-    if kind_of(dataset.get("type")) == "NuScenesDataset":
-        raise ValueError(f"{_NO_NUSCENES} Take each scan's boxes from test_step, and score them with nuscenes-devkit.")
-    if not dataset.get("data_root") or kind_of(dataset.get("type", "KittiDataset")) != "KittiDataset":
-        raise ValueError("test_dataloader.dataset is not a KittiDataset with a data_root. Set that to a KITTI folder.")
-    root = Path(dataset["data_root"])
-    folder = root / Path((dataset.get("data_prefix") or {}).get("pts") or "velodyne").parent
-    if not dataset.get("ann_file"):
-        return read_frames(folder)
-    if (listing := root / dataset["ann_file"]).suffix.lower() != ".pkl":
-        return read_frames(folder, listing)
-    with listing.open("rb") as stream:
-        try:
-            names = [entry["lidar_points"]["lidar_path"] for entry in plain_values(stream)["data_list"]]
-        except Exception:  # a damaged pickle may raise anything
-            raise ValueError(f"{listing} is not mmdet3d's infos. Set ann_file to a list such as val.txt.") from None
-    return read_frames(folder, names)
-
-
 def files_in(folder: Path, *endings: str) -> dict[str, Path]:
     found: dict[str, Path] = {}
-    for path in _visible(folder):
+    for path in visible_entries(folder):
         if path.name.lower().endswith(endings) and found.setdefault(name := _stem(path), path) != path:
             raise ValueError(f"{found[name]} and {path.name} are both frame {name}. Remove one.")
     return found
@@ -144,7 +124,7 @@ def files_in(folder: Path, *endings: str) -> dict[str, Path]:
 
 def _loose_scans(folder: Path, known: set[Path]) -> dict[str, Path]:
     """Scans that differ only in their endings keep those in their names."""
-    entries = [path for path in _visible(folder) if path not in known]
+    entries = [path for path in visible_entries(folder) if path not in known]
     scans = [path for path in entries if path.name.lower().endswith(SCAN_ENDINGS) and not path.is_dir()]
     if scans and (others := sorted({*entries} - {*scans})):
         logging.getLogger("evenbatch").warning(
@@ -159,16 +139,12 @@ def _loose_scans(folder: Path, known: set[Path]) -> dict[str, Path]:
 def _check_none_unread(folder: Path, scans: Mapping[str, Path]) -> None:
     """A cloud in another format may lie beside its conversion, but must not be left out."""
     stems = set(map(_stem, scans.values()))
-    for path in _visible(folder):
+    for path in visible_entries(folder):
         if path.suffix.lower() in _OTHER_CLOUDS and path.stem not in stems:
             raise ValueError(
                 f"{path} is a point cloud in a format that is not read. Save it as .pcd or .ply, or list the frames to "
                 "use with --split."
             )
-
-
-def _visible(folder: Path) -> list[Path]:
-    return sorted(path for path in folder.iterdir() if not path.name.startswith("."))
 
 
 def _stem(path: Path) -> str:

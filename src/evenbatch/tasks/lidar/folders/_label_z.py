@@ -9,6 +9,17 @@ from evenbatch.tasks.lidar.data._internal import Boxes, Doubt, Points, overlaps,
 from evenbatch.tasks.lidar.folders._frames import Frame
 
 _FEWEST_POINTS, _FEWEST_PAIRS = 20, 3
+_FEWEST_BOXES, _MOST_EMPTY = 5, 0.8  # a far or hidden object may have no point
+
+
+def check_hold_points(frame: Frame, scans: Iterable[tuple[Points, Floats]]) -> None:
+    """Labels in another frame than their scans would teach a model to find empty space."""
+    empty = [not len(inside) for points, boxes in scans if len(points) for inside in points_in(points, boxes)]
+    if len(empty) >= _FEWEST_BOXES and np.mean(empty) > _MOST_EMPTY:
+        raise ValueError(
+            f"{frame.folder}: {sum(empty):,} of the {len(empty):,} labels that were checked hold no point. Give the "
+            "labels in metres, in the frame of their scans. If the scans are not in metres, pass --length-scale."
+        )
 
 
 def check_against_points(frame: Frame, scans: Iterable[tuple[Points, Floats]]) -> None:

@@ -40,7 +40,7 @@ def objects_in(frame: Frame) -> Objects:
     return read_objects(frame._file("label_2"), scored=False)
 
 
-def boxes_in(frame: Frame, camera: Camera | None = None) -> Boxes:
+def labels_in(frame: Frame, camera: Camera | None = None) -> Boxes:
     """By default a KITTI frame's own camera is read."""
     if not frame._kitti:
         return read_boxes(frame._file("label_2"), scored=False, centred=frame._centred)
@@ -60,6 +60,19 @@ def numbers_among(names: Iterable[str], classes: Sequence[str]) -> Ints:
 def plain_labels(boxes: Floats, classes: Ints) -> tuple[list[list[float]], list[int]]:
     """What to hash. KITTI's boxes are worked out from the calibration, so their last bits depend on the machine."""
     return (boxes.round(5) + 0.0).tolist(), classes.tolist()
+
+
+def distinct(names: Iterable[str]) -> list[str]:
+    """Each class in its first spelling."""
+    spellings: dict[str, str] = {}
+    for name in names:
+        spellings.setdefault(class_key(name), name)
+    return list(spellings.values())
+
+
+def check_sizes(frame: Frame, boxes: Floats) -> None:
+    if (boxes[:, 3:6] <= 0).any():
+        raise ValueError(f"{frame.label_2} has a box with no height, width or length. Correct it.")
 
 
 def check_distinct(classes: Sequence[str]) -> None:
@@ -82,7 +95,8 @@ def training_labels(frames: Sequence[Frame], classes: Sequence[str], camera_view
     others = other_classes(labels, classes)
     if not any(len(own.classes) for own in found):
         raise ValueError(
-            f"No label is one of {tuple(classes)}, among {sorted(others)}. Pass a config with your class_names."
+            f"No label is one of {tuple(classes)}, among {sorted(others)}. Pass --from-labels, or a config with "
+            "your class_names."
         )
     if others:
         listed = ", ".join(f"{count:,} {name}" for name, count in others.items())
@@ -95,11 +109,10 @@ def training_labels(frames: Sequence[Frame], classes: Sequence[str], camera_view
 
 def _training_labels(frame: Frame, classes: Sequence[str], camera_view: bool) -> tuple[Boxes, TrainingLabels]:
     camera = camera_of(frame) if frame._kitti else None
-    labels = seen_by(camera, objects := objects_in(frame)) if camera else boxes_in(frame)
+    labels = seen_by(camera, objects := objects_in(frame)) if camera else labels_in(frame)
     numbers = numbers_among(labels.names, classes)
     levels, boxes = difficulties(objects.values) if camera else np.zeros_like(numbers), labels.rows[numbers >= 0]
-    if (boxes[:, 3:6] <= 0).any():
-        raise ValueError(f"{frame.label_2} has a box with no height, width or length. Correct it.")
+    check_sizes(frame, boxes)
     if camera and camera_view and not camera.pictured(boxes)[1].all():
         raise ValueError(f"{frame.label_2} has a box that the camera cannot see. Pass --whole-scans.")
     return labels, TrainingLabels(boxes, numbers[numbers >= 0], levels[numbers >= 0])

@@ -2,20 +2,21 @@
 
 import logging
 import os
-from collections.abc import Iterable, Iterator, Sequence
+from collections import Counter
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 from evenbatch._support.outputs import Inputs, OutputFolder, check_finished, guard_folder
-from evenbatch._support.types import Floats
 from evenbatch.tasks.lidar.data._internal import Boxes, Detections
 from evenbatch.tasks.lidar.folders._custom import read_boxes, text_of_boxes
 from evenbatch.tasks.lidar.folders._frames import Frame, files_in, read_frames
 from evenbatch.tasks.lidar.folders._label_z import check_against_results
 from evenbatch.tasks.lidar.folders._labels import (
-    boxes_in,
     camera_of,
     check_distinct,
+    distinct,
+    labels_in,
     numbers_among,
     objects_in,
     other_classes,
@@ -46,23 +47,24 @@ class Scorer:
 
     def __init__(self, frames: Sequence[Frame], classes: Sequence[str], pictures: bool = True) -> None:
         check_distinct(classes)
-        self._classes, self._labels = classes, list(map(boxes_in, frames))
+        self._classes, self.labels = classes, list(map(labels_in, frames))
         self.pictured = pictures and _has_pictures(frames, classes)
         pictured = frames if self.pictured else []
         self._cameras, self._objects = list(map(camera_of, pictured)), list(map(objects_in, pictured))
-        others, labelled = other_classes(self._labels, classes), any(map(len, self.boxes()))
-        if others and not (self.pictured and labelled):
-            listed = ", ".join(f"{count:,} {name}" for name, count in others.items())
+        others = other_classes(self.labels, classes)
+        listed = ", ".join(f"{count:,} {name}" for name, count in others.items())
+        if others and not any((numbers_among(labels.names, classes) >= 0).any() for labels in self.labels):
+            raise ValueError(
+                f"No label is one of the model's classes, {list(classes)}, so there is nothing to score. The labels "
+                f"are {listed}. Rename them, or give a config their names and evenbatch_rename_classes."
+            )
+        if others and not self.pictured:
             _log.warning("The model lacks these classes, so they get no score: %s.", listed)
-
-    def boxes(self) -> list[Floats]:
-        """Each frame's labels of the model's classes, in the LiDAR's frame."""
-        return [labels.rows[numbers_among(labels.names, self._classes) >= 0] for labels in self._labels]
 
     def references(self) -> Iterator[object]:
         """All that the scores depend on beside the results, in plain values."""
         yield self._classes, self.pictured
-        for labels in self._labels:
+        for labels in self.labels:
             yield plain_labels(labels.rows, numbers_among(labels.names, self._classes))
         for objects in self._objects:
             yield objects.names, objects.values.tolist()
@@ -71,7 +73,7 @@ class Scorer:
         if self.pictured:
             return scored(self._objects, self._seen(results), self._classes)
         boxes = [Boxes(found.labels, found.boxes[:, :7], found.scores) for found in results]
-        return scored_in_3d(self._labels, boxes, self._classes)
+        return scored_in_3d(self.labels, boxes, self._classes)
 
     def in_full(self, results: Sequence[Detections]) -> dict[str, float]:
         """Every figure of mmdet3d's `KittiMetric`."""
@@ -108,17 +110,17 @@ def score_results(
         )
     if split is None and (unknown := sorted(files.keys() - {frame.name for frame in frames})):
         raise ValueError(f"{files[unknown[0]]} has no label file. Remove it, or list the frames with --split.")
-    labels = [boxes_in(frame, AHEAD) for frame in frames]
+    labels = [labels_in(frame, AHEAD) for frame in frames]
     if frames[0]._kitti:
         objects = [read_objects(files[frame.name], scored=True) for frame in frames]
         boxes = [seen_by(AHEAD, frame_objects) for frame_objects in objects]
     else:
         boxes = [read_boxes(files[frame.name], scored=True, centred=frame._centred) for frame in frames]
     check_against_results(frames[0], labels, boxes)
-    classes = _distinct([*_KITTI_CLASSES, *other_classes(boxes, ())])
+    classes = distinct([*_KITTI_CLASSES, *other_classes(boxes, ())])
     if pictures and _has_pictures(frames, classes):
         return scored(list(map(objects_in, frames)), objects, classes)
-    return scored_in_3d(labels, boxes, sorted(_distinct(other_classes([*labels, *boxes], ()))))
+    return scored_in_3d(labels, boxes, sorted(distinct(other_classes([*labels, *boxes], ()))))
 
 
 def guard_results(out: Path, frames: Sequence[Frame], inputs: Inputs, overwrite: bool) -> OutputFolder:
@@ -155,14 +157,14 @@ def lack_2d_boxes(frames: Sequence[Frame], classes: Sequence[str]) -> bool:
 def _has_pictures(frames: Sequence[Frame], classes: Sequence[str]) -> bool:
     if not frames or not all(frame._kitti for frame in frames):
         return False
-    if lacking := lack_2d_boxes(frames, classes):
+    if lack_2d_boxes(frames, classes):
         _log.info("The labels have no 2D boxes that KITTI's rules would count, so the 3D boxes alone are scored.")
-    return not lacking
-
-
-def _distinct(names: Iterable[str]) -> list[str]:
-    """Each class in its first spelling."""
-    spellings: dict[str, str] = {}
-    for name in names:
-        spellings.setdefault(class_key(name), name)
-    return list(spellings.values())
+        return False
+    counts = Counter(class_key(name) for frame in frames for name in objects_in(frame).names)
+    if few := [name for name in classes if 0 < counts[class_key(name)] <= 40]:
+        _log.info(
+            "Under KITTI's rules a class needs over 40 labels to reach 100, which rules out %s. --no-pictures scores "
+            "any number of labels.",
+            " and ".join(few),
+        )
+    return True

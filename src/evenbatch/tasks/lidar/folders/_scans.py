@@ -25,7 +25,7 @@ from evenbatch.tasks.lidar.data._internal import (
     top_intensity,
 )
 from evenbatch.tasks.lidar.folders._frames import Frame
-from evenbatch.tasks.lidar.folders._label_z import check_against_points
+from evenbatch.tasks.lidar.folders._label_z import check_against_points, check_hold_points
 from evenbatch.tasks.lidar.folders._labels import camera_of
 
 _LOOKED_AT = 16  # frames, to see where their labels' z is
@@ -101,11 +101,14 @@ class Scans:
                     f"{usual:.3g}. Save all scans on one scale, or pass --intensity-scale 0 to do without intensities."
                 )
 
-    def check_labels(self, boxes: Sequence[Floats]) -> None:
+    def check_labels(self, boxes: Sequence[Floats], training: bool = False) -> None:
         """Compare some frames' boxes with their points. The boxes are in the model's frame, as the points are."""
         labelled = [index for index, rows in enumerate(boxes) if len(rows)]
         if chosen := labelled[:: len(labelled) // _LOOKED_AT + 1]:
-            check_against_points(self.frames[chosen[0]], ((self.points(index), boxes[index]) for index in chosen))
+            frame, scans = self.frames[chosen[0]], [(self.points(index), boxes[index]) for index in chosen]
+            if training:
+                check_hold_points(frame, scans)
+            check_against_points(frame, scans)
 
     def check_in_view(self, boxes: Sequence[Floats]) -> None:
         """A label whose points are cut away could only be missed."""

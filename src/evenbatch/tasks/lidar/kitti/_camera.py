@@ -8,10 +8,10 @@ from typing import IO, Any, cast
 
 import numpy as np
 from numpy.typing import NDArray
-from PIL import Image
 
 from evenbatch._support.reading.text import Fault, opened, text_of
 from evenbatch._support.types import Flags, Floats
+from evenbatch.tasks.lidar._extra import require_package
 from evenbatch.tasks.lidar.data._internal import Detections, Points, wrapped
 from evenbatch.tasks.lidar.kitti._files import PLACE, SIZE, TURN, Objects, fields_of, numbers_of
 
@@ -104,6 +104,9 @@ def _likely_picture(to_picture: Floats) -> tuple[int, int]:
 
 
 def _size_of(path: Path) -> tuple[int, int]:
+    require_package("PIL")
+    from PIL import Image
+
     with opened(path) as stream:
         try:
             return Image.open(cast(IO[bytes], stream), formats=["PNG", "JPEG"]).size  # no pixel is read

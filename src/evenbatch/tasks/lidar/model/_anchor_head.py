@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from evenbatch.tasks.lidar.config._internal import Anchors
-from evenbatch.tasks.lidar.model._outputs import Head, own_values
+from evenbatch.tasks.lidar.decoding._internal import Head
 from evenbatch.tasks.lidar.model._sparse import Map
 
 
@@ -29,7 +29,7 @@ class AnchorHead(nn.ModuleDict):
     def forward(self, features: Tensor) -> tuple[Tensor, ...]:
         return tuple(layer(features) for layer in self.values())
 
-    def dense(self, features: Tensor) -> list[Head]:
+    def dense(self, features: Tensor) -> list[Head[Tensor]]:
         logits = self.conv_cls(features).permute(0, 2, 3, 1).reshape(len(features), -1, self.settings.classes)
         shape = features.shape[2], features.shape[3]
         return [
@@ -37,7 +37,7 @@ class AnchorHead(nn.ModuleDict):
             for own, scan in zip(logits, features, strict=True)
         ]
 
-    def sparse(self, necks: Sequence[Map]) -> Head:
+    def sparse(self, necks: Sequence[Map]) -> Head[Tensor]:
         places = [torch.from_numpy(neck.numbers).ravel() for neck in necks]
         weights = self.conv_cls.weight.flatten(1).split([neck.rows.shape[1] for neck in necks], dim=1)
         logits = self.conv_cls.bias.repeat(len(places[0]), 1)
@@ -51,9 +51,10 @@ class AnchorHead(nn.ModuleDict):
 
     def _at(self, features: Callable[[Tensor], Tensor], anchors: Tensor) -> tuple[Tensor, Tensor]:
         """Run the box and direction layers on the cells of `anchors`, whose rows `features` gives."""
-        rows = features(anchors // len(self.settings))
+        count = len(self.settings)
+        rows, each = features(anchors // count), torch.arange(len(anchors), device=anchors.device)
         codes, turns = (
-            own_values(torch.addmm(layer.bias, rows, layer.weight.flatten(1).T), anchors, len(self.settings))
+            torch.addmm(layer.bias, rows, layer.weight.flatten(1).T).unflatten(1, (count, -1))[each, anchors % count]
             for layer in (self.conv_reg, self.conv_dir_cls)
         )
         return codes, turns

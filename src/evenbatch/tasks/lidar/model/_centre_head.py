@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from evenbatch.tasks.lidar.config._internal import Centres, Norm
-from evenbatch.tasks.lidar.model._outputs import Head, head_of
+from evenbatch.tasks.lidar.decoding._internal import Head, head_of
 from evenbatch.tasks.lidar.model._sparse import Layer, Map, convolved_at, folded
 
 _FIRST_SCORE = -2.19  # as a logit: 0.1
@@ -42,10 +42,10 @@ class CentreHead(nn.Module):
         shared = self.shared_conv(features)
         return tuple(torch.cat([branch(shared) for branch in own], dim=1) for own in self.branches())
 
-    def dense(self, features: Tensor) -> list[Head]:
+    def dense(self, features: Tensor) -> list[Head[Tensor]]:
         return [head_of(maps, self.settings) for maps in zip(*self(features), strict=True)]
 
-    def sparse(self, necks: Sequence[Map]) -> Head:
+    def sparse(self, necks: Sequence[Map]) -> Head[Tensor]:
         cells = torch.cat([neck.rows.index_select(0, torch.from_numpy(neck.numbers).ravel()) for neck in necks], dim=1)
         shape = necks[0].numbers.shape
         shared = self.shared_conv(cells.view(1, *shape, -1).permute(0, 3, 1, 2))  # by now few cells are alike

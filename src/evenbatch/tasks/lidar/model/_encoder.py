@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from evenbatch.tasks.lidar.config._internal import Encoder, Norm
-from evenbatch.tasks.lidar.data._internal import Pillars
+from evenbatch.tasks.lidar.model._pillars import Pillars
 
 
 class PillarEncoder(nn.Module):

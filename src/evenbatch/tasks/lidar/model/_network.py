@@ -5,19 +5,16 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol, Self
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
 from evenbatch.planning import Cost
 from evenbatch.tasks.lidar.config._internal import Anchors, Config, Norm
-from evenbatch.tasks.lidar.data._internal import Detections, Pillars, raised, scans_in, unpadded
+from evenbatch.tasks.lidar.decoding._internal import Head
 from evenbatch.tasks.lidar.model._anchor_head import AnchorHead
-from evenbatch.tasks.lidar.model._anchors import best_anchors
 from evenbatch.tasks.lidar.model._centre_head import CentreHead
-from evenbatch.tasks.lidar.model._centres import best_centres
 from evenbatch.tasks.lidar.model._encoder import PillarEncoder
-from evenbatch.tasks.lidar.model._outputs import Head
+from evenbatch.tasks.lidar.model._pillars import Pillars, scans_in, unpadded
 from evenbatch.tasks.lidar.model._sparse import Map, convolved, folded_all, scattered
 
 _log = logging.getLogger("evenbatch")
@@ -30,10 +27,10 @@ class HeadLayers(Protocol):
     def __call__(self, features: Tensor) -> tuple[Tensor, ...]:
         """An exported file's three maps, from the necks' outputs side by side."""
 
-    def dense(self, features: Tensor) -> list[Head]:
+    def dense(self, features: Tensor) -> list[Head[Tensor]]:
         """Each scan's outputs, from the same."""
 
-    def sparse(self, necks: Sequence[Map]) -> Head:
+    def sparse(self, necks: Sequence[Map]) -> Head[Tensor]:
         """One scan's outputs, from each neck's."""
 
 
@@ -97,12 +94,12 @@ class PointPillars(nn.Module):
         """An exported file's three outputs, for its three inputs."""
         return self._parts.head(self._features(unpadded(voxels, num_points, coors, scans_in(coors))))
 
-    def _heads(self, pillars: Pillars) -> list[Head]:
+    def _heads(self, pillars: Pillars) -> list[Head[Tensor]]:
         sparse = self.sparse and pillars.points.is_cpu and not self.training and not torch.is_grad_enabled()
         _log.debug("PointPillars runs its %s convolutions.", "sparse" if sparse else "dense")
         return self._sparse_heads(pillars) if sparse else self._parts.head.dense(self._features(pillars))
 
-    def _sparse_heads(self, pillars: Pillars) -> list[Head]:
+    def _sparse_heads(self, pillars: Pillars) -> list[Head[Tensor]]:
         parts, heads = self._parts, []
         rows, blocks, necks = parts.encoder(pillars), *([*map(folded_all, own)] for own in (parts.blocks, parts.necks))
         for own in (pillars.coors[:, 0] == scan for scan in range(pillars.scans)):
@@ -135,16 +132,6 @@ class PointPillars(nn.Module):
             for module in part.modules():
                 if isinstance(module, nn.BatchNorm1d | nn.BatchNorm2d):
                     module.momentum = norm.momentum and max(norm.momentum, early)
-
-
-def selected(head: Head, config: Config, pillars: int, points: int) -> Detections:
-    """A scan with no pillars has no boxes."""
-    settings, rule = config._architecture.head, config._selection
-    if not pillars:
-        return Detections([], np.zeros(0), np.zeros((0, settings.values)), 0, 0)
-    found = best_anchors(head, settings, rule) if isinstance(settings, Anchors) else best_centres(head, settings, rule)
-    boxes = raised(found.boxes, -config._reading.units.z_shift)  # back in the frame of the user's scans
-    return Detections([config.classes[number] for number in found.classes], found.scores, boxes, pillars, points)
 
 
 def _layer(convolution: nn.Conv2d | nn.ConvTranspose2d, norm: Norm) -> nn.Sequential:

@@ -1,45 +1,32 @@
-"""What either kind of head gives for a scan, whether PyTorch or an exported file ran it."""
+"""Hand a PyTorch model's outputs over to NumPy, which decodes them."""
 
-from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import Any
 
 import torch
+from accelerate.utils import send_to_device
+from numpy.typing import NDArray
 from torch import Tensor
 
-from evenbatch._support.types import Floats, Ints
-from evenbatch.tasks.lidar.config._internal import Anchors, Centres
+from evenbatch.tasks.lidar.data._internal import Detections
+from evenbatch.tasks.lidar.decoding._internal import Head, detections_of
+from evenbatch.tasks.lidar.model._pillars import Pillars
 
 
-class Head(NamedTuple):
-    """A cell has a box for each anchor, or for each task. Boxes are numbered by row, column and then that."""
-
-    shape: tuple[int, int]
-    logits: Tensor  # (anchors, classes), or with tasks (cells, classes)
-    at: Callable[[Tensor], tuple[Tensor, Tensor]]  # for some boxes, their values and the two for their direction
-
-
-class Chosen(NamedTuple):
-    classes: Ints
-    scores: Floats
-    boxes: Floats
+def boxes_in(pillars: Pillars, model: Any) -> list[Detections]:
+    """Each scan's, from a module that has a `config` and `_heads`."""
+    counts = [pillars.counts[pillars.coors[:, 0] == scan] for scan in range(pillars.scans)]
+    heads = model._heads(send_to_device(pillars, next(model.parameters(), torch.empty(0)).device))
+    return [
+        detections_of(_as_arrays(head), model.config, len(scan_counts), int(scan_counts.sum()))
+        for head, scan_counts in zip(heads, counts, strict=True)
+    ]
 
 
-def head_of(maps: Sequence[Tensor], settings: Anchors | Centres) -> Head:
-    """Take one scan's three maps, each of shape (channels, rows, columns)."""
-    classes, boxes, directions = maps
-    if (channels := list(map(len, maps))) != (wanted := list(settings.channels)):
-        raise ValueError(f"The model gives {channels} channels, but the config needs {wanted}. Pass its own config.")
+def _as_arrays(head: Head[Tensor]) -> Head[NDArray[Any]]:
+    """Of the boxes' values, only those that are asked for leave the device."""
 
-    def at(numbers: Tensor) -> tuple[Tensor, Tensor]:
-        count = len(settings)
-        codes, turns = (
-            own_values(one.flatten(1)[:, numbers // count].T, numbers, count) for one in (boxes, directions)
-        )
-        return codes, turns
+    def at(numbers: NDArray[Any]) -> tuple[NDArray[Any], NDArray[Any]]:
+        codes, turns = head.at(torch.as_tensor(numbers, device=head.logits.device))
+        return codes.float().numpy(force=True), turns.float().numpy(force=True)
 
-    return Head((classes.shape[1], classes.shape[2]), classes.permute(1, 2, 0).reshape(-1, settings.classes), at)
-
-
-def own_values(rows: Tensor, numbers: Tensor, count: int) -> Tensor:
-    """Each box's row has the values of all `count` boxes of its cell. Keep its own."""
-    return rows.unflatten(1, (count, -1))[torch.arange(len(numbers), device=numbers.device), numbers % count]
+    return Head(head.shape, head.logits.float().numpy(force=True), at)

@@ -12,8 +12,7 @@ from torch.nn.functional import cross_entropy, smooth_l1_loss, softplus
 from evenbatch._support.types import Floats, Ints
 from evenbatch.tasks.lidar.config._internal import Architecture, Config, Matcher, Objective
 from evenbatch.tasks.lidar.data._internal import wrapped
-from evenbatch.tasks.lidar.model._anchors import anchors_at, centres, encode
-from evenbatch.tasks.lidar.model._outputs import Head
+from evenbatch.tasks.lidar.decoding._internal import Head, anchors_at, centres, encode
 
 _TIE, _TRIED, _FEWEST_MISSED = 1e-7, 200, 4
 
@@ -43,7 +42,7 @@ def targets_of(boxes: Floats, classes: Ints, config: Config) -> Targets:
     return Targets(*map(torch.from_numpy, (positive, classes[matches], codes, directions, ignored)))
 
 
-def loss_of(head: Head, targets: Targets, objective: Objective) -> Tensor:
+def loss_of(head: Head[Tensor], targets: Targets, objective: Objective) -> Tensor:
     """The focal, box and direction losses, summed over the anchors."""
     logits, alpha, gamma = head.logits.float(), objective.alpha, objective.gamma
     negative = torch.ones_like(logits)
@@ -121,8 +120,8 @@ def check_anchors_fit(boxes: Floats, classes: Ints, config: Config) -> None:
         finding = f"{len(missed) / len(tried):.0%} of the {name} labels match no anchor"
         if len(missed) > len(tried) / 2 or len(missed) > max(len(tried) / 5, _FEWEST_MISSED):
             raise ValueError(
-                f"{finding}, so they would not be learnt. Give that class an anchor of their size, "
-                f"{np.median(missed, axis=0)[3:6].round(2).tolist()}, in anchor_generator's sizes. Or set its "
+                f"{finding}, so they would not be learnt. Pass --from-labels, or give that class an anchor of their "
+                f"size, {np.median(missed, axis=0)[3:6].round(2).tolist()}, in anchor_generator's sizes. Or set its "
                 "assigner's min_pos_iou to 0, so that each label takes the anchor that fits it best."
             )
         logging.getLogger("evenbatch").info("%s by the config's min_pos_iou, so they are background.", finding)

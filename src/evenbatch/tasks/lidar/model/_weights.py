@@ -11,8 +11,8 @@ from safetensors.torch import load_file
 from torch import Tensor
 
 from evenbatch.tasks.lidar.config._internal import Anchors, Config, check_same_classes
-from evenbatch.tasks.lidar.data._internal import read_checkpoint
 from evenbatch.tasks.lidar.model._network import PointPillars
+from evenbatch.tasks.lidar.model._pickles import read_checkpoint
 
 _log = logging.getLogger("evenbatch")
 _WIDE_SPREAD = 5  # values from 0 to 1 spread by under 0.5, and ones from 0 to 255 by tens
@@ -39,7 +39,8 @@ def load_weights(model: PointPillars, path: Path, own: Config | None = None, to_
     model._sensor = (own or config)._sensor
     if model._sensor.intensity == 1 and _has_wide_intensities(model):  # 1 may be only the default
         model._sensor = model._sensor._replace(intensity=255)
-    if own is not None and own._architecture.ground != config._architecture.ground:  # the anchors suit a new sensor
+    new_anchors = config._from_labels or (own is not None and own._architecture.ground != config._architecture.ground)
+    if new_anchors:  # they may suit a new sensor
         model._sensor = model._sensor._replace(ground=None)
     model._files = (path.absolute(), *(own._files if own else ()))
 

@@ -5,6 +5,7 @@ from typing import Any
 
 from onnx import TensorProto
 
+from evenbatch.tasks.lidar._exported import OUTPUTS
 from evenbatch.tasks.lidar.model._internal import (
     AnchorHead,
     CentreHead,
@@ -16,7 +17,6 @@ from evenbatch.tasks.lidar.model._internal import (
 )
 from evenbatch.tasks.lidar.onnx._builder import Graph
 from evenbatch.tasks.lidar.onnx._encoder import pillars_at_once
-from evenbatch.tasks.lidar.onnx._runtime import OUTPUTS
 
 
 def add_dense(add: Graph, model: PointPillars) -> None:

@@ -5,9 +5,9 @@ from itertools import pairwise
 import numpy as np
 from onnx import TensorProto
 
+from evenbatch.tasks.lidar._exported import INPUTS
 from evenbatch.tasks.lidar.model._internal import PillarEncoder, affine
 from evenbatch.tasks.lidar.onnx._builder import Graph
-from evenbatch.tasks.lidar.onnx._runtime import INPUTS
 
 
 def pillars_at_once(add: Graph, encoder: PillarEncoder) -> tuple[str, str]:

@@ -11,17 +11,23 @@ import torch
 
 from evenbatch._support.checks import whole
 from evenbatch._support.outputs import guard_file
+from evenbatch.tasks.lidar._exported import Exported, Session
 from evenbatch.tasks.lidar.config._internal import Config
 from evenbatch.tasks.lidar.data._internal import Points, voxelize
 from evenbatch.tasks.lidar.model._internal import PointPillars
 from evenbatch.tasks.lidar.onnx._graph import graph_of
-from evenbatch.tasks.lidar.onnx._runtime import Exported, Model, Session
+from evenbatch.tasks.lidar.onnx._module import ExportedModule
 
 _OPSETS, _TOLERANCE = range(11, 23), 1e-3
 
 
 def export(
-    model: Model, out: str | os.PathLike[str], *, opset: int = 17, dense: bool = False, overwrite: bool = False
+    model: PointPillars | Exported,
+    out: str | os.PathLike[str],
+    *,
+    opset: int = 17,
+    dense: bool = False,
+    overwrite: bool = False,
 ) -> float:
     """Write an ONNX file for one scan with any number of pillars. It holds the config too.
 
@@ -47,7 +53,7 @@ def export(
     ours = _on_cpu(model)  # a GPU's convolutions may round to TF32
     with torch.no_grad(), torch.autocast("cpu", enabled=False):
         onnx.checker.check_model(stored := graph_of(ours, opset, dense).SerializeToString(), full_check=True)
-        theirs, differences = Exported(Session(Path(out), stored=stored), model.config), []
+        theirs, differences = ExportedModule(Session(Path(out), stored=stored), model.config), []
         for clusters in (0, 2000):
             points = _made_up(model.config, clusters, model._sensor.intensity)
             pillars = [torch.from_numpy(part) for part in voxelize(points, model.config)]

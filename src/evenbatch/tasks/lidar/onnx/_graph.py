@@ -7,11 +7,11 @@ import torch
 from onnx import TensorProto, helper
 
 import evenbatch
+from evenbatch.tasks.lidar._exported import CONFIG_KEY, INPUTS, OUTPUTS
 from evenbatch.tasks.lidar.config._internal import stored_text
 from evenbatch.tasks.lidar.model._internal import PointPillars
 from evenbatch.tasks.lidar.onnx._builder import Graph
 from evenbatch.tasks.lidar.onnx._dense import add_dense
-from evenbatch.tasks.lidar.onnx._runtime import CONFIG_KEY, INPUTS, OUTPUTS
 from evenbatch.tasks.lidar.onnx._sparse import add_sparse
 
 

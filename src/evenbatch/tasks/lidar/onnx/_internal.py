@@ -1,4 +1,4 @@
 """What the rest of the task needs of this package."""
 
 from evenbatch.tasks.lidar.onnx._export import export
-from evenbatch.tasks.lidar.onnx._runtime import INPUTS, OUTPUTS, Exported, Model, Session, gpu_of
+from evenbatch.tasks.lidar.onnx._module import ExportedModule, gpu_of, run_on_tensors

@@ -11,6 +11,7 @@ import numpy as np
 import torch
 from onnx import TensorProto
 
+from evenbatch.tasks.lidar._exported import OUTPUTS
 from evenbatch.tasks.lidar.model._internal import (
     OF_INPUTS,
     OF_KERNEL,
@@ -29,7 +30,6 @@ from evenbatch.tasks.lidar.model._internal import (
 from evenbatch.tasks.lidar.onnx._builder import Graph
 from evenbatch.tasks.lidar.onnx._dense import add_centre_head, window_of
 from evenbatch.tasks.lidar.onnx._encoder import pillars_by_count
-from evenbatch.tasks.lidar.onnx._runtime import OUTPUTS
 
 
 class _Nodes(NamedTuple):

@@ -5,13 +5,14 @@ size and rotation. Only those that are needed are ever made.
 """
 
 import math
+from functools import reduce
 
 import numpy as np
 
 from evenbatch._support.types import Floats, Ints
 from evenbatch.tasks.lidar.config._internal import Anchors, Selection
 from evenbatch.tasks.lidar.data._internal import footprints, suppress, wrapped
-from evenbatch.tasks.lidar.model._outputs import Chosen, Head
+from evenbatch.tasks.lidar.decoding._outputs import ArrayHead, Chosen, best_of, scores_of
 
 
 def centres(anchors: Anchors, axis: int, cells: int) -> Floats:
@@ -43,22 +44,19 @@ def decode(anchors: Floats, codes: Floats) -> Floats:
     return np.column_stack([place, sizes, anchors[:, 6] + codes[:, 6], codes[:, 7:]])  # anchors stand still
 
 
-def best_anchors(head: Head, anchors: Anchors, rule: Selection) -> Chosen:
+def best_anchors(head: ArrayHead, anchors: Anchors, rule: Selection) -> Chosen:
     """Decode the best anchors, and suppress overlaps within each class."""
-    best = head.logits.amax(1).float()
-    numbers = (best.sigmoid() > rule.least_score).nonzero()[:, 0]
-    if rule.candidates is not None and len(numbers) > rule.candidates:
-        numbers = numbers[best[numbers].topk(rule.candidates).indices]
-    outputs = head.logits[numbers].float().sigmoid(), *head.at(numbers)
-    scores, codes, directions = (part.double().cpu().numpy() for part in outputs)
-    boxes = decode(anchors_at(anchors, head.shape, numbers.cpu().numpy()), codes)
+    best = reduce(np.maximum, head.logits.T)  # `max` is ten times slower along so short an axis
+    numbers = best_of(best, rule.least_score, rule.candidates)
+    scores, (codes, directions) = scores_of(head.logits[numbers]), head.at(numbers)
+    boxes = decode(anchors_at(anchors, head.shape, numbers), codes.astype(float))
     flat = footprints(boxes) * [1, 1, 1, 1, rule.rotated]
 
-    found = []
-    for own in scores.T:
-        order = np.argsort(-own, kind="stable")[: np.count_nonzero(own > rule.least_score)]
-        found.append(order[suppress(flat[order], rule.most_overlap, rule.most_boxes + 1)])
-    kept, labels = np.concatenate(found), np.repeat(np.arange(len(found)), list(map(len, found)))
+    by_class = []
+    for class_scores in scores.T:
+        order = np.argsort(-class_scores, kind="stable")[: np.count_nonzero(class_scores > rule.least_score)]
+        by_class.append(order[suppress(flat[order], rule.most_overlap, rule.most_boxes + 1)])
+    kept, labels = np.concatenate(by_class), np.repeat(np.arange(len(by_class)), list(map(len, by_class)))
     if len(kept) > rule.most_boxes:
         order = np.argsort(-scores[kept, labels], kind="stable")[: rule.most_boxes]
         kept, labels = kept[order], labels[order]

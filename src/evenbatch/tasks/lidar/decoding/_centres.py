@@ -1,40 +1,35 @@
 """The boxes that CenterPoint's outputs stand for: those at each task's best cells."""
 
-from itertools import accumulate
+from itertools import accumulate, pairwise
 
 import numpy as np
-import torch
 
 from evenbatch._support.types import Flags, Floats, Ints
 from evenbatch.tasks.lidar.config._internal import Centres, Selection
 from evenbatch.tasks.lidar.data._internal import footprints, suppress
-from evenbatch.tasks.lidar.model._outputs import Chosen, Head
+from evenbatch.tasks.lidar.decoding._outputs import ArrayHead, Chosen, best_of, scores_of
 
 
-def best_centres(head: Head, centres: Centres, rule: Selection) -> Chosen:
+def best_centres(head: ArrayHead, centres: Centres, rule: Selection) -> Chosen:
     """By task, and then by score."""
-    found, firsts = [], accumulate(centres.tasks, initial=0)
-    for task, (logits, first) in enumerate(zip(head.logits.split(list(centres.tasks), 1), firsts, strict=False)):
-        best, places = logits.float().flatten().topk(min(rule.candidates or 0, logits.numel()))
-        places, best = places[sure := best.sigmoid() > rule.least_score], best[sure]
-        scores, (cells, classes) = (
-            best.sigmoid().double().cpu().numpy(),
-            np.divmod(places.cpu().numpy(), logits.shape[1]),
-        )
+    by_task = []
+    for task, (first, stop) in enumerate(pairwise(accumulate(centres.tasks, initial=0))):
+        logits = head.logits[:, first:stop].ravel()
+        places = best_of(logits, rule.least_score, rule.candidates)
+        scores, (cells, classes) = scores_of(logits[places]), np.divmod(places, stop - first)
         boxes, kept = np.zeros((0, centres.values)), np.zeros(0, np.int64)
         while len(boxes) < len(cells) and len(kept) < rule.most_boxes:  # a worse box never suppresses a better one
             boxes = np.vstack([boxes, _decoded(head, centres, task, cells[len(boxes) :][: 2 * rule.most_boxes])])
             kept = _kept(boxes, rule, task)
         kept = kept[_inside(boxes[kept], rule.bounds[-1])]
         boxes[:, 2] -= boxes[:, 5] / 2
-        found.append((first + classes[kept], scores[kept], boxes[kept]))
-    return Chosen(*map(np.concatenate, zip(*found, strict=True)))
+        by_task.append((first + classes[kept], scores[kept], boxes[kept]))
+    return Chosen(*map(np.concatenate, zip(*by_task, strict=True)))
 
 
-def _decoded(head: Head, centres: Centres, task: int, cells: Ints) -> Floats:
+def _decoded(head: ArrayHead, centres: Centres, task: int, cells: Ints) -> Floats:
     """Here z is still that of a box's centre."""
-    numbers = torch.as_tensor(cells * len(centres) + task, device=head.logits.device)
-    codes, turns = (part.double().cpu().numpy() for part in head.at(numbers))
+    codes, turns = (part.astype(float) for part in head.at(cells * len(centres) + task))
     place = (np.column_stack(np.divmod(cells, head.shape[1])[::-1]) + codes[:, :2]) * centres.cell + centres.origin
     sizes = np.exp(np.minimum(codes[:, 3:6], 80)) if centres.logarithmic else codes[:, 3:6]
     return np.column_stack([place, codes[:, 2], sizes, np.arctan2(turns[:, 0], turns[:, 1]), codes[:, 6:]])
