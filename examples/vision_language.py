@@ -9,7 +9,6 @@ from torch.utils.data import DataLoader
 from transformers import LlavaConfig, LlavaForConditionalGeneration
 
 import evenbatch as eb
-from evenbatch.distributed import loss_scale
 from evenbatch.integrations.transformers import balance_vision
 from evenbatch.tensors import pad
 
@@ -43,7 +42,7 @@ for epoch in range(2):
     for step in sampler.steps(DataLoader(dataset, batch_sampler=sampler, collate_fn=collate)):
         (batch,) = step.batches
         targets, loss = int((batch["labels"][:, 1:] != -100).sum()), model(**batch).loss
-        (loss * targets * loss_scale(targets)).backward()
+        (loss * targets * step.loss_scale(targets)).backward()
         optimizer.step()
         optimizer.zero_grad()
         if dist.get_rank() == 0:

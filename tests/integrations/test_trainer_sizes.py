@@ -187,23 +187,12 @@ def test_a_decoders_classifier_pools_its_last_real_token_whatever_the_collator_p
     assert trainer.train().training_loss == pytest.approx(alone)
 
 
-class Prior(torch.nn.Module):
-    """A classifier that can learn only how common each class is."""
-
-    def __init__(self):
-        super().__init__()
-        self.logits = torch.nn.Parameter(torch.zeros(2))
-
-    def forward(self, input_ids, labels, attention_mask=None):
-        return {"loss": torch.nn.functional.cross_entropy(self.logits.expand(len(labels), 2), labels)}
-
-
 @pytest.mark.parametrize("slots", [1, pytest.param(8, marks=pytest.mark.long)])
 def test_a_class_of_long_samples_is_learnt_at_its_true_share_under_the_default_clipping(slots, tmp_path):
     lengths = np.random.default_rng(0).lognormal(4, 0.8, 3000).astype(int).clip(4, 512)
     long = lengths >= np.quantile(lengths, 0.8)
     samples = [{"input_ids": np.ones(n, int), "labels": int(label)} for n, label in zip(lengths, long, strict=True)]
     defaults = {"max_grad_norm": 1.0, "optim": "adamw_torch", "learning_rate": 0.03, "max_steps": 300}
-    trainer = one_step_trainer(Prior(), samples, pad, tmp_path, gradient_accumulation_steps=slots, **defaults)
+    trainer = one_step_trainer(heads.Prior(), samples, pad, tmp_path, gradient_accumulation_steps=slots, **defaults)
     attach(trainer, 2048).train()
     assert trainer.model.logits.softmax(0)[1].item() == pytest.approx(long.mean(), abs=0.02)

@@ -2,6 +2,7 @@
 
 import random
 
+import datasets
 import numpy as np
 import pytest
 import torch
@@ -74,6 +75,36 @@ def test_weighted_classes_are_refused_and_right_with_a_function(tmp_path):
         error_of_a_divided_step(model, "classification", tmp_path, kind=ClassWeighted)
     by_weight = {"targets": lambda batch: CLASS_WEIGHTS[batch["labels"]].sum()}
     assert error_of_a_divided_step(model, "classification", tmp_path, by_weight, kind=ClassWeighted) < 1e-4
+
+
+@pytest.mark.parametrize("form", [list, datasets.Dataset.from_list])
+def test_a_weighted_class_is_noticed_however_rare(form, tmp_path):
+    samples = [{"input_ids": [5 + number % 9] * 4, "labels": int(number == 333)} for number in range(999)]
+    trainer = one_step_trainer(trainer_jobs.model_of("classifier"), form(samples), pad, tmp_path, ClassWeighted)
+    with pytest.raises(ValueError, match="weighs the classes"):
+        attach(trainer, 64).train()
+
+
+def test_the_trial_compiles_nothing(tmp_path):
+    modes = []
+
+    def backend(graph, _inputs):
+        modes.append(torch.is_grad_enabled())
+        return graph
+
+    attach(
+        one_step_trainer(torch.compile(heads.Prior(), backend=backend), samples_for("classification"), pad, tmp_path),
+        64,
+    ).train()
+    assert modes == [True]
+
+
+def test_a_model_that_reads_its_padding_is_refused_however_little_with_the_targets_that_accept_it(tmp_path):
+    torch.manual_seed(0)
+    model = hf.Wav2Vec2ConformerForCTC(hf.Wav2Vec2ConformerConfig(**heads.AUDIO, vocab_size=32))
+    with pytest.raises(ValueError, match=r'when it is padded.*targets="sum"'):
+        error_of_a_divided_step(model, "ctc", tmp_path)
+    assert error_of_a_divided_step(model, "ctc", tmp_path, {"targets": "sum"}) > 0.01
 
 
 def test_a_balancing_loss_is_allowed(tmp_path):

@@ -86,6 +86,17 @@ class Summed(hf.Trainer):
         return losses_by_token(model, inputs)[0].sum()
 
 
+class Prior(torch.nn.Module):
+    """A classifier that can learn only how common each class is."""
+
+    def __init__(self):
+        super().__init__()
+        self.logits = torch.nn.Parameter(torch.zeros(2))
+
+    def forward(self, input_ids, labels, attention_mask=None):
+        return {"loss": torch.nn.functional.cross_entropy(self.logits.expand(len(labels), 2), labels)}
+
+
 def without_dropout(model):
     """The trainer asks for training mode before each batch."""
     model.eval().train = lambda mode=True: model

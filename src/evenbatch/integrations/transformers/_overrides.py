@@ -228,8 +228,9 @@ class Overrides:
         self.plain._save_checkpoint(*arguments, **options)
 
     def save_state(self) -> None:
-        if any(isinstance(callback, _Position) for callback in self._trainer.callback_handler.callbacks):
-            self._trainer.state.stateful_callbacks[_KEY] = self._position()
+        for callback in self._trainer.callback_handler.callbacks:
+            if isinstance(callback, _Position):
+                self._trainer.state.stateful_callbacks[_KEY] = callback.state()
         self.plain.save_state()
 
     def _position(self) -> dict[str, Any]:

@@ -10,6 +10,7 @@ from evenbatch.integrations._loader import Batch, Loader
 from evenbatch.integrations._size_check import sizes_at, spread
 from evenbatch.integrations.transformers._old_sizes import CORRECTED
 from evenbatch.integrations.transformers._sizes import Measure
+from evenbatch.integrations.transformers._trial_batches import rarest_class
 
 _CANDIDATES = 64  # samples, from which the loss trial chooses
 _SURVEYED = 4096  # sizes, from which the logs take a cost where there is none
@@ -58,7 +59,8 @@ class TrainerLoader:
         """From all over the dataset, or the first that a stream has served."""
         if self.loader.kind == "stream":
             return self._streamed
-        return [self.dataset[index] for index in spread(len(self.dataset), _CANDIDATES)]
+        indices = {*spread(len(self.dataset), _CANDIDATES), *rarest_class(self.dataset)}
+        return [self.dataset[index] for index in sorted(indices)]
 
     def some_sizes(self) -> Floats | None:
         return None if callable(self._sizes) else sizes_at(self._sizes, spread(len(self.dataset), _SURVEYED))

@@ -11,11 +11,12 @@ the same on all ranks, which is what FSDP and DeepSpeed need.
 import copy
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 import torch
 from torch import Tensor, nn
+from transformers import PreTrainedConfig
 
 from evenbatch._support.wrappers import unwrapped
 from evenbatch.distributed._internal import gathered, rank_and_ranks
@@ -23,23 +24,25 @@ from evenbatch.integrations._targets import TargetCounter, labels_in
 from evenbatch.integrations.transformers._flatten import Flattened, shifts_labels
 from evenbatch.integrations.transformers._isolation import trying_collator, trying_loss
 from evenbatch.integrations.transformers._pairs import on_pairs
-from evenbatch.integrations.transformers._trial_batches import Group, trial_batches
+from evenbatch.integrations.transformers._trial_batches import PADDED, Group, trial_batches
 
 _Value = TypeVar("_Value")
 Losses = dict[Group, float]
 
-# How far a pair's loss may be from its parts, as a share of it. A small term over the whole batch stays within these.
-_TOLERANCE = 0.02
-_WITH_EXPERTS = 0.1  # their balancing loss is greater for a sample alone
-_IN_HALF_PRECISION = 0.1
-_ON_PAIRS_IN_HALF_PRECISION = 0.3  # the loss is a difference of sums of hundreds of rounded log-probabilities
-_SMALL_LOSS = 0.1  # in half precision, a smaller loss is mostly rounding
 _MAGNIFIED = 4.0  # the root mean square that the last layer's output is given
 _REMEDY = (
     'If you know what it is a mean over, pass targets="tokens", "samples", "sum", or a function that gives a batch\'s '
     "count. If it depends on which samples share a batch, as a contrastive loss does, leave the trainer's batches as "
     "they are, and call evenbatch.tensors.unpad(trainer.model) in place of attach."
 )
+
+
+class _Tolerance(NamedTuple):
+    """The errors that are allowed, as shares of a loss, or of `least_loss` where that is greater."""
+
+    pairs: float  # a small term over the whole batch stays within it
+    padding: float
+    least_loss: float = 1e-4
 
 
 def find_targets(
@@ -55,11 +58,15 @@ def find_targets(
         with trying_loss(trainer, trainer.model_wrapped):
             rounds = [_losses(batches, loss_of)]
             if not on_pairs(trainer):  # a policy that is magnified is no longer like its reference
-                with _magnified(trainer.model, lambda: loss_of(copy.deepcopy(batches[min(batches)]))):
+                with _magnified(trainer.model, lambda: loss_of(copy.deepcopy(next(iter(batches.values()))))):
                     rounds.append(_losses(batches, loss_of))
     except Exception as error:  # a loss may need gradients, or training mode
         raise _untried(error) from error
-    return _best_fit(batches, gathered(rounds)[0], shifted, *_tolerance(trainer))
+    rounds, tolerance = gathered(rounds)[0], _tolerance(trainer)
+    counter = _best_fit(batches, rounds, shifted, tolerance)
+    for losses in rounds:
+        _check_padding_is_ignored(losses, counter, tolerance)
+    return counter
 
 
 def _batches(samples: Sequence[Any], collate: Any, shifted: bool) -> dict[Group, Any]:
@@ -114,26 +121,40 @@ def _magnified(model: nn.Module, run: Callable[[], Any]) -> Iterator[None]:
         yield
 
 
-def _tolerance(trainer: Any) -> tuple[float, float]:
-    """The error that is allowed, and the least loss that it is a share of."""
-    halves = (torch.bfloat16, torch.float16)
-    autocast = trainer.accelerator.mixed_precision != "no" or torch.is_autocast_enabled(trainer.args.device.type)
+def _tolerance(trainer: Any) -> _Tolerance:
+    halves, device = (torch.bfloat16, torch.float16), trainer.args.device.type
+    autocast = trainer.accelerator.mixed_precision != "no" or torch.is_autocast_enabled(device)
     if autocast or any(weight.dtype in halves for weight in trainer.model.parameters()):
-        return _ON_PAIRS_IN_HALF_PRECISION if on_pairs(trainer) else _IN_HALF_PRECISION, _SMALL_LOSS
+        error = 0.3 if on_pairs(trainer) else 0.1  # a pair's loss subtracts sums of hundreds of rounded terms
+        return _Tolerance(pairs=error, padding=error, least_loss=0.1)
     config = getattr(unwrapped(trainer.model), "config", None)
-    text_config = config.get_text_config() if hasattr(config, "get_text_config") else config  # type: ignore[union-attr]
-    return _WITH_EXPERTS if hasattr(text_config, "router_aux_loss_coef") else _TOLERANCE, 1e-4
+    if isinstance(config, PreTrainedConfig) and hasattr(config.get_text_config(), "router_aux_loss_coef"):
+        return _Tolerance(pairs=0.1, padding=0.1)  # the experts' balancing loss is greater for a sample alone
+    return _Tolerance(pairs=0.02, padding=3e-4 if device == "cpu" else 0.02)  # a GPU may multiply in TF32
+
+
+def _check_padding_is_ignored(losses: Losses, counter: TargetCounter, tolerance: _Tolerance) -> None:
+    if PADDED not in losses:
+        return
+    alone = next(iter(losses.values()))
+    error = abs(losses[PADDED] - alone) / max(abs(alone), _typical(losses, tolerance.least_loss))
+    if error > tolerance.padding:
+        raise ValueError(
+            f"A sample's loss changes by {error:.2%} when it is padded, so a step's gradient would depend on how the "
+            f'step is divided. To accept that, as the plain trainer does, pass targets="{counter.targets}". '
+            "Or keep the trainer's batches, and call evenbatch.tensors.unpad(trainer.model) on a text model."
+        )
 
 
 def _best_fit(
-    batches: Mapping[Group, Any], rounds: list[Losses], shifted: bool, tolerance: float, small_loss: float
+    batches: Mapping[Group, Any], rounds: list[Losses], shifted: bool, tolerance: _Tolerance
 ) -> TargetCounter:
     """The likeliest of the counters that fit, unless the last round clearly favours another."""
     errors = {
-        counter: [_error(counter, batches, losses, small_loss) for losses in rounds]
-        for counter in _candidates(batches[min(batches)], shifted)
+        counter: [_error(counter, batches, losses, tolerance.least_loss) for losses in rounds]
+        for counter in _candidates(next(iter(batches.values())), shifted)
     }
-    fitting = {counter: by_round[-1] for counter, by_round in errors.items() if max(by_round) <= tolerance}
+    fitting = {counter: by_round[-1] for counter, by_round in errors.items() if max(by_round) <= tolerance.pairs}
     if not fitting:
         nearest = min(errors, key=lambda counter: max(errors[counter]))
         raise ValueError(
@@ -153,11 +174,15 @@ def _candidates(batch: Any, shifted: bool) -> list[TargetCounter]:
     return by_sample + by_token if labels.is_floating_point() else by_token + by_sample
 
 
-def _error(counter: TargetCounter, batches: Mapping[Group, Any], losses: Losses, small_loss: float) -> float:
+def _typical(losses: Losses, least_loss: float) -> float:
+    finite = [abs(loss) for loss in losses.values() if np.isfinite(loss)]
+    return max(sum(finite) / max(len(finite), 1), least_loss)
+
+
+def _error(counter: TargetCounter, batches: Mapping[Group, Any], losses: Losses, least_loss: float) -> float:
     """The largest over the pairs. A pair whose loss is not finite tells nothing, as an impossible transcript's."""
     together = {group: loss for group, loss in losses.items() if len(group) > 1 and np.isfinite(loss)}
-    typical = max(sum(map(abs, together.values())) / max(len(together), 1), small_loss)
-    worst = 0.0
+    typical, worst = _typical(together, least_loss), 0.0
     for group, loss in together.items():
         counts = [counter.count(batches[(number,)], 1) for number in group]
         total = 1 if counter.targets == "sum" else counter.count(batches[group], len(group))

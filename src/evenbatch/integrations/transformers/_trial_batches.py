@@ -10,8 +10,10 @@ from torch import Tensor
 
 from evenbatch.integrations._size_check import extents_of
 from evenbatch.integrations._targets import TargetCounter, labels_in
+from evenbatch.integrations.transformers._sizes import is_arrow, stored_rows
 
 Group = tuple[int, ...]  # the numbers of the chosen samples in one batch
+PADDED: Group = (-1,)  # the shortest sample alone, but with the padding that it has in a pair
 _MOST_CLASSES = 3
 
 
@@ -34,14 +36,46 @@ def trial_batches(samples: Sequence[Any], collate: Callable[[list[Any]], Any], s
 
     alone = {(number,): batch_of((number,)) for number in range(len(chosen))}
     numbers = [number for (number,), batch in alone.items() if counter.count(batch, 1)]
-    pairs = [(numbers[0], number) for number in numbers]
-    return {(number,): alone[(number,)] for number in numbers} | {pair: batch_of(pair) for pair in pairs}
+    if not numbers:
+        return {}
+    pairs = {(numbers[0], number): batch_of((numbers[0], number)) for number in numbers}
+    padded = _padded_alone(alone[(numbers[0],)], max(pairs.values(), key=_cells))
+    return {(number,): alone[(number,)] for number in numbers} | pairs | padded
+
+
+def _padded_alone(alone: Any, pair: Any) -> dict[Group, Any]:
+    """The pair's first row, if that is plainly the same sample with more padding."""
+    try:
+        row = _rows(pair, 2, (0,))
+    except (AttributeError, ValueError):
+        return {}
+    same_rows = row.keys() == alone.keys() and all(len(row[name]) == len(alone[name]) for name in _with_rows(row))
+    same_length = [extent.real for extent in extents_of(row)] == [extent.real for extent in extents_of(alone)]
+    return {PADDED: row} if same_rows and same_length and _cells(row) > _cells(alone) else {}
+
+
+def _cells(batch: Any) -> int:
+    return next((extent.cells for extent in extents_of(batch)), 0)
+
+
+def rarest_class(dataset: Any) -> list[int]:
+    """A sample of it, where the classes can be listed cheaply. Only that would show a loss that weighs it more."""
+    first = dataset[0] if is_arrow(dataset) or isinstance(dataset, list) else None
+    name = next((name for name in ("labels", "label") if name in first), None) if isinstance(first, Mapping) else None
+    if name is None or (not isinstance(first[name], int) and getattr(first[name], "ndim", 1)):  # type: ignore[index]
+        return []
+    if isinstance(dataset, list):
+        classes = np.array([sample[name] for sample in dataset])
+    else:
+        classes = dataset.data.column(name).to_numpy()[stored_rows(dataset)]
+    _, firsts, counts = np.unique(classes, return_index=True, return_counts=True)
+    return [int(firsts[counts.argmin()])]
 
 
 def _unlike(batches: list[Any], counter: TargetCounter) -> list[int]:
     """Short samples that differ in their length, their count of targets and their class. The shortest is first."""
     counts = [counter.count(batch, 1) for batch in batches]
-    sizes = [next((extent.cells for extent in extents_of(batch)), 0) for batch in batches]
+    sizes = list(map(_cells, batches))
     by_size = [number for number in np.argsort(sizes, kind="stable").tolist() if counts[number]]
     if not by_size:
         return []
@@ -69,9 +103,16 @@ def _equal(first: Any, second: Any) -> bool:
 
 def _rows(batch: Mapping[str, Any], count: int, group: Group) -> dict[str, Any]:
     rows = dict(batch)
-    for name, value in batch.items():
-        if isinstance(value, list | tuple) or getattr(value, "ndim", 0):
-            if len(value) != count:
-                raise ValueError(f"the collator draws at random, and its {name} has no row for each sample")
-            rows[name] = value[list(group)] if isinstance(value, Tensor) else [value[number] for number in group]
+    for name, value in _with_rows(batch).items():
+        if len(value) != count:
+            raise ValueError(f"the collator draws at random, and its {name} has no row for each sample")
+        rows[name] = value[list(group)] if isinstance(value, Tensor) else [value[number] for number in group]
     return rows
+
+
+def _with_rows(batch: Mapping[str, Any]) -> dict[str, Any]:
+    return {
+        name: value
+        for name, value in batch.items()
+        if isinstance(value, list | tuple) or (isinstance(value, Tensor) and value.ndim)
+    }
