@@ -12,6 +12,7 @@ from transformers import GPT2Config, GPT2LMHeadModel
 from evenbatch.distributed import loss_scale
 from evenbatch.integrations import accelerate as for_accelerate
 from evenbatch.integrations import lightning as for_lightning
+from evenbatch.tensors import pad
 
 from support import weight_jobs
 from support.launch import on_ranks
@@ -93,6 +94,27 @@ def test_a_loss_with_another_divisor_is_refused_until_targets_says_what_it_is(tr
         one_step(train, Table(by_a_constant))
     one_step(train, model := Table(by_a_constant), targets="sum")
     torch.testing.assert_close(model.table.weight, after_one_batch("tokens"))
+
+
+def test_a_contrastive_loss_is_refused_and_a_classifier_whose_labels_count_up_is_not():
+    def train(loss):
+        rows = [{"input_ids": [number + 1], "labels": number} for number in range(4)]
+        model, plain = (
+            Table(loss),
+            DataLoader(rows, collate_fn=lambda batch: pad(batch) if loss is classifying else pad(batch)["input_ids"]),
+        )
+        weight_jobs.train_with_accelerate(model, model.configure_optimizers(), plain, [1] * 4, 4, 1, shuffle=False)
+        return model.table.weight
+
+    def classifying(table, batch):
+        return functional.cross_entropy(table(batch["input_ids"])[:, 0, :4], batch["labels"])
+
+    def contrasting(table, batch):
+        return functional.cross_entropy(table(batch)[:, 0] @ table(batch)[:, 0].T, torch.arange(len(batch)))
+
+    assert not torch.equal(train(classifying), Table(None).table.weight)
+    with pytest.raises(ValueError, match=r"contrastive.*unpad"):
+        train(contrasting)
 
 
 @in_both

@@ -167,7 +167,7 @@ def test_what_would_lose_or_repeat_data_is_refused(tmp_path):
 
     refused("packing=True", "sft", packing=True, max_length=32)
     refused("auto_find_batch_size", auto_find_batch_size=True)
-    refused("tensor, context or sequence", change={"get_tp_size": lambda: 2})
+    refused("sequence parallelism", change={"get_sp_size": lambda: 2})
     refused(
         "WeightedRandomSampler", change={"_get_train_sampler": lambda: torch.utils.data.WeightedRandomSampler([1], 1)}
     )

@@ -68,6 +68,22 @@ def test_half_precision_still_tells_tokens_from_samples(kind, autocast, tmp_path
     assert error_of_a_divided_step(model, head, tmp_path, wrong, kind=kind, bf16=autocast) > 0.1
 
 
+def test_a_loss_that_takes_a_row_for_a_sample_is_refused_packed_unless_it_reads_the_boundaries(tmp_path):
+    class ByBoundaries(hf.Trainer):
+        def compute_loss(self, model, inputs, **_):
+            lengths = inputs["cu_seq_lens_q"].diff().tolist()
+            losses = torch.nn.functional.pad(heads.losses_by_token(model, inputs)[0][0], (1, 0))
+            return torch.stack([sample[1:].mean() for sample in losses.split(lengths)]).mean()
+
+    def made(kind, **changes):
+        return one_step_trainer(built("causal")[0], samples_for("causal"), pad, tmp_path, kind, **changes)
+
+    with pytest.raises(ValueError, match=r'when they share a row.*layout="padded"'):
+        attach(made(MeanOfSamples), 64, layout="packed").train()
+    packed = attach(made(ByBoundaries, gradient_accumulation_steps=3), 64, layout="packed")
+    torch.testing.assert_close(gradient_of(packed), gradient_of(made(MeanOfSamples, per_device_train_batch_size=9)))
+
+
 def test_weighted_classes_are_refused_and_right_with_a_function(tmp_path):
     torch.manual_seed(0)
     model = hf.BertForSequenceClassification(hf.BertConfig(**heads.BERT))

@@ -5,9 +5,11 @@ from functools import partial
 
 import accelerate
 import torch
+import transformers
 from accelerate.state import AcceleratorState, PartialState
 
 from evenbatch.integrations.transformers import attach
+from evenbatch.tensors import pad
 
 from support import heads, preference_jobs, trainer_jobs
 from support.heads import Summed
@@ -61,14 +63,17 @@ def _is_sharded(trainer):
 def _made(task, folder, **changes):
     if task == "dpo":
         return attach(
-            preference_jobs.trainer_of("dpo", folder, preference_jobs.pairs(24), **changes), 64, layout="packed"
+            preference_jobs.trainer_of("dpo", folder, preference_jobs.pairs(24), **changes),
+            64,
+            layout="packed",
+            fair=False,
         )
     if task == "causal":
-        return attach(trainer_jobs.trainer_of("causal", folder, **changes), 56, layout="packed")
+        return attach(trainer_jobs.trainer_of("causal", folder, **changes), 56, layout="packed", fair=False)
     model, samples = trainer_jobs.model_of("causal"), trainer_jobs.samples("causal")
     collate = heads.collator_for("causal", model)
     changes |= {"learning_rate": 0.002, "lr_scheduler_type": "constant"}
-    return attach(heads.one_step_trainer(model, samples, collate, folder, Summed, **changes), 56)
+    return attach(heads.one_step_trainer(model, samples, collate, folder, Summed, **changes), 56, fair=False)
 
 
 def trained(how, task, folder):
@@ -81,6 +86,34 @@ def trained(how, task, folder):
     resumed = made()
     resumed.train(f"{folder}/checkpoint-2")
     return {"losses": losses, "weights": weights, "resumed": _whole_weights(resumed), "sharded": _is_sharded(unbroken)}
+
+
+def tensor_parallel(peers, layout, folder):
+    """Four steps of four slots, on a model that each `peers` processes share, and then with collators that differ."""
+    ranks = int(os.environ.get("WORLD_SIZE", 1)) // peers
+    if peers > 1:
+        accelerate.ParallelismConfig._validate_accelerator = lambda *_: None  # it asks for GPUs
+
+    def made(collate):
+        shared = transformers.DistributedConfig(tp_size=peers, fsdp_size=ranks) if peers > 1 else None
+        model = transformers.LlamaForCausalLM.from_pretrained(f"{folder}/model", distributed_config=shared)
+        options = {"max_steps": 4, "gradient_accumulation_steps": 4 // ranks, "logging_steps": 1, "learning_rate": 0.1}
+        trainer = heads.one_step_trainer(model, trainer_jobs.samples("causal"), collate, folder, **options)
+        return attach(trainer, 56, layout=layout, fair=False)
+
+    def with_other_tokens(samples):
+        batch = pad(samples)
+        return batch | {"input_ids": (batch["input_ids"] + int(os.environ["RANK"])) % 64}
+
+    trainer, refusal = made(pad), None
+    trainer.train()
+    if peers > 1:
+        try:
+            made(with_other_tokens).train()
+        except ValueError as error:
+            refusal = str(error)
+    logs = [(line["loss"], line["samples_per_step"]) for line in trainer.state.log_history[:-1]]
+    return {"logs": logs, "weights": _whole_weights(trainer), "refusal": refusal}
 
 
 def contrastive(folder):

@@ -58,6 +58,11 @@ def _one_at_a_time(table, batch):
     return sum(functional.cross_entropy(table(row), row) for row in rows) / len(rows)
 
 
+def _selected_squares(table, batch):
+    rows = table(batch[0])[batch[1] > 0]
+    return functional.mse_loss(rows, torch.ones_like(rows))
+
+
 LOSSES = {  # a collator, a loss, and `targets`
     "tokens": (as_dict, _token_losses, None),
     "shifted": (as_dict, _shifted, None),
@@ -90,6 +95,8 @@ LOSSES = {  # a collator, a loss, and `targets`
         lambda table, batch: (table(batch[0])[..., 0] ** 2 * (batch[1] > 0)).sum() / (batch[1] > 0).sum(),
         None,
     ),
+    "selected": (as_tuple, lambda table, batch: table(batch[0])[batch[1] > 0].square().mean(), None),
+    "selected squares": (as_tuple, _selected_squares, None),
     "function": (
         as_tuple,
         lambda table, batch: table(batch[0])[batch[1] > 1].square().mean(),

@@ -18,10 +18,10 @@ from evenbatch.integrations._loader import Batch, Loader
 from evenbatch.integrations._reduction import Reduction, reduction_of
 from evenbatch.integrations._targets import TargetCounter, Targets
 from evenbatch.sampler._internal import recent_targets
-from evenbatch.tensors._internal import IGNORED
-from evenbatch.training._internal import is_causal
+from evenbatch.tensors._internal import IGNORED, is_causal
 
 _COMPARED_LOSSES = 32  # reading a divisor waits for the device
+_FEWEST_CONTRASTED = 4  # samples. In fewer, a classifier's labels may count up by chance
 
 
 @dataclass(frozen=True, eq=False)
@@ -102,17 +102,11 @@ class LossWeights:
         if (divisor := reduction.divisor) is None:
             return
         samples = len(batch.sizes)  # a filler's loss tells as much as any
-
-        def fits(counter: TargetCounter) -> bool:
-            return math.isclose(counter.count(batch.data, samples), divisor, rel_tol=reduction.precision)
-
-        if fits(self._counter):
-            return
-        for counters in _counters_for(batch.data, reduction):
-            if fitting := list(filter(fits, counters)):
-                # A batch with no padding fits several. One that leaves out the other batches' padding counts least.
-                fewest = min(fitting, key=lambda counter: _targets_in(step, counter))
-                self._counter = fitting[0] if reduction.of_all_entries else fewest
+        _check_not_contrastive(reduction, batch.data, samples)
+        # A mean over `hidden[mask]` is also one over its rows, since each is equally wide.
+        for count in (divisor, reduction.rows):
+            if count is not None and (counter := self._counter_giving(count, step, batch, reduction)):
+                self._counter = counter
                 return
         if reduction.ignored is not None and divisor > 1:  # a divisor may be kept from falling below 1
             raise ValueError(
@@ -120,6 +114,38 @@ class LossWeights:
                 "count of labels. Give the batch's plain mean loss to the backward pass. If it is that already, pass "
                 'targets= to prepare: "tokens", "samples", "sum", or a function of a batch that gives the count.'
             )
+
+    def _counter_giving(
+        self, count: float, step: list[Batch], batch: Batch, reduction: Reduction
+    ) -> TargetCounter | None:
+        def fits(counter: TargetCounter) -> bool:
+            return math.isclose(counter.count(batch.data, len(batch.sizes)), count, rel_tol=reduction.precision)
+
+        if fits(self._counter):
+            return self._counter
+        for counters in _counters_for(batch.data, reduction):
+            if fitting := list(filter(fits, counters)):
+                if reduction.of_all_entries and (reduction.rows is None or reduction.rows == len(batch.sizes)):
+                    return fitting[0]
+                # A batch with no padding fits several. One that leaves out the other batches' padding counts least.
+                return min(fitting, key=lambda counter: _targets_in(step, counter))
+        return None
+
+
+def _check_not_contrastive(reduction: Reduction, batch: Any, samples: int) -> None:
+    """Such a loss has a class for each sample, and labels that count up and are not the batch's."""
+    if samples < _FEWEST_CONTRASTED or reduction.divisor != samples or not reduction.classes:
+        return
+    has_classes = any(
+        tensor.shape == (samples,) and not tensor.is_floating_point() and (tensor.diff() == 1).all()
+        for _, tensor in _tensors(batch)
+    )
+    if reduction.classes % samples == 0 and not has_classes:
+        raise ValueError(
+            "The loss takes the batch's other samples for its classes, as a contrastive loss does, and a plan would "
+            "change which samples those are. Keep your own loader, and call evenbatch.tensors.unpad(model) on a text "
+            'model. To plan it all the same, pass targets="samples".'
+        )
 
 
 def _targets_in(step: list[Batch], counter: TargetCounter) -> float:

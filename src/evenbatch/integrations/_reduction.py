@@ -4,7 +4,8 @@
 from the loss through the arithmetic on scalars, down to the terms that reduced a batch to one number.
 """
 
-from collections.abc import Iterator
+import math
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -13,6 +14,10 @@ from torch import Tensor
 
 _MEAN, _SUM = 1, 2  # PyTorch's codes for a loss's reduction
 _CROSS_ENTROPY = ("NllLossBackward0", "NllLoss2DBackward0")
+_ELEMENTWISE_LOSSES = (
+    *("MseLossBackward0", "SmoothL1LossBackward0", "HuberLossBackward0"),
+    *("BinaryCrossEntropyBackward0", "BinaryCrossEntropyWithLogitsBackward0"),
+)
 _SAME_VALUE = ("ToCopy", "Clone", "Alias", "View", "Squeeze", "Unsqueeze", "Neg", "NanToNum")
 
 
@@ -24,16 +29,20 @@ class Reduction:
         summed: It is a sum, which nothing has divided or scaled.
         divisor: What it was divided by, if that is known.
         of_all_entries: It is the mean of a whole tensor.
+        rows: The length of that tensor's first axis.
         ignored: For a cross-entropy, the label that is no target.
         class_weights: For a cross-entropy, what each class counts for.
+        classes: For a cross-entropy whose labels count up by one, as a contrastive loss's do, the number of classes.
         precision: The divisor's relative error. A loss in half precision rounds its count.
     """
 
     summed: bool = False
     divisor: float | None = None
     of_all_entries: bool = False
+    rows: int | None = None
     ignored: int | None = None
     class_weights: Tensor | None = None
+    classes: int | None = None
     precision: float = 1e-5
 
 
@@ -98,13 +107,29 @@ def _reduces_a_scalar(node: Any) -> bool:
 def _term(node: Any) -> Reduction:
     name, reduction = type(node).__name__, getattr(node, "_saved_reduction", None)
     if name in _CROSS_ENTROPY:
-        ignored = (node._saved_ignore_index + 2**63) % 2**64 - 2**63  # it is given as an unsigned number
-        divisor = float(node._saved_total_weight) if reduction == _MEAN else None
-        precision = max(torch.finfo(node._saved_total_weight.dtype).eps, Reduction.precision)
-        return Reduction(reduction == _SUM, divisor, False, ignored, node._saved_weight, precision)
+        return _cross_entropy(node)
     if name == "MeanBackward0":
-        return Reduction(divisor=float(node._saved_self_sym_numel), of_all_entries=True)
+        return _mean_over(node._saved_self_sym_sizes)
+    if name in _ELEMENTWISE_LOSSES and reduction == _MEAN:
+        return _mean_over(node._saved_self.shape)
     if name == "SumBackward0":
         addends = type(node.next_functions[0][0]).__name__  # they may have been divided already
         return Reduction(summed=max(node._saved_self_sym_sizes) > 1 and not addends.startswith("DivBackward"))
     return Reduction(summed=reduction == _SUM)
+
+
+def _mean_over(shape: Sequence[int]) -> Reduction:
+    return Reduction(divisor=float(math.prod(shape)), of_all_entries=True, rows=shape[0] if shape else None)
+
+
+def _cross_entropy(node: Any) -> Reduction:
+    labels, total_weight = node._saved_target, node._saved_total_weight
+    counts_up = labels.ndim == 1 and bool((labels.diff() == 1).all())
+    return Reduction(
+        summed=node._saved_reduction == _SUM,
+        divisor=float(total_weight) if node._saved_reduction == _MEAN else None,
+        ignored=(node._saved_ignore_index + 2**63) % 2**64 - 2**63,  # it is given as an unsigned number
+        class_weights=node._saved_weight,
+        classes=node._saved_self.shape[-1] if counts_up else None,
+        precision=max(torch.finfo(total_weight.dtype).eps, Reduction.precision),
+    )

@@ -1,6 +1,5 @@
 """Make a transformers `Trainer` follow a plan."""
 
-from collections.abc import Mapping
 from typing import Any, TypeVar
 
 from transformers import Trainer
@@ -8,8 +7,8 @@ from transformers import Trainer
 from evenbatch._support.types import Budget
 from evenbatch.integrations._loader import Sizes
 from evenbatch.integrations._targets import Targets
+from evenbatch.integrations.transformers._options import AttachOptions
 from evenbatch.integrations.transformers._overrides import Overrides
-from evenbatch.integrations.transformers._planner import Planner
 
 _Trainer = TypeVar("_Trainer")
 
@@ -43,9 +42,8 @@ def attach(
     """
     if not isinstance(trainer, Trainer):
         raise TypeError(f"trainer is a {type(trainer).__name__}. Pass a transformers Trainer.")
-    if sources is not None and not isinstance(sources, str):
-        raise TypeError(f"sources is a {type(sources).__name__}. Pass the name of a column.")
-    if (isinstance(sizes, Mapping) or sources is not None) and "steps" in options and trainer.args.max_steps <= 0:
+    given = AttachOptions(budget, sizes, sources, targets, options)
+    if given.is_mixture and "steps" in options and trainer.args.max_steps <= 0:
         trainer.args.max_steps = options["steps"]
-    Overrides(trainer, Planner(trainer, budget, sizes, sources, options), targets)
+    Overrides(trainer, given)
     return trainer

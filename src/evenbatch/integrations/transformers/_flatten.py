@@ -8,19 +8,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from evenbatch._support.wrappers import unwrapped
-from evenbatch.tensors import concat
-from evenbatch.tensors._internal import IGNORED, setup_of
-from evenbatch.training._internal import is_causal
+from evenbatch.tensors import concat, pad
+from evenbatch.tensors._internal import IGNORED
 
 _OF_A_FLAT_ROW = ("cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k", "seq_idx")
-
-
-def shifts_labels(model: Any) -> bool:
-    """By its class, or for a class of the user's own by what `padding_free` found."""
-    model = unwrapped(model)
-    attends_back = getattr(setup_of(model), "causal", False)
-    return is_causal(model) or (attends_back and model.get_output_embeddings() is not None)
 
 
 @dataclass(frozen=True)
@@ -35,26 +26,35 @@ class Flattened:
         return self.flatten(self.collate(samples))
 
     def flatten(self, collated: Mapping[str, Any]) -> dict[str, Any]:
-        batch = {name: value for name, value in collated.items() if name not in _OF_A_FLAT_ROW}
-        ids, mask = batch.get("input_ids"), batch.pop("attention_mask", None)
-        mask = mask if isinstance(mask, Tensor) else None
-        if not isinstance(ids, Tensor) or ids.ndim != 2 or (mask is not None and mask.shape != ids.shape):
-            raise ValueError('The collator must give rows of input_ids, with a mask like them. Pass layout="padded".')
-        real = torch.ones_like(ids, dtype=torch.bool) if mask is None else mask.bool()
-        lengths = real.sum(dim=1).tolist()
-        if mask is None and len(ids) == 1 and "position_ids" in batch:  # it is flat already
-            starts = (batch["position_ids"][0].diff() < 1).nonzero()[:, 0] + 1
-            lengths = np.diff([0, *starts.tolist(), ids.shape[1]]).tolist()
-        fields = {
-            name: value for name, value in batch.items() if isinstance(value, Tensor) and value.shape[:2] == ids.shape
-        }
-        _check_only_padding_is_masked(real, fields.get("labels"))
-        columns = (value[real].split(lengths) for value in fields.values())
-        samples = [dict(zip(fields, sample, strict=True)) for sample in zip(*columns, strict=True)]
-        rounded = -(-sum(lengths) // self.multiple_of) * self.multiple_of
+        samples, other_fields = _samples_in(collated)
+        tokens = sum(len(sample["input_ids"]) for sample in samples)
+        rounded = -(-tokens // self.multiple_of) * self.multiple_of
         row = concat(samples, rounded if self.multiple_of > 1 else None, causal=self.causal)
         del row["attention_mask"]  # the model is prepared
-        return batch | row
+        return other_fields | row
+
+    def in_rows(self, collated: Mapping[str, Any]) -> dict[str, Any] | None:
+        """The same samples with a row each, padded on the right. None if the collator itself gives a flat row."""
+        samples, other_fields = _samples_in(collated)
+        return other_fields | pad(samples) if len(samples) == len(collated["input_ids"]) else None
+
+
+def _samples_in(collated: Mapping[str, Any]) -> tuple[list[dict[str, Tensor]], dict[str, Any]]:
+    """Each sample's fields with no padding, and the batch's fields that have no entry for each token."""
+    batch = {name: value for name, value in collated.items() if name not in _OF_A_FLAT_ROW}
+    ids, mask = batch.get("input_ids"), batch.pop("attention_mask", None)
+    mask = mask if isinstance(mask, Tensor) else None
+    if not isinstance(ids, Tensor) or ids.ndim != 2 or (mask is not None and mask.shape != ids.shape):
+        raise ValueError('The collator must give rows of input_ids, with a mask like them. Pass layout="padded".')
+    real = torch.ones_like(ids, dtype=torch.bool) if mask is None else mask.bool()
+    lengths = real.sum(dim=1).tolist()
+    if mask is None and len(ids) == 1 and "position_ids" in batch:  # it is flat already
+        starts = (batch["position_ids"][0].diff() < 1).nonzero()[:, 0] + 1
+        lengths = np.diff([0, *starts.tolist(), ids.shape[1]]).tolist()
+    by_token = [name for name, value in batch.items() if isinstance(value, Tensor) and value.shape[:2] == ids.shape]
+    _check_only_padding_is_masked(real, batch["labels"] if "labels" in by_token else None)
+    columns = [batch.pop(name)[real].split(lengths) for name in by_token]
+    return [dict(zip(by_token, sample, strict=True)) for sample in zip(*columns, strict=True)], batch
 
 
 def _check_only_padding_is_masked(real: Tensor, labels: Tensor | None) -> None:

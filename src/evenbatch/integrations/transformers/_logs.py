@@ -7,16 +7,18 @@ from typing import Any
 import numpy as np
 
 from evenbatch._support.types import Floats
-from evenbatch.distributed._internal import gathered, rank_and_ranks, summed
+from evenbatch.distributed._internal import gathered
 from evenbatch.integrations._loader import Batch
 from evenbatch.integrations._size_check import extents_of
+from evenbatch.integrations.transformers._ranks import DataParallel
 from evenbatch.planning._internal import Dimension, Options, problem_of, usage
 
 
 class StepLog:
     """`options` are the plan's. `sizes` are some of the dataset's, or None for a stream."""
 
-    def __init__(self, options: Mapping[str, Any], sizes: Floats | None) -> None:
+    def __init__(self, options: Mapping[str, Any], sizes: Floats | None, parallel: DataParallel) -> None:
+        self._parallel = parallel
         self._options, self._sizes = Options.among(options, oversize="alone"), sizes
         self._dimensions: Sequence[Dimension] = ()
         self._since_log: Counter[str] = Counter()
@@ -28,14 +30,15 @@ class StepLog:
         if not self._dimensions:
             sizes = np.concatenate(gathered(step[0].sizes)) if self._sizes is None else self._sizes
             self._dimensions = problem_of(sizes, self._options).dimensions
-        rank, ranks = rank_and_ranks()
+        rank, ranks = self._parallel.rank, self._parallel.ranks
         costs, useful = np.zeros((len(step), ranks)), 0.0
         for turn, batch in enumerate(step):
             if batch.samples:
                 used = usage(batch.sizes, self._dimensions, np.arange(batch.samples), np.array([0, batch.samples]))
                 costs[turn, rank], useful = used.paid[0], useful + used.useful[0]
         samples, tokens = sum(batch.samples for batch in real), sum(_tokens(batch.data) for batch in real)
-        targets, samples, tokens, useful, *all_costs = summed([targets, samples, tokens, useful, *costs.ravel()])
+        totals = self._parallel.summed([targets, samples, tokens, useful, *costs.ravel()])
+        targets, samples, tokens, useful, *all_costs = totals
         time = ranks * np.reshape(all_costs, costs.shape).max(axis=1).sum()
         self._since_log.update(steps=1, samples=samples, tokens=tokens, useful=useful, time=float(time))
         self.samples += samples

@@ -11,14 +11,13 @@ from transformers.utils.logging import tqdm
 
 from evenbatch._support.types import Ints
 from evenbatch._support.wrappers import unwrapped
+from evenbatch.integrations.transformers._private import PAIR_TRAINERS, SFT_TRAINER
 from evenbatch.tensors import unpad
-from evenbatch.tensors._internal import common_prefix, has_dropout, setup_of
+from evenbatch.tensors._internal import PaddingFreeError, capabilities_of, common_prefix, unpads, will_share_prefixes
 
-_ON_PAIRS = ("trl.trainer.dpo_trainer.DPOTrainer", "trl.trainer.reward_trainer.RewardTrainer")
-_PROVED = (*_ON_PAIRS, "trl.trainer.sft_trainer.SFTTrainer")
-_OF_THE_BATCH = ("aot", "aot_unpaired", "sft")  # DPO's losses that are not a mean over pairs
+_BATCH_WIDE_LOSSES = ("aot", "aot_unpaired", "sft")  # DPO's losses that are not a mean over pairs
 _UNPAD = "Leave its batches as they are, and call evenbatch.tensors.unpad(trainer.model) instead."
-_AT_A_TIME = 64  # pairs, through the collator
+_PAIRS_A_CALL = 64  # of the collator
 
 
 def _library_class(trainer: Any) -> str | None:
@@ -28,17 +27,19 @@ def _library_class(trainer: Any) -> str | None:
 
 
 def on_pairs(trainer: Any) -> bool:
-    return _library_class(trainer) in _ON_PAIRS
+    return _library_class(trainer) in PAIR_TRAINERS
 
 
 def check_order_is_free(trainer: Any) -> None:
     """KTO pairs a sample with its neighbour, GRPO and RLOO group a prompt's answers, and others may do the like."""
-    if _library_class(trainer) not in (None, *_PROVED):
+    if _library_class(trainer) not in (None, SFT_TRAINER, *PAIR_TRAINERS):
         raise ValueError(
             f"{type(trainer).__name__}'s loss may depend on which samples share a batch, and a plan would change "
             f"that. {_UNPAD}"
         )
-    if on_pairs(trainer) and (losses := [name for name in getattr(trainer, "loss_types", ()) if name in _OF_THE_BATCH]):
+    if on_pairs(trainer) and (
+        losses := [name for name in getattr(trainer, "loss_types", ()) if name in _BATCH_WIDE_LOSSES]
+    ):
         raise ValueError(
             f"loss_type {losses[0]!r} depends on which pairs share a batch, which a plan changes. {_UNPAD}"
         )
@@ -49,26 +50,25 @@ def unpad_models(trainer: Any) -> bool:
     if trainer.args.neftune_noise_alpha:
         raise ValueError('NEFTune scales its noise by the padded length. Pass layout="padded".')
     models = [unwrapped(model) for model in (trainer.model, getattr(trainer, "ref_model", None)) if model is not None]
-    setups: list[Any] = []
     for model in models:
-        if not getattr(setup_of(model), "unpads", False):
+        if not unpads(model):
             try:
                 unpad(model)
-            except ValueError as refusal:
+            except PaddingFreeError as refusal:
                 raise ValueError(
-                    f'{type(model).__name__} cannot run padding-free: {refusal.__cause__}. Pass layout="padded".'
+                    f'{type(model).__name__} cannot run padding-free: {refusal.reason}. Pass layout="padded".'
                 ) from refusal
-        setups.append(setup_of(model))
-    return all(setup.can_share and setup.wants_to_share for setup in setups) and not has_dropout(models[0], True)
+    policy, *references = models
+    return will_share_prefixes(policy, True) and all(will_share_prefixes(model, False) for model in references)
 
 
 def pair_sizes(trainer: Any, loader: Any, packed: bool, show_progress: bool = False) -> Ints:
     """The tokens that each pair occupies, as the collator cuts it: two padded rows, or its part of a flat one."""
     shares, sizes = packed and unpad_models(trainer), []
-    limit = getattr(setup_of(unwrapped(trainer.model)), "plain_length", np.inf) if packed else np.inf
-    starts = range(0, len(loader.dataset), _AT_A_TIME)
+    limit = capabilities_of(unwrapped(trainer.model)).plain_length if packed else np.inf
+    starts = range(0, len(loader.dataset), _PAIRS_A_CALL)
     for start in tqdm(starts, desc="Measuring pairs", disable=not show_progress, delay=1):
-        pairs = [loader.dataset[index] for index in range(start, min(start + _AT_A_TIME, len(loader.dataset)))]
+        pairs = [loader.dataset[index] for index in range(start, min(start + _PAIRS_A_CALL, len(loader.dataset)))]
         batch = loader.collate_fn(pairs)
         if any(name.startswith("pixel_values") for name in batch):
             raise ValueError('These pairs have images. Pass sizes=, with a size for each pair, and layout="padded".')

@@ -25,12 +25,10 @@ class TrainerLoader:
         in_training: Whether the trainer finishes the steps. Otherwise each loop is a look at the same epoch.
     """
 
-    def __init__(
-        self, make: Callable[[Callable[..., Any]], Loader], collate: Any, options: Mapping[str, Any], sizes: Any
-    ) -> None:
+    def __init__(self, make: Callable[..., Loader], collate: Any, options: Mapping[str, Any], sizes: Any) -> None:
         self.collate, self.options, self._sizes = collate, options, sizes
         self._streamed: list[Any] = []
-        self._make = partial(make, self._collate_streamed if callable(sizes) else collate)
+        self._make = partial(make, collate=self._collate_streamed if callable(sizes) else collate)
         self.loader = self._make()
         self.dataset, self.in_training = self.loader.dataset, False
         self.last: Batch | None = None

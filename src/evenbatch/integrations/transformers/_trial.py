@@ -3,6 +3,9 @@
 A pair's loss is the mean of its samples' losses weighed by their tokens, or their plain mean, or their sum. If it is
 none of those, no weighing makes a step's gradient independent of how the step is divided into batches.
 
+In the packed layout, each pair also runs with a row for each sample. A loss that goes by rows would take the flat row
+for one sample, and must be refused.
+
 An untrained model gives every sample nearly the same loss, and then all means agree. So the batches run a second time,
 with the output of the model's last layer magnified. Only forward passes are run, about twenty short ones, and they are
 the same on all ranks, which is what FSDP and DeepSpeed need.
@@ -21,10 +24,11 @@ from transformers import PreTrainedConfig
 from evenbatch._support.wrappers import unwrapped
 from evenbatch.distributed._internal import gathered, rank_and_ranks
 from evenbatch.integrations._targets import TargetCounter, labels_in
-from evenbatch.integrations.transformers._flatten import Flattened, shifts_labels
+from evenbatch.integrations.transformers._flatten import Flattened
 from evenbatch.integrations.transformers._isolation import trying_collator, trying_loss
 from evenbatch.integrations.transformers._pairs import on_pairs
 from evenbatch.integrations.transformers._trial_batches import PADDED, Group, trial_batches
+from evenbatch.tensors._internal import is_causal
 
 _Value = TypeVar("_Value")
 Losses = dict[Group, float]
@@ -45,34 +49,53 @@ class _Tolerance(NamedTuple):
     least_loss: float = 1e-4
 
 
+class _Round(NamedTuple):
+    losses: Losses
+    in_rows: Losses  # of a packed layout's pairs, with a row for each sample
+
+
 def find_targets(
     trainer: Any, samples: Callable[[], Sequence[Any]], collate: Any, loss_of: Callable[[Any], Tensor]
 ) -> TargetCounter:
     """Every rank must call it. `samples` gives some of the training set's, and `loss_of` a batch's loss."""
-    shifted = shifts_labels(trainer.model)
+    shifted = is_causal(trainer.model)
     with trying_collator(trainer):
-        batches = _from_first_rank(lambda: _batches(samples(), collate, shifted))
+        batches, in_rows = _from_first_rank(lambda: _batches(samples(), collate, shifted))
     if not batches:
         return TargetCounter(shifted=shifted)
     try:
         with trying_loss(trainer, trainer.model_wrapped):
-            rounds = [_losses(batches, loss_of)]
+            rounds = [_round(batches, in_rows, loss_of)]
             if not on_pairs(trainer):  # a policy that is magnified is no longer like its reference
                 with _magnified(trainer.model, lambda: loss_of(copy.deepcopy(next(iter(batches.values()))))):
-                    rounds.append(_losses(batches, loss_of))
+                    rounds.append(_round(batches, in_rows, loss_of))
     except Exception as error:  # a loss may need gradients, or training mode
         raise _untried(error) from error
     rounds, tolerance = gathered(rounds)[0], _tolerance(trainer)
-    counter = _best_fit(batches, rounds, shifted, tolerance)
-    for losses in rounds:
-        _check_padding_is_ignored(losses, counter, tolerance)
+    for tried in rounds:
+        _check_packing_is_ignored(tried, tolerance)
+    counter = _best_fit(batches, [tried.losses for tried in rounds], shifted, tolerance)
+    for tried in rounds:
+        _check_padding_is_ignored(tried.losses, counter, tolerance)
     return counter
 
 
-def _batches(samples: Sequence[Any], collate: Any, shifted: bool) -> dict[Group, Any]:
+def _batches(samples: Sequence[Any], collate: Any, shifted: bool) -> tuple[dict[Group, Any], dict[Group, Any]]:
+    """As they would be trained on, and a packed layout's pairs in rows."""
     if not isinstance(collate, Flattened):
-        return trial_batches(samples, collate, shifted)
-    return {group: collate.flatten(rows) for group, rows in trial_batches(samples, collate.collate, shifted).items()}
+        return trial_batches(samples, collate, shifted), {}
+    collated = trial_batches(samples, collate.collate, shifted)
+    in_rows = {group: collate.in_rows(batch) for group, batch in collated.items() if len(group) > 1}
+    flat = {group: collate.flatten(batch) for group, batch in collated.items()}
+    return flat, {group: batch for group, batch in in_rows.items() if batch is not None}
+
+
+def _round(batches: Mapping[Group, Any], in_rows: Mapping[Group, Any], loss_of: Callable[[Any], Tensor]) -> _Round:
+    losses = _losses(batches, loss_of)
+    try:
+        return _Round(losses, _losses(in_rows, loss_of))
+    except KeyError:  # the loss reads the flat row's boundaries, so it was written for one
+        return _Round(losses, {})
 
 
 def _from_first_rank(make: Callable[[], _Value]) -> _Value:
@@ -131,6 +154,16 @@ def _tolerance(trainer: Any) -> _Tolerance:
     if isinstance(config, PreTrainedConfig) and hasattr(config.get_text_config(), "router_aux_loss_coef"):
         return _Tolerance(pairs=0.1, padding=0.1)  # the experts' balancing loss is greater for a sample alone
     return _Tolerance(pairs=0.02, padding=3e-4 if device == "cpu" else 0.02)  # a GPU may multiply in TF32
+
+
+def _check_packing_is_ignored(tried: _Round, tolerance: _Tolerance) -> None:
+    typical = _typical(tried.in_rows, tolerance.least_loss)
+    for group, loss in tried.in_rows.items():
+        if (error := abs(tried.losses[group] - loss) / max(abs(loss), typical)) > tolerance.pairs:
+            raise ValueError(
+                f"The loss of two samples changes by {error:.0%} when they share a row, so packing would change what "
+                'is learnt. A loss that takes each row for a sample does this. Pass layout="padded".'
+            )
 
 
 def _check_padding_is_ignored(losses: Losses, counter: TargetCounter, tolerance: _Tolerance) -> None:
