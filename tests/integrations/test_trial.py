@@ -108,10 +108,10 @@ def test_the_trial_compiles_nothing(tmp_path):
         modes.append(torch.is_grad_enabled())
         return graph
 
-    attach(
-        one_step_trainer(torch.compile(heads.Prior(), backend=backend), samples_for("classification"), pad, tmp_path),
-        64,
-    ).train()
+    model = torch.compile(heads.Prior(), backend=backend)
+    trainer = one_step_trainer(model, samples_for("classification"), pad, tmp_path)
+    trainer.model_accepts_loss_kwargs = False  # the trainer reads the wrapper's signature
+    attach(trainer, 64, fair=False).train()
     assert modes == [True]
 
 
