@@ -61,3 +61,12 @@ def test_embeddings_are_those_of_sentence_transformers(data):
 
     texts = corpora.instructions()[::6]
     np.testing.assert_allclose(embedded(texts, 1024), model().encode(texts), atol=1e-5)
+
+
+def test_the_costliest_batch_by_the_given_cost_runs_first():
+    def first_batch(cost):
+        batches = []
+        list(eb.map(lambda batch: batches.append(batch) or batch, [90] + [1] * 100, 100, size=int, cost=cost))
+        return batches[0]
+
+    assert (first_batch(None), first_batch(eb.Cost(quadratic=1))) == ([1] * 100, [90])

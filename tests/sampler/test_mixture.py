@@ -12,7 +12,7 @@ from torch.utils.data import DataLoader
 from torchdata.stateful_dataloader import StatefulDataLoader
 
 import evenbatch as eb
-from evenbatch.sampler._shuffle import shuffled
+from evenbatch.sampler.mixture._shuffle import shuffled
 
 from support import stream_jobs
 from support.launch import on_ranks
@@ -32,10 +32,9 @@ def mixture(sizes=SIZES, budget=128, **options):
 
 def all_steps(sampler):
     """Every rank's batches, from one sampler's plans."""
-    windows = ((sampler._run.window_at(step), step) for step in range(sampler._run.start, sampler._steps))
-    for window, step in windows:
-        first = (step - window.start.step) * window.plan.slots
-        yield [np.array(window.batch(first + slot)) for slot in range(window.plan.slots)]
+    schedule, slots = sampler._schedule, sampler.ranks * sampler.accumulate
+    for step in range(schedule.steps):
+        yield [np.array(schedule.batch(step * slots + slot)) for slot in range(slots)]
 
 
 def by_source(steps, sizes):
@@ -114,7 +113,7 @@ def test_no_chain_of_resumes_loses_or_repeats_a_sample_within_a_pass(seed):
         for name, more in zip(sizes, np.split(np.bincount(served, minlength=ends[-1]), ends[:-1]), strict=True):
             counts[name] += more
             # What was really served is exactly the start of the source's passes, but for the gaps that come next.
-            cursor = sampler._run.progress(step)[1].cursors[list(sizes).index(name)]
+            cursor = sampler._schedule.progress(steps)[1].cursors[list(sizes).index(name)]
             positions = np.append(np.arange(cursor.first), cursor.first + np.flatnonzero(cursor.served))
             expected = np.bincount(shuffled(0, name, len(more), positions), minlength=len(more))
             assert counts[name].tolist() == expected.tolist()

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import evenbatch as eb
-from evenbatch.sampler._shuffle import shuffled
+from evenbatch.sampler.mixture._shuffle import shuffled
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
 SIZES = np.random.default_rng(0).integers(1, 30, 48)

@@ -5,6 +5,7 @@ from itertools import islice
 import datasets
 import numpy as np
 import pytest
+import torch
 from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
 from torchdata.stateful_dataloader import StatefulDataLoader
 
@@ -107,3 +108,10 @@ def test_ranks_with_the_same_samples_are_refused_and_those_with_their_own_are_no
     refused = [name for name, error in first.items() if error]
     assert refused == list(first)[:5]
     assert all("Ranks 0 and 1 begin with the same" in first[name] for name in refused)
+
+
+def test_tensors_from_workers_leave_no_files_open_in_a_window():
+    rows = [{"ids": torch.arange(3), "views": (torch.ones(2), [torch.ones(1)])} for _ in range(20)]
+    served = next(iter(eb.Stream(DataLoader(rows, batch_size=None, num_workers=1), 60, size=lambda row: 3)))
+    tensors = [tensor for row in served for tensor in (row["ids"], row["views"][0], row["views"][1][0])]
+    assert len(tensors) == 60 and not any(tensor.is_shared() for tensor in tensors)

@@ -12,8 +12,8 @@ from torch.utils import data
 from evenbatch._support.types import Budget
 from evenbatch.integrations._size_check import SizeCheck, sizes_at
 from evenbatch.integrations._source import Batch, Position, worker_options
-from evenbatch.sampler import BatchSampler, MixtureSampler
-from evenbatch.sampler._internal import check_ranks_agree, sample_count, samples_in
+from evenbatch.sampler import Served
+from evenbatch.sampler._internal import IndexSampler, check_ranks_agree, is_real, sample_count, sampler_for
 
 
 class IndexedSource:
@@ -29,7 +29,9 @@ class IndexedSource:
         options: dict[str, Any],
         size_check: SizeCheck | None,
     ) -> None:
-        self.sampler: Any = _sampler(sizes, budget, options)
+        if sizes is None or callable(sizes):
+            raise TypeError("The dataset can be indexed, so its sizes are needed beforehand. Pass one for each sample.")
+        self.sampler = sampler_for(sizes, budget, **options)
         if len(dataset) != (count := sample_count(self.sampler)):
             raise ValueError(
                 f"There are {count:,} sizes for {len(dataset):,} samples. Give each sample of the dataset a size, in "
@@ -38,7 +40,7 @@ class IndexedSource:
         if not len(self.sampler):
             raise ValueError("The plan has no steps. Give the dataset samples that fit the budget.")
         check_ranks_agree(self.sampler)
-        self._dataset, self._accumulate = dataset, options["accumulate"]
+        self._dataset = dataset
         self._sizes = sizes if isinstance(sizes, Mapping) else np.asarray(sizes)
         self._size_check = size_check
         self._recorded = _RecordedSampler(self.sampler)
@@ -52,13 +54,21 @@ class IndexedSource:
             self._loader.generator = self._worker_seeds()
         step: list[Batch] = []
         for turn, collated in enumerate(self._loader):
-            indices, samples = self._recorded.drawn.popleft(), samples_in(self.sampler, turn)
+            indices = self._recorded.drawn.popleft()
+            samples = len(indices) if is_real(self.sampler, turn) else 0
             if samples and self._size_check:
                 self._size_check.check(collated, indices, self._dataset, self._sizes)
             step.append(Batch(collated, samples, sizes_at(self._sizes, indices)))
-            if len(step) == self._accumulate:
+            if len(step) == self.sampler.accumulate:
                 yield step, partial(self.sampler.state_dict, turn + 1)
                 step = []
+
+    @property
+    def length(self) -> int:
+        return len(self.sampler)
+
+    def served(self, consumed: int) -> dict[str, Served]:
+        return self.sampler.served(consumed)
 
     def position(self) -> Position:
         return partial(self.sampler.state_dict, 0)
@@ -66,22 +76,22 @@ class IndexedSource:
     def to_checkpoint(self, state: dict[str, Any]) -> dict[str, Any]:
         return state
 
-    def from_checkpoint(self, saved: Mapping[str, Any]) -> Mapping[str, Any]:
+    def load(self, saved: Mapping[str, Any]) -> None:
         if "streams" in saved:
             raise ValueError("The checkpoint was trained on a stream. Resume with the dataset that it had.")
-        return saved
+        self.sampler.load_state_dict(saved)
 
     def _worker_seeds(self) -> torch.Generator:
         """A loop over a `DataLoader` draws from the global generator, which would shift a resumed run's dropout."""
         sampler = self.sampler
-        entropy = [torch.initial_seed(), sampler.rank, getattr(sampler, "epoch", 0), sampler.remaining]
+        entropy = [torch.initial_seed(), sampler.rank, sampler.epoch, sampler.remaining]
         return torch.Generator().manual_seed(int(np.random.SeedSequence(entropy).generate_state(1)[0]))
 
 
 class _RecordedSampler:
     """Keeps each batch's indices until the batch comes back from the workers."""
 
-    def __init__(self, sampler: BatchSampler | MixtureSampler) -> None:
+    def __init__(self, sampler: IndexSampler[Any]) -> None:
         self._sampler = sampler
         self.drawn: deque[list[int]] = deque()
 
@@ -90,17 +100,3 @@ class _RecordedSampler:
         for indices in self._sampler:
             self.drawn.append(indices)
             yield indices
-
-
-def _sampler(sizes: Any, budget: Budget, options: dict[str, Any]) -> BatchSampler | MixtureSampler:
-    if isinstance(sizes, Mapping):
-        if "steps" not in options:
-            raise ValueError("A mixture has no epochs. Pass steps=, the length of the run.")
-        return MixtureSampler(sizes, budget, **{name: value for name, value in options.items() if name != "epoch"})
-    if sizes is None or callable(sizes):
-        raise TypeError("The dataset can be indexed, so its sizes are needed beforehand. Pass one for each sample.")
-    if options.get("weights") is not None:
-        raise ValueError("weights needs the sources. Pass sizes as a dict, with each source's name and its sizes.")
-    sampler = BatchSampler(sizes, budget, **{name: value for name, value in options.items() if name != "weights"})
-    sampler.set_epoch(sampler.epoch)  # from here on, only the loader changes the epoch
-    return sampler

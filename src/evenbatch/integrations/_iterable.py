@@ -15,12 +15,14 @@ from evenbatch._support.types import Budget
 from evenbatch.integrations._shares import share_of
 from evenbatch.integrations._size_check import SizeCheck
 from evenbatch.integrations._source import Batch, Position
-from evenbatch.sampler import Stream
-from evenbatch.sampler._internal import find_place, position_of, size_of
+from evenbatch.sampler import Served, Stream
+from evenbatch.sampler._internal import find_ranks, position_of, size_of
 
 
 class IterableSource:
     """The sizes are not known beforehand, so `sizes` can only be a function of a sample, as `size` is."""
+
+    length = None
 
     def __init__(
         self,
@@ -39,17 +41,17 @@ class IterableSource:
                 "weights needs datasets that can be indexed, with sizes= as a dict. To draw iterables by weight, pass "
                 "them to evenbatch.Stream."
             )
-        self._place = find_place(options["rank"], options["ranks"], None)
-        if self._place.ranks > 1 and not self._place.connected:
+        self._group = find_ranks(options["rank"], options["ranks"], None)
+        if self._group.ranks > 1 and not self._group.connected:
             raise ValueError(
                 "A stream needs every process to be a data-parallel rank. Use evenbatch.Stream with group= instead."
             )
         options = {"size": sizes or _input_size, **options}
-        self._size, self._accumulate = options["size"], options["accumulate"]
+        self._size = options["size"]
         self._size_check = size_check
         self._checks_samples = options.get("check_samples", True)
         sharded = flag("sharded", options.pop("sharded", False))
-        self._share = share_of(plain, dataset, self._size, self._place, sharded)
+        self._share = share_of(plain, dataset, self._size, self._group, sharded)
         options["collate"] = partial(self._collated, collate)
         self.sampler: Any = Stream(self._share, budget, **options)
         self.sampler.set_epoch(self.sampler.epoch)  # from here on, the dataset is told each epoch
@@ -60,9 +62,12 @@ class IterableSource:
             if not number and self._checks_samples:
                 self._share.check_first_samples()
             step.append(batch if self.sampler.real else replace(batch, samples=0))
-            if len(step) == self._accumulate:
+            if len(step) == self.sampler.accumulate:
                 yield step, self.position()
                 step = []
+
+    def served(self, consumed: int) -> dict[str, Served]:
+        return {}
 
     def position(self) -> Position:
         return position_of(self.sampler)
@@ -71,13 +76,13 @@ class IterableSource:
         """Each rank has a state of its own, so every process must call it."""
         stored = io.BytesIO()  # a dataset's state need not be JSON
         torch.save(state, stored)
-        return {"streams": self._place.gathered(base64.b64encode(stored.getvalue()).decode())}
+        return {"streams": self._group.gathered(base64.b64encode(stored.getvalue()).decode())}
 
-    def from_checkpoint(self, saved: Mapping[str, Any]) -> Mapping[str, Any]:
+    def load(self, saved: Mapping[str, Any]) -> None:
         if "streams" not in saved:
             raise ValueError("The checkpoint was not trained on a stream. Resume with the dataset that it had.")
-        stored = saved["streams"][self._place.rank % len(saved["streams"])]  # the stream refuses other ranks
-        return torch.load(io.BytesIO(base64.b64decode(stored)), weights_only=True)
+        stored = saved["streams"][self._group.rank % len(saved["streams"])]  # the stream refuses other ranks
+        self.sampler.load_state_dict(torch.load(io.BytesIO(base64.b64decode(stored)), weights_only=True))
 
     def _collated(self, collate: Callable[[list[Any]], Any], samples: list[Any]) -> Batch:
         sizes = list(map(self._size, samples))

@@ -3,18 +3,18 @@
 from collections.abc import Mapping
 from typing import Any, Literal
 
-from evenbatch.integrations._lightning_progress import FitLoop, Progress
-from evenbatch.integrations._loader import Loader
+from evenbatch._support.private_lightning import FitLoop, Progress
+from evenbatch.integrations._loader import Loader, kind_of_checkpoint
 
-Place = Literal["start", "inside", "end"]  # of an epoch. At its end, only its last hooks are left to run
+EpochPart = Literal["start", "inside", "end"]  # of an epoch. At its end, only its last hooks are left to run
 
 
-def resume(loop: FitLoop, loader: Loader, state: Any) -> Place:
+def resume(loop: FitLoop, loader: Loader, state: Any) -> EpochPart:
     """`state` is the loader's in the earlier run. It is None in a first run, and may be any other library's."""
     progress = loop.progress()
     epoch, done = progress.epoch, progress.batches - progress.batches % loader.accumulate
     ended = progress.last_batch
-    if _kind_of(state) != loader.kind:
+    if kind_of_checkpoint(state) != loader.kind:
         if progress.in_epoch and done and not (ended or done >= loop.limit):
             raise ValueError(
                 "The checkpoint is from inside an epoch that followed no plan, or one of another kind. Resume "
@@ -43,9 +43,9 @@ def resume(loop: FitLoop, loader: Loader, state: Any) -> Place:
 
 def take_over(loader: Loader, state: Mapping[str, Any]) -> None:
     """From the loader that the trainer had in the epoch before."""
-    if _kind_of(state) == loader.kind == "epoch":
-        loader.load_recent_targets(state)
-    elif _kind_of(state) == loader.kind:
+    if kind_of_checkpoint(state) == loader.kind == "epoch":
+        loader.recent_targets.load(state)
+    elif kind_of_checkpoint(state) == loader.kind:
         loader.load_state_dict(state)
 
 
@@ -53,16 +53,8 @@ def _resume_plan(loader: Loader, state: Mapping[str, Any], progress: Progress) -
     """The epoch, and its finished batches. Between two epochs the dataset may change, so no position is loaded."""
     untouched = not state["step"] and state["before"] is None
     if progress.last_batch or untouched:
-        loader.load_recent_targets(state)
+        loader.recent_targets.load(state)
         loader.set_epoch(state["epoch"])
         return state["epoch"], progress.batches if progress.last_batch else 0
     loader.load_state_dict(state)
     return loader.epoch, loader.start
-
-
-def _kind_of(state: Any) -> str | None:
-    if not isinstance(state, Mapping):
-        return None
-    if "streams" in state:
-        return "stream"
-    return state.get("kind", "epoch") if "format" in state else None

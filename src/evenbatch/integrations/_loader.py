@@ -18,7 +18,8 @@ from evenbatch.integrations._loader_checks import is_iterable
 from evenbatch.integrations._size_check import SizeCheck
 from evenbatch.integrations._source import Batch as Batch
 from evenbatch.integrations._source import Position, Source
-from evenbatch.sampler._internal import recent_targets
+from evenbatch.sampler import Served
+from evenbatch.sampler._internal import RecentTargets, kind_of_state, recent_targets
 
 Sizes = ArrayLike | Mapping[str, ArrayLike] | Callable[[Any], Any] | None  # a plan's, a mixture's or a stream's
 Kind = Literal["epoch", "mixture", "stream"]
@@ -28,7 +29,6 @@ class Loader:
     """Serves this rank's steps. `owner` names the library's object that decides `rank`, `ranks` and `accumulate`.
 
     Attributes:
-        sampler: The `BatchSampler`, `MixtureSampler` or `Stream`.
         consumed: The batches of the finished steps, since the epoch began or a state was loaded.
     """
 
@@ -48,24 +48,41 @@ class Loader:
         check_sizes: bool = True,
     ) -> None:
         self.dataset = plain.dataset if dataset is None else dataset
-        self.kind, self.ranks, self.accumulate = kind_of(self.dataset, sizes), ranks, accumulate
+        self.kind, self.ranks = kind_of(self.dataset, sizes), ranks
         options = with_fixed(options, owner, {"rank": rank, "ranks": ranks, "accumulate": accumulate})
         source = IterableSource if self.kind == "stream" else IndexedSource
         collate = collate or options.pop("collate", plain.collate_fn)
         size_check = SizeCheck(collate, budget, options.get("layout", "padded")) if check_sizes else None
         self._source: Source = source(plain, self.dataset, collate, sizes, budget, options, size_check)
-        self.sampler = self._source.sampler
+        self.accumulate: int = self.sampler.accumulate
         self._begin()
+
+    def __len__(self) -> int:
+        if self.length is None:
+            raise TypeError("A stream has no length.")
+        return self.length
+
+    def __bool__(self) -> bool:
+        return True
+
+    @property
+    def sampler(self) -> Any:
+        """The `BatchSampler`, `MixtureSampler` or `Stream`. Loading a state may replace it."""
+        return self._source.sampler
+
+    @property
+    def recent_targets(self) -> RecentTargets:
+        return recent_targets(self.sampler)
 
     @property
     def epoch(self) -> int:
         """A mixture is one epoch, which lasts the whole run."""
-        return 0 if self.kind == "mixture" else self._epoch
+        return self._epoch
 
     @property
     def length(self) -> int | None:
         """This rank's batches in a whole epoch. A stream does not know."""
-        return None if self.kind == "stream" else len(self.sampler)
+        return self._source.length
 
     @property
     def start(self) -> int:
@@ -84,6 +101,19 @@ class Loader:
                 return
             yield self._unfinished[ahead][0]
 
+    def endless_steps(self) -> Iterator[list[Batch]]:
+        """The same, and then those of each later epoch."""
+        yield from self.steps()
+        while True:
+            self.set_epoch(self.epoch + 1)
+            if self.exhausted():
+                raise ValueError("The dataset has no samples that fit the budget. Give it some.")
+            yield from self.steps()
+
+    def served(self) -> dict[str, Served]:
+        """What the finished steps have taken from each source of a mixture. Anything else has none."""
+        return self._source.served(self.consumed)
+
     def exhausted(self) -> bool:
         """Whether every step of the epoch is finished. It may draw one to find out."""
         return not self._unfinished and not self._draw()
@@ -101,7 +131,7 @@ class Loader:
 
     def set_epoch(self, epoch: int) -> None:
         """Begin another epoch. The current one keeps its position."""
-        if self.kind != "mixture" and epoch != self.epoch:
+        if self.sampler.has_epochs and epoch != self.epoch:
             self.sampler.set_epoch(epoch)
             self._begin()
 
@@ -110,16 +140,11 @@ class Loader:
         return self._source.to_checkpoint(self._position())
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        self.sampler.load_state_dict(self._source.from_checkpoint(state))
+        self._source.load(state)
         self._begin()
 
-    def load_recent_targets(self, state: Mapping[str, Any]) -> None:
-        """Take only the mean by which steps are weighed, from a state that may be another dataset's."""
-        recent = recent_targets(self.sampler)
-        recent.load(recent.counts_in(self._source.from_checkpoint(state)))
-
     def _begin(self) -> None:
-        self.consumed, self._epoch = 0, getattr(self.sampler, "epoch", 0)
+        self.consumed, self._epoch = 0, self.sampler.epoch
         self._position = self._source.position()
         self._unfinished: deque[tuple[list[Batch], Position]] = deque()
         self._rest = self._source.steps()
@@ -139,6 +164,11 @@ class Loader:
 
 def kind_of(dataset: Any, sizes: Sizes) -> Kind:
     return "stream" if is_iterable(dataset) else "mixture" if isinstance(sizes, Mapping) else "epoch"
+
+
+def kind_of_checkpoint(state: Any) -> str | None:
+    """None if no loader of ours saved it."""
+    return "stream" if isinstance(state, Mapping) and "streams" in state else kind_of_state(state)
 
 
 def with_fixed(options: Mapping[str, Any], owner: str, fixed: Mapping[str, int]) -> dict[str, Any]:

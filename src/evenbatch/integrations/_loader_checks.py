@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 from torch.utils import data
 
+from evenbatch._support.private_accelerate import is_prepared
 from evenbatch._support.types import Ints
 from evenbatch.integrations._random_state import keeping_random_state
 
@@ -19,7 +20,7 @@ def is_iterable(dataset: Any) -> bool:
 
 
 def check_loader(loader: Any) -> None:
-    if not isinstance(loader, data.DataLoader) or getattr(loader, "_is_accelerate_prepared", False):
+    if not isinstance(loader, data.DataLoader) or is_prepared(loader):
         raise TypeError(f"loader is a {type(loader).__name__}. Pass a plain DataLoader that has not been prepared.")
     if is_iterable(loader.dataset):
         if loader.batch_size is None:

@@ -1,15 +1,15 @@
 """Give each rank its share of an iterable dataset, after checking that all ranks hold the same one."""
 
-import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from importlib import import_module
 from typing import Any
 
 from torch.utils import data
 
+from evenbatch._support import private_datasets
 from evenbatch.integrations._random_state import keeping_random_state
 from evenbatch.integrations._source import worker_options
-from evenbatch.sampler._internal import fingerprint, same_samples, workers_of
+from evenbatch.sampler._internal import RankGroup, fingerprint, same_samples, workers_of
 
 _COMPARED = 32  # of the first samples
 _SIZE = ("size",)  # a key among a sample's fields that none of them has
@@ -20,24 +20,23 @@ _DIFFERENT = (
 _Fields = dict[Any, list[Any]]  # for each field of some samples, what identifies its value in each
 
 
-def share_of(plain: Any, dataset: Any, size: Callable[[Any], Any], place: Any, sharded: bool) -> "Share":
+def share_of(plain: Any, dataset: Any, size: Callable[[Any], Any], group: RankGroup, sharded: bool) -> "Share":
     """This rank's samples, decoded by the workers of `plain`. If they are `sharded`, that is all of the dataset."""
-    library = sys.modules.get("datasets")
-    if place.ranks > 1 and library and isinstance(dataset, library.IterableDataset):
-        dataset, sharded = _split_by_node(dataset, size, place, sharded), True
+    if group.ranks > 1 and private_datasets.is_stream(dataset):
+        dataset, sharded = _split_by_node(dataset, size, group, sharded), True
     if plain.num_workers:
         base = getattr(plain, "base_dataloader", plain)
         kind: Any = type(base) if hasattr(base, "load_state_dict") else data.DataLoader  # torchdata's keeps states
         dataset = kind(dataset, batch_size=None, collate_fn=_unchanged, **worker_options(plain) | {"pin_memory": False})
     resumable = hasattr(dataset, "state_dict") and hasattr(dataset, "load_state_dict")
-    return (_ResumableShare if resumable else Share)(dataset, size, place, 1 if sharded else place.ranks)
+    return (_ResumableShare if resumable else Share)(dataset, size, group, 1 if sharded else group.ranks)
 
 
 class Share:
     """One sample in every `parts` of a dataset that every rank reads."""
 
-    def __init__(self, dataset: Any, size: Callable[[Any], Any], place: Any, parts: int) -> None:
-        self.dataset, self._size, self._place, self._parts = dataset, size, place, parts
+    def __init__(self, dataset: Any, size: Callable[[Any], Any], group: RankGroup, parts: int) -> None:
+        self.dataset, self._size, self._group, self._parts = dataset, size, group, parts
         self._start = self._read = 0
         self._workers = workers_of(dataset)
         self._compared = max(_COMPARED, 4 * self._workers) if parts > 1 or self._workers > 1 else 0
@@ -50,7 +49,7 @@ class Share:
             if self._read == len(self._first_samples) < self._compared:
                 self._first_samples.append(_identity(sample, self._size))
             self._read += 1
-            if (self._read - 1) % self._parts == self._place.rank % self._parts:
+            if (self._read - 1) % self._parts == self._group.rank % self._parts:
                 yield sample
         self._read = 0
 
@@ -68,7 +67,7 @@ class Share:
 
     def _check_ranks_agree(self) -> None:
         """By their sizes. Contents count only if those are all alike, as they may be augmented at random."""
-        on_ranks = [samples for samples in self._place.gathered(self._first_samples) if samples]
+        on_ranks = [samples for samples in self._group.gathered(self._first_samples) if samples]
         count = min(map(len, on_ranks), default=0)
         fields = [_by_field(samples[:count]) for samples in on_ranks]
         if any(_varies(of_rank[_SIZE]) for of_rank in fields):
@@ -86,33 +85,32 @@ class _ResumableShare(Share):
         self.dataset.load_state_dict(state["source"])
 
 
-def _split_by_node(dataset: Any, size: Callable[[Any], Any], place: Any, sharded: bool) -> Any:
+def _split_by_node(dataset: Any, size: Callable[[Any], Any], group: RankGroup, sharded: bool) -> Any:
     """`datasets` gives each rank some of the files where it can, so that none reads all of them."""
-    split = dataset._distributed  # it does not say in public whether it has been split
-    splits = place.gathered(split and (split.rank, split.world_size))
+    splits = group.gathered(private_datasets.split_of(dataset))
     if len(set(splits)) == 1:
         if sharded:
             return dataset
-        _check_same_stream(dataset, size, place, trusted=False)
-        return import_module("datasets.distributed").split_dataset_by_node(dataset, place.rank, place.ranks)
-    if len(set(splits)) < place.ranks:
+        _check_same_stream(dataset, size, group, trusted=False)
+        return import_module("datasets.distributed").split_dataset_by_node(dataset, group.rank, group.ranks)
+    if len(set(splits)) < group.ranks:
         if sharded:
             return dataset
         raise ValueError(
             f"The ranks hold the parts {splits} of the dataset, so some hold the same one. Remove "
             "split_dataset_by_node, or give it each process's own rank."
         )
-    _check_same_stream(dataset, size, place, trusted=sharded)
+    _check_same_stream(dataset, size, group, trusted=sharded)
     return dataset
 
 
-def _check_same_stream(dataset: Any, size: Callable[[Any], Any], place: Any, trusted: bool) -> None:
+def _check_same_stream(dataset: Any, size: Callable[[Any], Any], group: RankGroup, trusted: bool) -> None:
     """A field that changes from one reading to the next, as an augmented one does, says nothing of the order."""
     with keeping_random_state():
-        first = place.gathered(_first_fields(dataset, size))
+        first = group.gathered(_first_fields(dataset, size))
         if all(of_rank == first[0] for of_rank in first):
             return
-        second = place.gathered(_first_fields(dataset, size))
+        second = group.gathered(_first_fields(dataset, size))
     steady = [
         name
         for name in first[0]
@@ -125,9 +123,7 @@ def _check_same_stream(dataset: Any, size: Callable[[Any], Any], place: Any, tru
 
 
 def _first_fields(dataset: Any, size: Callable[[Any], Any]) -> _Fields:
-    """Of the dataset before any split. `take` makes a new one, so the dataset's own state stays as it was."""
-    first = dataset.take(_COMPARED)
-    first._distributed = None
+    first = private_datasets.first_before_split(dataset, _COMPARED)
     return _by_field(_identity(sample, size) for sample in first)
 
 

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any, Protocol
 
 from evenbatch._support.types import Floats
+from evenbatch.sampler import Served
 
 Position = Callable[[], dict[str, Any]]  # gives this rank's state at some step, and costs little until it is called
 _WORKER_OPTIONS = (
@@ -36,6 +37,12 @@ class Batch:
 class Source(Protocol):
     sampler: Any
 
+    @property
+    def length(self) -> int | None:
+        """This rank's batches in a whole epoch, if that is known."""
+
+    def served(self, consumed: int) -> dict[str, Served]: ...
+
     def steps(self) -> Iterator[tuple[list[Batch], Position]]:
         """The rest of the epoch: each step's batches, and the position after it."""
 
@@ -45,8 +52,8 @@ class Source(Protocol):
     def to_checkpoint(self, state: dict[str, Any]) -> dict[str, Any]:
         """What the first rank writes for all of them."""
 
-    def from_checkpoint(self, saved: Mapping[str, Any]) -> Mapping[str, Any]:
-        """This rank's state."""
+    def load(self, saved: Mapping[str, Any]) -> None:
+        """Go to the position of a checkpoint. This may replace `sampler`."""
 
 
 def worker_options(loader: Any) -> dict[str, Any]:

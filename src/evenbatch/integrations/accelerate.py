@@ -12,6 +12,7 @@ import torch
 from accelerate.utils import send_to_device
 from torch import Tensor
 
+from evenbatch._support.private_accelerate import prepared_models, prepared_optimizers
 from evenbatch._support.types import Budget
 from evenbatch.integrations._loader import Batch, Loader, Sizes
 from evenbatch.integrations._loader_checks import check_loader
@@ -50,7 +51,7 @@ def prepare(
     _fill_deepspeed_config(accelerator)
     place = {**_data_parallel(accelerator), "accumulate": accelerator.gradient_accumulation_steps}
     planned = Loader(loader, sizes, budget, {"empty": "filler", **options}, "accelerator", **place)  # type: ignore[arg-type]
-    prepared = (_Prepared if planned.length is None else _SizedPrepared)(accelerator, planned, targets)
+    prepared = _Prepared(accelerator, planned, targets)
     accelerator.register_for_checkpointing(prepared)
     return prepared
 
@@ -70,8 +71,8 @@ class _Prepared:
 
     def __init__(self, accelerator: Any, loader: Loader, targets: Targets) -> None:
         self._accelerator, self._loader = accelerator, loader
-        self.dataset, self.sampler = loader.dataset, loader.sampler
-        self._weights = LossWeights(loader, targets, self._summed, lambda: accelerator._models)
+        self.dataset = loader.dataset
+        self._weights = LossWeights(loader, targets, self._summed, lambda: prepared_models(accelerator))
         self._turn: _Turn | None = None
         self._real = True
         self._drawn = 0  # real batches, in the latest loop
@@ -80,6 +81,10 @@ class _Prepared:
         if not isinstance(accelerator.backward, _Backward):
             accelerator.backward = _Backward(accelerator.backward)
         self._backward: _Backward = accelerator.backward
+
+    @property
+    def sampler(self) -> Any:
+        return self._loader.sampler
 
     @property
     def epoch(self) -> int:
@@ -94,6 +99,13 @@ class _Prepared:
     def batch_sampler(self) -> NoReturn:
         """`skip_first_batches` asks for this."""
         raise RuntimeError("After accelerator.load_state this loader is at its place. Remove skip_first_batches.")
+
+    def __len__(self) -> int:
+        """A stream raises a `TypeError`, as a `DataLoader` over one does."""
+        return len(self._loader)
+
+    def __bool__(self) -> bool:
+        return True
 
     def __iter__(self) -> Iterator[Any]:
         accelerator, loader = self._accelerator, self._loader
@@ -128,7 +140,7 @@ class _Prepared:
                 self._turn = None
 
     def set_epoch(self, epoch: int) -> None:
-        if self._loader.kind != "mixture" and epoch != self.epoch:
+        if self.sampler.has_epochs and epoch != self.epoch:
             self._loader.set_epoch(epoch)
             self._turn = None
         self._epoch_is_set = True
@@ -146,7 +158,7 @@ class _Prepared:
     @property
     def _trains(self) -> bool:
         """In a loop that trains, a batch is done at its backward pass. In any other, when it is handed out."""
-        return self._has_weighed or bool(self._accelerator._optimizers)
+        return self._has_weighed or bool(prepared_optimizers(self._accelerator))
 
     def _begin_loop(self) -> None:
         accelerator, loader = self._accelerator, self._loader
@@ -155,7 +167,7 @@ class _Prepared:
                 f"The plan was made for {loader.accumulate} batches a step, but gradient_accumulation_steps is now "
                 f"{accelerator.gradient_accumulation_steps}. Set it before the loader is prepared."
             )
-        if loader.kind == "mixture" and loader.consumed == self.sampler.remaining > 0:
+        if not self.sampler.has_epochs and loader.consumed == self.sampler.remaining > 0:
             raise RuntimeError("The mixture has served all its steps. Loop over it once, and raise steps for more.")
         if loader.kind == "epoch" and loader.consumed and not self._epoch_is_set:  # the last loop was left early
             loader.set_epoch(loader.epoch + 1)
@@ -182,7 +194,8 @@ class _Prepared:
 
     def _optimizers(self) -> list[Any]:
         """DeepSpeed's own make their update inside `accelerator.backward`."""
-        return [each for each in self._accelerator._optimizers if hasattr(each.optimizer, "register_step_pre_hook")]
+        wrappers = prepared_optimizers(self._accelerator)
+        return [wrapper for wrapper in wrappers if hasattr(wrapper.optimizer, "register_step_pre_hook")]
 
     def _check_weighed(self, optimizer: Any, *_: Any) -> None:
         parameters = (parameter for group in optimizer.param_groups for parameter in group["params"])
@@ -198,11 +211,6 @@ class _Prepared:
             return count
         total = accelerator.reduce(torch.tensor(float(count), device=accelerator.device), "sum")
         return float(total) * self._loader.ranks / accelerator.num_processes
-
-
-class _SizedPrepared(_Prepared):
-    def __len__(self) -> int:
-        return len(self.sampler)
 
 
 class _Backward:

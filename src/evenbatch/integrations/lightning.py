@@ -13,9 +13,9 @@ require("train", "torch")
 import torch
 from torch import Tensor
 
+from evenbatch._support.private_lightning import FitLoop
 from evenbatch._support.types import Budget
-from evenbatch.integrations._lightning_progress import FitLoop
-from evenbatch.integrations._lightning_resume import Place, resume, take_over
+from evenbatch.integrations._lightning_resume import EpochPart, resume, take_over
 from evenbatch.integrations._loader import Batch, Loader, Sizes, kind_of, with_fixed
 from evenbatch.integrations._loader_checks import check_loader
 from evenbatch.integrations._loss_weights import LossWeights
@@ -55,7 +55,7 @@ def prepare(
         FitLoop(trainer).set_max_steps(options["steps"])
     if not isinstance(getattr(trainer.strategy.pre_backward, "__self__", None), _Hooks):
         _Hooks(trainer)
-    return (_Prepared if kind == "stream" else _SizedPrepared)(trainer, (loader, sizes, budget, options), targets)
+    return _Prepared(trainer, (loader, sizes, budget, options), targets)
 
 
 class _Prepared:
@@ -65,7 +65,7 @@ class _Prepared:
         self._trainer, self._loop, self._request, self._targets = trainer, FitLoop(trainer), request, targets
         self._handed_out: deque[tuple[list[Batch], Batch]] = deque()  # not yet trained, each with its step
         self._trained = 0  # Lightning's count of batches before the first of those
-        self._place: Place = "start"  # at which the next loop begins
+        self._begins_at: EpochPart = "start"  # for the next loop
 
     @property
     def real(self) -> bool:
@@ -73,11 +73,18 @@ class _Prepared:
         self._catch_up()
         return not self._handed_out or self._handed_out[0][1].samples > 0
 
+    def __len__(self) -> int:
+        """A stream raises a `TypeError`, as a `DataLoader` over one does."""
+        return len(self._loader)
+
+    def __bool__(self) -> bool:
+        return True
+
     def __iter__(self) -> Iterator[Any]:
         self._catch_up()
         self._handed_out.clear()
-        place, self._place = self._place, "start"
-        return self._batches(place)
+        part, self._begins_at = self._begins_at, "start"
+        return self._batches(part)
 
     def state_dict(self) -> dict[str, Any]:
         self._catch_up()
@@ -101,7 +108,7 @@ class _Prepared:
             return
         if earlier is not None and not loader.same_samples(earlier._loader):  # `fit` is called again, with other data
             state = None
-        self._place = resume(loop, loader, state)
+        self._begins_at = resume(loop, loader, state)
 
     def _forget(self) -> None:
         """Drop all that it has served, as a checkpoint replaces that."""
@@ -132,23 +139,23 @@ class _Prepared:
             options = {"steps": trainer.max_steps, **options}
             if trainer.lightning_module.automatic_optimization:
                 options = with_fixed(options, "trainer", {"steps": trainer.max_steps})
-        place = trainer.distributed_sampler_kwargs or {"rank": 0, "num_replicas": 1}  # the data-parallel ranks
-        rank, ranks, accumulate = place["rank"], place["num_replicas"], trainer.accumulate_grad_batches
+        group = trainer.distributed_sampler_kwargs or {"rank": 0, "num_replicas": 1}  # the data-parallel ranks
+        rank, ranks, accumulate = group["rank"], group["num_replicas"], trainer.accumulate_grad_batches
         return Loader(plain, sizes, budget, options, "trainer", rank=rank, ranks=ranks, accumulate=accumulate)
 
     @cached_property
     def _weights(self) -> LossWeights:
         return LossWeights(self._loader, self._targets, self._summed, lambda: [self._trainer.lightning_module])
 
-    def _batches(self, place: Place) -> Iterator[Any]:
+    def _batches(self, part: EpochPart) -> Iterator[Any]:
         """A generator, so that nothing happens until Lightning has settled which epoch this is."""
         trainer = self._trainer
         if trainer.train_dataloader is not self or trainer.evaluating or trainer.sanity_checking:
             raise ValueError(_ONE_LOADER)
-        if place == "end":
+        if part == "end":
             return
         self._trained = self._loop.batches_trained
-        for step in self._steps(place):
+        for step in self._steps(part):
             for batch in step:
                 self._handed_out.append((step, batch))
                 self._weights.begin_batch()
@@ -158,13 +165,13 @@ class _Prepared:
         if not self._handed_out:  # a stream ended before `limit_train_batches`, where Lightning draws nothing ahead
             self._loop.mark_last_batch()
 
-    def _steps(self, place: Place) -> Iterator[list[Batch]]:
+    def _steps(self, part: EpochPart) -> Iterator[list[Batch]]:
         """A mixture and a stream go on through Lightning's epochs, which `limit_train_batches` may end early."""
         loader = self._loader
         if loader.kind == "epoch":
             loader.set_epoch(self._trainer.current_epoch)
-        if place == "start" and loader.exhausted():
-            if loader.kind == "mixture":
+        if part == "start" and loader.exhausted():
+            if not loader.sampler.has_epochs:
                 raise RuntimeError("The mixture has served all its steps. Pass prepare a larger number as steps.")
             loader.set_epoch(loader.epoch + 1)
             if loader.exhausted():
@@ -185,11 +192,6 @@ class _Prepared:
             return count
         total = strategy.reduce(torch.tensor(float(count), device=strategy.root_device), reduce_op="sum")
         return float(total) * self._loader.ranks / self._trainer.world_size
-
-
-class _SizedPrepared(_Prepared):
-    def __len__(self) -> int:
-        return len(self._loader.sampler)
 
 
 class _Hooks:

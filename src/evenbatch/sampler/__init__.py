@@ -1,13 +1,15 @@
 """Serve each rank its batches, and save the position.
 
-Start at `_batch_sampler.py` for an epoch, `_mixture.py` for a mixture, `_stream.py` for a stream, or `_map.py`.
+`_interface.py` is what every sampler offers. `epoch/`, `mixture/` and `stream/` each implement it, the first two
+through `_index_sampler.py`. All of them write their states with `_codec.py`.
 """
 
-from evenbatch.sampler._batch_sampler import BatchSampler
 from evenbatch.sampler._chunks import Chunks
+from evenbatch.sampler._interface import Served
 from evenbatch.sampler._map import map
-from evenbatch.sampler._mixture import MixtureSampler, Served
 from evenbatch.sampler._steps import Step
-from evenbatch.sampler._stream import Stream
+from evenbatch.sampler.epoch import BatchSampler
+from evenbatch.sampler.mixture import MixtureSampler
+from evenbatch.sampler.stream import Stream
 
 __all__ = ["BatchSampler", "Chunks", "MixtureSampler", "Served", "Step", "Stream", "map"]

@@ -1,7 +1,6 @@
 """How many of the batches that were drawn from a sampler have reached the user's loop.
 
-A loader tells its sampler nothing, so this looks for it among the callers. It is the one place in this package that
-reads the private fields of PyTorch's and torchdata's loader iterators.
+A loader tells its sampler nothing, so this looks for it among the callers.
 """
 
 import sys
@@ -10,6 +9,8 @@ import weakref
 from collections.abc import Callable, Iterator
 from types import FrameType
 from typing import Any
+
+from evenbatch._support.private_dataloader import Prefetching, dataset_indexed_by, is_loader_iterator
 
 _LOADERS = ("torch.utils.data.dataloader", "torchdata.stateful_dataloader", "accelerate.data_loader")
 _DEEPEST = 24  # frames
@@ -21,7 +22,7 @@ class Draws:
     def __init__(self) -> None:
         self.drawn, self.exhausted = 0, False
         self.dataset_length: int | None = None  # if the sampler's indices go straight to a dataset that has one
-        self._iterator: dict[str, Any] = {}  # its fields, which outlive it and do not keep its workers running
+        self._prefetching: Prefetching | None = None
         self._accelerated: Callable[[], Any] | None = None
         self._reader: Callable[[], Any] = _gone
         self._thread: int | None = None
@@ -33,16 +34,15 @@ class Draws:
         """`indices` is the sampler's iterator."""
         self._reader, self._thread = _gone if indices is None else weakref.ref(indices), threading.get_ident()
         for caller in _callers_in_loaders(sys._getframe(1)):
-            if hasattr(caller, "_index_sampler") and hasattr(caller, "_sampler_iter") and not self._iterator:
-                self._iterator, self._reader = vars(caller), weakref.ref(caller)
-                if caller._index_sampler is sampler and _has_length(caller._dataset):
-                    self.dataset_length = len(caller._dataset)
+            if is_loader_iterator(caller) and self._prefetching is None:
+                self._prefetching, self._reader = Prefetching(caller), weakref.ref(caller)
+                self.dataset_length = _length(dataset_indexed_by(caller, sampler))
             elif hasattr(caller, "end_of_dataloader") and not getattr(caller, "use_stateful_dataloader", False):
                 self._accelerated = weakref.ref(caller)
 
     @property
     def through_loader(self) -> bool:
-        return bool(self._iterator)
+        return self._prefetching is not None
 
     @property
     def is_open(self) -> bool:
@@ -52,7 +52,7 @@ class Draws:
     @property
     def taken(self) -> int:
         """Those that are not still with the workers, or with Accelerate, which holds one back to see the end coming."""
-        fetching = self._iterator.get("_send_idx", 0) - self._iterator.get("_rcvd_idx", 0)
+        fetching = self._prefetching.batches if self._prefetching else 0
         held_back = self._accelerated is not None and not getattr(self._accelerated(), "end_of_dataloader", True)
         return max(int(self.drawn - fetching - held_back), 0)
 
@@ -63,10 +63,8 @@ class Draws:
     @property
     def is_exact(self) -> bool:
         """False where batches come out of order, or through a queue that we cannot see."""
-        uncounted = self._iterator.get("_num_workers") and not (
-            self._iterator.get("_in_order", True) and "_rcvd_idx" in self._iterator
-        )
-        return self.ended or not (uncounted or self._thread not in (None, threading.get_ident()))
+        in_order = self._prefetching is None or self._prefetching.is_countable
+        return self.ended or (in_order and self._thread in (None, threading.get_ident()))
 
 
 def _callers_in_loaders(frame: FrameType | None) -> Iterator[Any]:
@@ -78,11 +76,11 @@ def _callers_in_loaders(frame: FrameType | None) -> Iterator[Any]:
         frame = frame.f_back
 
 
-def _has_length(dataset: Any) -> bool:
+def _length(dataset: Any) -> int | None:
     try:
-        return len(dataset) >= 0
+        return len(dataset)
     except (TypeError, NotImplementedError):
-        return False
+        return None
 
 
 def _gone() -> None:

@@ -7,9 +7,10 @@ import numpy as np
 
 from evenbatch._support.checks import one_of, whole
 from evenbatch._support.types import Budget, Layout
+from evenbatch.planning import Cost
 from evenbatch.planning._internal import Options, plan_epoch, problem_of
 from evenbatch.sampler._measure import size_of
-from evenbatch.sampler._reader import MOST_WINDOW, Reader, check_arguments, check_iterable
+from evenbatch.sampler.stream import MOST_WINDOW, Reader, check_arguments, check_iterable
 
 _Item = TypeVar("_Item")
 _Result = TypeVar("_Result")
@@ -23,6 +24,7 @@ def map(
     size: Callable[[_Item], Any] = size_of,
     window: int = 256,
     layout: Layout | Sequence[Layout] = "padded",
+    cost: Cost | Sequence[Cost] | None = None,
     max_samples: int | None = None,
     multiple_of: int | Sequence[int] = 1,
     oversize: Literal["error", "alone"] = "alone",
@@ -32,7 +34,7 @@ def map(
     >>> list(map(lambda words: [word.upper() for word in words], ["to", "be", "or", "not"], budget=6))
     ['TO', 'BE', 'OR', 'NOT']
 
-    `budget`, `layout`, `max_samples` and `multiple_of` are as in `evenbatch.plan`.
+    `budget`, `layout`, `cost`, `max_samples` and `multiple_of` are as in `evenbatch.plan`.
 
     Args:
         function: Takes a list of items, and returns a result for each: a list, or an array's or a tensor's rows.
@@ -57,7 +59,7 @@ def _results(function: Callable[[list[Any]], Any], reader: Reader, options: Opti
         if not (items := reader.samples):
             return
         results: list[Any] = [None] * len(items)
-        for batch in plan_epoch(problem_of(reader.sizes, options), 0).batches():  # unshuffled, the dearest is first
+        for batch in plan_epoch(problem_of(reader.sizes, options), 0).batches():  # unshuffled, the costliest is first
             places = batch.tolist()
             returned = function([items[at] for at in places])
             if isinstance(returned, tuple) and not tuples_are_results:

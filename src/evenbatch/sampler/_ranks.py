@@ -14,10 +14,12 @@ from evenbatch._support.launch import check_is_alone, process_group
 
 
 @dataclass(frozen=True)
-class Place:
+class RankGroup:
+    """The data-parallel ranks, and which of them this process is."""
+
     rank: int
     ranks: int
-    group: Any = None
+    process_group: Any = None
     assumed: bool = False  # the caller named neither the ranks nor a group
 
     def check_still_true(self) -> None:
@@ -28,28 +30,19 @@ class Place:
                 f"{now[0]} of {now[1]}. Build it after init_process_group, or pass rank and ranks."
             )
 
-    def check_not_sharded_by(self, caller: object, batches: int) -> None:
-        """`accelerator.prepare` wraps a batch sampler without a word to it, so the caller is the only evidence."""
-        shards = getattr(caller, "num_processes", 1) if type(caller).__name__ == "BatchSamplerShard" else 1
-        if shards > 1 and (self.ranks > 1 or batches % shards):
-            raise RuntimeError(
-                "accelerator.prepare shards this sampler's batches again, which would lose or repeat samples. Do not "
-                "prepare its loader, or use evenbatch.integrations.accelerate.prepare."
-            )
-
     @property
     def connected(self) -> bool:
         """Where `ranks` was given and is not the whole world, we cannot know who else will call."""
         now = _in_default_group()
-        return self.ranks > 1 and now is not None and (self.group is not None or now[1] == self.ranks)
+        return self.ranks > 1 and now is not None and (self.process_group is not None or now[1] == self.ranks)
 
-    def gathered(self, own: Any) -> list[Any]:
+    def gathered(self, value: Any) -> list[Any]:
         """Every rank's value, or only this one's if the ranks are not `connected`."""
         if not self.connected:
-            return [own]
-        held: list[Any] = [None] * self.ranks
-        _distributed().all_gather_object(held, own, group=self.group)
-        return held
+            return [value]
+        values: list[Any] = [None] * self.ranks
+        _distributed().all_gather_object(values, value, group=self.process_group)
+        return values
 
     def summed(self, count: float) -> float:
         """The sum of all ranks' counts."""
@@ -61,31 +54,31 @@ class Place:
                 "init_process_group, and pass group= if that is not the data-parallel one. Or add them up yourself, "
                 "and pass summed=True."
             )
-        on_gpu = "nccl" in _distributed().get_backend_config(self.group)
+        on_gpu = "nccl" in _distributed().get_backend_config(self.process_group)
         torch = sys.modules["torch"]
         total = torch.tensor([count], dtype=torch.float64, device="cuda" if on_gpu else "cpu")
-        _distributed().all_reduce(total, group=self.group)
+        _distributed().all_reduce(total, group=self.process_group)
         return float(total)
 
     def check_all_hold(self, facts: Mapping[str, object]) -> None:
         """Raise on every rank unless all hold the same `facts`, and each has a shard of its own."""
         if not self.connected:
             return
-        held = self.gathered((self.rank, facts))
+        reports = self.gathered((self.rank, facts))
         for name in facts:
-            for other, (_, theirs) in enumerate(held):
-                if theirs[name] != held[0][1][name]:
+            for other, (_, theirs) in enumerate(reports):
+                if theirs[name] != reports[0][1][name]:
                     raise RuntimeError(
                         f"Ranks 0 and {other} do not hold the same {name}, so samples would be repeated and missed. "
                         "Give every rank the same sizes, options and seed (not seed + rank), call set_epoch on all of "
                         "them, and load the same state on all."
                     )
-        claimed = [rank for rank, _ in held]
+        claimed = [rank for rank, _ in reports]
         if sorted(claimed) != list(range(self.ranks)):
             raise RuntimeError(f"The processes passed rank={claimed}. Give each its own rank, or pass group.")
 
 
-def find_place(rank: int | None, ranks: int | None, group: Any) -> Place:
+def find_ranks(rank: int | None, ranks: int | None, group: Any) -> RankGroup:
     if (group := process_group(group)) is not None:
         if rank is not None or ranks is not None:
             raise ValueError("group decides rank and ranks. Pass either group, or rank and ranks.")
@@ -93,17 +86,17 @@ def find_place(rank: int | None, ranks: int | None, group: Any) -> Place:
             raise ValueError("group was given, but there is no process group. Call init_process_group first.")
         if (rank := _distributed().get_rank(group)) < 0:
             raise ValueError("This process is not a member of group. Pass its own data-parallel group.")
-        return Place(rank, _distributed().get_world_size(group), group)
+        return RankGroup(rank, _distributed().get_world_size(group), group)
     if rank is None and ranks is None:
         if not (launched := _in_default_group() or _from_launcher()):
             check_is_alone()
-        return Place(*(launched or (0, 1)), assumed=True)
+        return RankGroup(*(launched or (0, 1)), assumed=True)
     if rank is None or ranks is None:
         raise ValueError("rank and ranks come together. Pass both, or neither to take them from the process group.")
-    place = Place(whole("rank", rank, least=0), whole("ranks", ranks, least=1))
-    if place.rank >= place.ranks:
-        raise ValueError(f"rank is {rank}, and ranks is {ranks}. Pass a rank from 0 to {place.ranks - 1}.")
-    return place
+    rank, ranks = whole("rank", rank, least=0), whole("ranks", ranks, least=1)
+    if rank >= ranks:
+        raise ValueError(f"rank is {rank}, and ranks is {ranks}. Pass a rank from 0 to {ranks - 1}.")
+    return RankGroup(rank, ranks)
 
 
 def _distributed() -> Any:

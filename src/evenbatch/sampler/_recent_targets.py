@@ -6,12 +6,12 @@ Dividing by the step's own count would make a target in a small step count for m
 import math
 from collections import deque
 from collections.abc import Mapping
-from typing import Any, Protocol
+from typing import Any
 
 import numpy as np
 
 from evenbatch.planning._internal import Options
-from evenbatch.sampler._sealed import checksum_of
+from evenbatch.sampler._codec import check_checksum, checksum_of, decoding
 
 RECENT_STEPS = 100
 
@@ -45,30 +45,14 @@ class RecentTargets:
         fields = {"step_size": self._step_size, "counts": list(self._counts)}
         return fields | {"checksum": checksum_of(fields)}
 
-    def load(self, counts: list[float]) -> None:
+    def load(self, state: Mapping[str, Any]) -> None:
+        """From a sampler's state. Steps of another size say nothing of these, so their counts are left out."""
+        counts = []
+        if state["format"] > 1:
+            with decoding():
+                check_checksum(saved := state["recent_targets"])
+            counts = saved["counts"] if saved["step_size"] == self._step_size else []
         self._counts = deque(counts, maxlen=RECENT_STEPS)
-
-    def counts_in(self, state: Mapping[str, Any]) -> list[float]:
-        """Those of a sampler's state. Steps of another size say nothing of these, so their counts are left out."""
-        if state["format"] == 1:
-            return []
-        try:
-            saved = state["recent_targets"]
-            intact = saved["checksum"] == checksum_of(saved)
-        except (AttributeError, KeyError, TypeError):
-            intact = False
-        if not intact:
-            raise ValueError("state is damaged in recent_targets. Pass what state_dict() returned, unchanged.")
-        return list(saved["counts"]) if saved["step_size"] == self._step_size else []
-
-
-class _Sampler(Protocol):
-    _recent_targets: RecentTargets
-
-
-def recent_targets(sampler: _Sampler) -> RecentTargets:
-    """The mean that a sampler or a stream saves in its state, for a loop that does not go through `steps`."""
-    return sampler._recent_targets
 
 
 def _step_size(options: Options) -> str:

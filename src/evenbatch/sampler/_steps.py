@@ -1,10 +1,10 @@
 """A step as the user gets it, with its loss scale."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Generic, SupportsFloat, TypeVar
 
-from evenbatch.sampler._ranks import Place
+from evenbatch.sampler._ranks import RankGroup
 
 Batch = TypeVar("Batch")
 
@@ -12,15 +12,15 @@ Batch = TypeVar("Batch")
 class StepWeight:
     """One step's loss scale. The step enters the mean once, however often its scale is asked for."""
 
-    def __init__(self, place: Place, add: Callable[[float], float]) -> None:
-        self._place, self._add = place, add
+    def __init__(self, group: RankGroup, add: Callable[[float], float]) -> None:
+        self._group, self._add = group, add
         self._targets: float | None = None
         self._scale = 0.0
 
     def scale(self, targets: float, summed: bool) -> float:
         if self._targets is None:
-            mean = self._add(targets if summed else self._place.summed(targets))
-            self._targets, self._scale = targets, self._place.ranks / mean if mean else 0.0
+            mean = self._add(targets if summed else self._group.summed(targets))
+            self._targets, self._scale = targets, self._group.ranks / mean if mean else 0.0
         elif targets != self._targets:
             raise ValueError(
                 f"targets is {targets:g}, and was {self._targets:g} for this step. Call loss_scale once a step, with "
@@ -55,10 +55,3 @@ class Step(Generic[Batch]):
         if self._weight is None:
             raise ValueError("This step is not a sampler's, so it has no recent steps. Take it from steps().")
         return self._weight.scale(float(targets), summed)
-
-
-def in_order(loader: Iterable[Batch]) -> Iterator[Batch]:
-    """Call it before reading the sampler's position, because a `StatefulDataLoader` loads its state here."""
-    if not getattr(loader, "in_order", True):
-        raise ValueError("The loader has in_order=False, which mixes up the steps. Build it with in_order=True.")
-    return iter(loader)

@@ -1,10 +1,13 @@
-"""Read and correct Lightning's count of epochs and batches. This module holds all use of its loops' private names.
+"""Read and correct Lightning's count of epochs and batches. All use of its private names is here.
 
 Lightning's counters do not survive every resume. It loads no loader's state after an epoch's end. After a resume from
 an epoch's last batch it does not count the next epoch as started. An epoch that `max_steps` cut short counts as ended.
 So a run that goes on is put at one of two places that Lightning does handle: the start of an epoch, or inside one.
+
+tests/test_private_loader_names.py fails when one of the names goes. This does not import Lightning.
 """
 
+import sys
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
@@ -20,6 +23,7 @@ class Progress:
         batches: That epoch's trained batches.
         last_batch: Whether the epoch's last batch is among them.
         in_epoch: Whether the epoch has yet to be counted as ended.
+        in_batch: Whether it stopped inside a batch's hooks.
         between_batches: Whether it stopped in the epoch and outside any batch's hooks, as after a validation.
     """
 
@@ -27,6 +31,7 @@ class Progress:
     batches: int
     last_batch: bool
     in_epoch: bool
+    in_batch: bool
     between_batches: bool
 
 
@@ -34,7 +39,7 @@ class FitLoop:
     """A trainer's loop."""
 
     def __init__(self, trainer: Any) -> None:
-        self._loop = trainer.fit_loop
+        self.trainer, self._loop = trainer, trainer.fit_loop
 
     @property
     def _batches(self) -> Any:
@@ -63,6 +68,31 @@ class FitLoop:
         """In the whole run."""
         return int(self._batches.total.processed)
 
+    @property
+    def epochs_ended(self) -> int:
+        return int(self._loop.epoch_progress.current.processed)
+
+    @property
+    def reached_last_batch(self) -> bool:
+        return bool(self._batches.is_last_batch)
+
+    @property
+    def would_repeat_its_epoch(self) -> bool:
+        """The checkpoint is from an epoch that was never counted as started, and Lightning will begin it again."""
+        loop, epochs = self._loop, self._loop.epoch_progress.current
+        uncounted = self.progress().in_batch and epochs.started <= epochs.processed and not loop.restarted_mid_epoch
+        return uncounted and (self.reached_last_batch or not loop.restarting)
+
+    @property
+    def restored_its_loaders(self) -> bool:
+        """Whether the loaders are such as torchdata's, and Lightning has given them their states."""
+        stateful = all(hasattr(loader, "load_state_dict") for loader in self.loaders)
+        return stateful and not self._loop._combined_loader_states_to_load
+
+    def drop_fetcher(self) -> None:
+        """Before raising. Tearing down a fetcher that has not begun would raise another error in place of ours."""
+        self._loop._data_fetcher = None
+
     def progress(self) -> Progress:
         epochs, batches = self._loop.epoch_progress.current, self._batches.current
         in_batch = batches.completed < batches.ready
@@ -72,6 +102,7 @@ class FitLoop:
             batches=batches.processed,
             last_batch=self._batches.is_last_batch and batches.processed == batches.ready,
             in_epoch=in_epoch or in_batch,
+            in_batch=in_batch,
             between_batches=in_epoch and not in_batch,
         )
 
@@ -119,6 +150,23 @@ class FitLoop:
     def _set_restarting(self, restarting: bool) -> None:
         """The fit loop's own setter overrules its argument."""
         self._loop._restarting = self._loop.epoch_loop.restarting = restarting
+
+
+def resuming_loop(served: Any) -> FitLoop | None:
+    """The loop among our callers, if it is about to resume a loader that is `served` or is built on it."""
+    if "lightning" not in sys.modules and "pytorch_lightning" not in sys.modules:
+        return None
+    frame: Any = sys._getframe()
+    while frame and not (frame.f_code.co_name == "run" and hasattr(frame.f_locals.get("self"), "epoch_loop")):
+        frame = frame.f_back
+    loop = frame and frame.f_locals["self"]
+    if not (loop and loop._loaded_from_state_dict and loop._combined_loader is not None):
+        return None
+    for loader in loop._combined_loader.flattened:
+        parts = (loader, getattr(loader, "batch_sampler", None), getattr(loader, "dataset", None))
+        if any(served is part for part in parts):
+            return FitLoop(loop.trainer)
+    return None
 
 
 def _restore(loop: Any, on_restore: Callable[[], None], *arguments: Any, **options: Any) -> None:

@@ -11,13 +11,13 @@ from numpy.typing import NDArray
 from evenbatch._support.checks import array_of
 from evenbatch._support.errors import OversizeError, SampleError
 from evenbatch._support.types import Floats
-from evenbatch.planning._internal import Options, Problem, problem_of
-from evenbatch.sampler._shuffle import hash_of
+from evenbatch.planning._internal import Options, problem_of
+from evenbatch.sampler._oversize import OVERSIZE_REMEDY, over_budget
 from evenbatch.sampler._weights import check_names
+from evenbatch.sampler.mixture._shuffle import hash_of
 
 _log = logging.getLogger("evenbatch")
 _CHUNK = 1 << 18
-OVERSIZE_REMEDY = 'Raise the budget, or pass oversize="drop" or "alone".'
 
 
 @dataclass(frozen=True, eq=False)
@@ -29,14 +29,18 @@ class Source:
     totals: Floats  # (d,) of their sizes
     fingerprint: str
 
+    def amount(self, by: str) -> float:
+        """What one pass holds of that which the weights are shares of."""
+        return float(self.totals[0] if by == "size" else self.kept)
+
 
 class OversizeInSource(OversizeError):
     """`sample` counts through the sources laid end to end, and the message counts within the source."""
 
-    place = ""
+    label = ""
 
     def __str__(self) -> str:
-        return f"{self.place}: {self.problem} {self.remedy}"
+        return f"{self.label}: {self.problem} {self.remedy}"
 
 
 def sources_of(sizes: Any, options: Options) -> list[Source]:
@@ -65,15 +69,6 @@ def sources_of(sizes: Any, options: Options) -> list[Source]:
     return sources
 
 
-def over_budget(problem: Problem, sample: int) -> str:
-    """Say why a sample does not fit."""
-    column = int((problem.sizes[sample] > [dimension.room for dimension in problem.dimensions]).argmax())
-    dimension, where = problem.dimensions[column], f" in dimension {column}" * (len(problem.dimensions) > 1)
-    rounding = f", rounded up to a multiple of {dimension.multiple_of}," * (dimension.multiple_of > 1)
-    size = float(problem.sizes[sample, column])
-    return f"the size {size:.15g}{where}{rounding} is over the budget of {dimension.budget:.15g}."
-
-
 def _scanned(name: str, start: int, array: NDArray[Any], options: Options) -> Source:
     lenient, kept, totals, digest = replace(options, oversize="alone"), 0, np.zeros(1), 0
     for first in range(0, len(array), _CHUNK):
@@ -86,7 +81,7 @@ def _scanned(name: str, start: int, array: NDArray[Any], options: Options) -> So
         if problem.over is not None and options.oversize == "error":
             sample = int(problem.over.argmax())
             oversize = OversizeInSource(start + first + sample, over_budget(problem, sample), OVERSIZE_REMEDY)
-            oversize.place = f"sizes[{name!r}][{first + sample}]"
+            oversize.label = f"sizes[{name!r}][{first + sample}]"
             raise oversize
         if problem.over is not None and options.oversize == "drop":
             table = table[~problem.over]

@@ -2,10 +2,10 @@
 
 from collections.abc import Mapping
 
-from evenbatch.sampler._fingerprint import same_samples
-from evenbatch.sampler._iterables import shuffle_before_split, workers_of
-from evenbatch.sampler._ranks import Place
-from evenbatch.sampler._reader import Reader
+from evenbatch.sampler._ranks import RankGroup
+from evenbatch.sampler.stream._fingerprint import same_samples
+from evenbatch.sampler.stream._iterables import shuffle_before_split, workers_of
+from evenbatch.sampler.stream._reader import Reader
 
 Fingerprints = dict[str, list[bytes | None]]  # of each source's first samples
 _COMPARED = 512  # samples of a rank, over all its sources
@@ -16,8 +16,8 @@ _REMEDY = "If they are meant to, pass check_samples=False."
 class OverlapCheck:
     """It compares each source's first samples, in the windows that read them."""
 
-    def __init__(self, readers: Mapping[str, Reader], place: Place) -> None:
-        self._readers, self._place = readers, place
+    def __init__(self, readers: Mapping[str, Reader], group: RankGroup) -> None:
+        self._readers, self._group = readers, group
         self._compared = dict.fromkeys(readers, 0)
         self._shuffles_checked = False
 
@@ -25,7 +25,7 @@ class OverlapCheck:
         """Call it before reading. The process group may be younger than the stream."""
         most = max(_COMPARED // len(self._readers), _LEAST)
         for reader in self._readers.values():
-            if (workers := workers_of(reader.source)) > 1 or self._place.connected:
+            if (workers := workers_of(reader.source)) > 1 or self._group.connected:
                 reader.take_fingerprints(_LEAST * workers if workers > 1 or most > _LEAST else 1, most)
 
     def check_workers(self) -> Fingerprints:
@@ -47,14 +47,14 @@ class OverlapCheck:
             return
         if not self._shuffles_checked:
             self._check_same_shuffles()
-        rank = self._place.rank if len(all_news) > 1 else 0
+        rank = self._group.rank if len(all_news) > 1 else 0
         overlaps = (
             f"Ranks {rank} and {other} begin with the same items in {self._readers[name].label}"
             for other in range(rank + 1, len(all_news))
             for name, prints in all_news[rank].items()
             if same_samples(prints, all_news[other].get(name, []))
         )
-        if overlap := next(filter(None, self._place.gathered(next(overlaps, None))), None):
+        if overlap := next(filter(None, self._group.gathered(next(overlaps, None))), None):
             raise ValueError(
                 f"{overlap}, so each would serve them. Give each rank only its own share, as "
                 f"islice(samples, rank, None, ranks) does, and shuffle with one seed before dividing. {_REMEDY}"
@@ -64,7 +64,7 @@ class OverlapCheck:
     def _check_same_shuffles(self) -> None:
         """The first samples of a large dataset would seldom show this."""
         states = {name: shuffle_before_split(reader.source) for name, reader in self._readers.items()}
-        shuffles = self._place.gathered(states)
+        shuffles = self._group.gathered(states)
         for name, reader in self._readers.items():
             if len({rank[name] for rank in shuffles if rank.get(name)}) > 1:
                 raise ValueError(

@@ -1,7 +1,4 @@
-"""Serve even batches from iterables whose sizes are not known beforehand.
-
-This file keeps the position. `_stream_planner.py` plans each window, of the samples that `_stream_window.py` chooses.
-"""
+"""Serve even batches from iterables whose sizes are not known beforehand, and keep the position."""
 
 import logging
 import sys
@@ -15,22 +12,23 @@ from evenbatch._support.checks import flag, one_of, whole
 from evenbatch._support.types import Budget, Layout, Oversize
 from evenbatch.planning import Cost
 from evenbatch.planning._internal import Options
+from evenbatch.sampler._codec import sealed
+from evenbatch.sampler._interface import Sampler, check_not_before
 from evenbatch.sampler._lightning import check_stream_resumed
 from evenbatch.sampler._measure import size_of
-from evenbatch.sampler._ranks import find_place
-from evenbatch.sampler._reader import MOST_WINDOW, Reader, check_arguments, check_iterable
-from evenbatch.sampler._recent_targets import RecentTargets
-from evenbatch.sampler._sealed import check_seal, sealed
+from evenbatch.sampler._ranks import find_ranks
 from evenbatch.sampler._steps import Step, StepWeight
-from evenbatch.sampler._stream_planner import StreamPlanner, Window
-from evenbatch.sampler._stream_state import FORMAT, check_source_states
 from evenbatch.sampler._weights import Weights, check_names, stages_of
+from evenbatch.sampler.stream._iterable_reader import IterableReader
+from evenbatch.sampler.stream._planner import StreamPlanner, StreamWindow
+from evenbatch.sampler.stream._reader import MOST_WINDOW, SourceReader, check_arguments, check_iterable
+from evenbatch.sampler.stream._state import check_state
 
 _log = logging.getLogger("evenbatch")
 _LEAST_PADDED_BLEND = 64  # batches in a window. Fewer would pad one source's samples to the size of another's.
 
 
-class Stream:
+class Stream(Sampler):
     """Yield this rank's batches of any iterable, or of several that are drawn by weight.
 
     >>> stream = Stream(["to", "be", "or", "not"], budget=6)
@@ -82,8 +80,9 @@ class Stream:
         self._fills = one_of("empty", empty, ("error", "filler")) == "filler"
         self._collate = collate
         one_of("by", by, ("size", "samples"))
-        self._place = find_place(rank, ranks, group)
-        self._options = options = Options.among(locals(), ranks=self._place.ranks)
+        rank_group = find_ranks(rank, ranks, group)
+        options = Options.among(locals(), ranks=rank_group.ranks)
+        super().__init__(options, rank_group)
         check_arguments(options, size=size, collate=collate)
         window = whole("window", window, least=1, most=MOST_WINDOW)
         if not isinstance(samples, Mapping) and weights is not None:
@@ -93,28 +92,17 @@ class Stream:
         if len(sources) > 1 and "padded" in np.ravel(layout):
             window = max(window, _LEAST_PADDED_BLEND)
         steps = max(window // options.accumulate, 1)
-        self._readers: dict[str, Reader] = {}
+        self._readers: dict[str, SourceReader] = {}
         for name, source in sources.items():
             check_iterable(label := f"samples[{name!r}]" if sources is samples else "samples", source)
-            self._readers[name] = Reader(label, source, size, options, steps * options.accumulate)
+            self._readers[name] = IterableReader(label, source, size, options, steps * options.accumulate)
         stages = stages_of(dict.fromkeys(sources, 1) if weights is None else weights, list(sources))
         check_samples = flag("check_samples", check_samples)
-        self._planner = StreamPlanner(self._readers, stages, by, steps, options, self._place, check_samples)
-        self._recent_targets = RecentTargets(options)
-        self._window: Window | None = None
+        self._planner = StreamPlanner(self._readers, stages, by, steps, options, self._group, check_samples)
+        self._window: StreamWindow | None = None
         self._loaded: dict[str, Any] | None = None  # a state from which the sources have yet to be read
         self._real, self._loaded_epoch = True, 0
         self._begin(whole("epoch", epoch, least=0), 0)
-
-    @property
-    def rank(self) -> int:
-        """This process's data-parallel rank, from 0."""
-        return self._place.rank
-
-    @property
-    def ranks(self) -> int:
-        """The number of data-parallel ranks."""
-        return self._place.ranks
 
     @property
     def epoch(self) -> int:
@@ -139,14 +127,14 @@ class Stream:
 
         A step counts as served once it is handed out, so take `state_dict()` after its update.
         """
-        accumulate = self._options.accumulate
+        accumulate = self.accumulate
         for window in self._windows(fills=True):
             while window is self._window and window.served < len(window.batches):
                 if window.served % accumulate:
                     raise RuntimeError("A loop over the batches stopped inside a step. Finish it before steps().")
                 taken = window.batches[window.served : window.served + accumulate]
-                batches = [self._collate(list(one or self._planner.filler)) for one in taken]
-                step = Step(batches, [bool(one) for one in taken], StepWeight(self._place, self._recent_targets.add))
+                batches = [self._collate(list(samples or self._planner.filler)) for samples in taken]
+                step = Step(batches, list(map(bool, taken)), StepWeight(self._group, self._recent_targets.add))
                 window.served, self._real = window.served + accumulate, step.real[-1]
                 yield step
 
@@ -156,11 +144,7 @@ class Stream:
         self._is_finished_epoch = self._after_end and epoch == self.epoch - 1
         if self._is_finished_epoch:
             return
-        if epoch < self._loaded_epoch:
-            raise ValueError(
-                f"epoch is {epoch}, but the loaded state is from epoch {self._loaded_epoch}, so samples would be "
-                "served again. Loop over range(stream.epoch, epochs)."
-            )
+        check_not_before(self._loaded_epoch, epoch, "stream")
         self._planner.sets_epochs = True
         if epoch != self.epoch:
             self._begin(epoch, self._step)
@@ -173,8 +157,7 @@ class Stream:
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Go on from a state that this rank saved. The sources are read again when the next batch is asked for."""
-        check_seal(state, "stream", FORMAT)
-        check_source_states(state)
+        check_state(state)
         if state["ranks"] != self.ranks:
             raise ValueError(
                 f"state was saved on {state['ranks']} ranks, and there are {self.ranks}, so each has another share of "
@@ -191,16 +174,16 @@ class Stream:
             )
         if gone := sorted(state["sources"].keys() - self._readers.keys()):
             _log.warning("The sources %s are gone, and their positions are forgotten. A weight of 0 keeps them.", gone)
-        self._recent_targets.load(self._recent_targets.counts_in(state))
+        self._recent_targets.load(state)
         self._planner.sets_epochs, self._loaded_epoch = state["sets_epochs"], state["epoch"]
         self._begin(state["epoch"], state["step"] + state["done"])
-        self._loaded = sealed("stream", FORMAT, {**state, "format": FORMAT}) if state["sources"] else None
+        self._loaded = sealed("stream", state) if state["sources"] else None
         self._after_end = state.get("after_end", False)
 
     @property
     def _step(self) -> int:
         window = self._window
-        return window.step + window.served // self._options.accumulate if window else self._first_step
+        return window.step + window.served // self.accumulate if window else self._first_step
 
     def _begin(self, epoch: int, step: int) -> None:
         self._first_step, self._ended = step, False
@@ -209,11 +192,11 @@ class Stream:
         self._window = self._loaded = None
         self._planner.begin(epoch)
 
-    def _windows(self, fills: bool) -> Iterator[Window]:
-        self._place.check_still_true()
+    def _windows(self, fills: bool) -> Iterator[StreamWindow]:
+        self._group.check_still_true()
         check_stream_resumed(self)
         loading = sys.modules.get("torch.utils.data")
-        if loading and loading.get_worker_info() and self._place.connected:
+        if loading and loading.get_worker_info() and self._group.connected:
             raise RuntimeError("A Stream cannot run in a loader's worker. Give it the DataLoader as its samples.")
         if self._is_finished_epoch:
             self._is_finished_epoch = False
@@ -228,7 +211,7 @@ class Stream:
                     return
                 self._advance()
                 continue
-            if window.short and not fills:
+            if window.needs_fillers and not fills:
                 raise ValueError(
                     f"A rank has too few samples left for the steps from {self._step:,} on. Loop over stream.steps(), "
                     'or pass empty="filler", and weigh the fillers zero.'
@@ -269,4 +252,4 @@ def _position(stream: Stream) -> Callable[[], dict[str, Any]]:
         "after_end": stream._ended or stream._after_end,
     }
     fields = stream._planner.fields(stream._step) | {"epoch": stream.epoch + stream._ended}
-    return partial(sealed, "stream", FORMAT, fields | unread)
+    return partial(sealed, "stream", fields | unread)

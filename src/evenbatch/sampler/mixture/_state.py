@@ -12,11 +12,9 @@ from typing import Any, Self
 import numpy as np
 
 from evenbatch._support.types import Flags, Ints
-from evenbatch.sampler._encoding import flags_in, text_of, trimmed
-from evenbatch.sampler._sealed import check_seal, sealed
-from evenbatch.sampler._sources import Source
+from evenbatch.sampler._codec import check_checksum, check_header, decoding, flags_in, sealed, text_of, trimmed
+from evenbatch.sampler.mixture._sources import Source
 
-FORMAT = 2
 _log = logging.getLogger("evenbatch")
 
 
@@ -80,7 +78,7 @@ def state_of(sources: Sequence[Source], seed: int, by: str, window: Progress, no
         for source, before, cursor in zip(sources, window.cursors, now.cursors, strict=True)
     }
     fields = {"seed": seed, "by": by, "step": now.step, "window_step": window.step, "sources": described}
-    return sealed("mixture", FORMAT, fields)
+    return sealed("mixture", fields)
 
 
 def _check_not_renamed(gone: Mapping[str, Any], added: Sequence[Source]) -> None:
@@ -97,7 +95,9 @@ def _check_not_renamed(gone: Mapping[str, Any], added: Sequence[Source]) -> None
 
 def read_state(state: Mapping[str, Any], sources: Sequence[Source], seed: int, by: str) -> tuple[Progress, Progress]:
     """Return the progress at the start of the saved window, and at the saved step."""
-    check_seal(state, "mixture", FORMAT)
+    check_header(state, "mixture")
+    with decoding():
+        check_checksum(state)
     saved, names = state["sources"], [source.name for source in sources]
     if state["seed"] != seed:
         raise ValueError(

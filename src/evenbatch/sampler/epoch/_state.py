@@ -2,7 +2,8 @@
 
 A state names the samples that were served, and not only a step number, so it outlives the plan that it came from.
 Encoding that set takes a pass over the samples, so it is done at only a few marks in an epoch. Each mark also encodes
-the samples up to the next mark, in order. Between marks, a state is those same two strings and a count.
+the samples up to the next mark, in order. Between marks, a state is those same two strings and a count, and its
+checksum builds on the mark's.
 """
 
 import hashlib
@@ -11,13 +12,13 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 
+from evenbatch._support.checks import array_of, checked_sizes
 from evenbatch._support.types import Flags
 from evenbatch.planning import Plan
-from evenbatch.sampler._encoding import flags_in, numbers_in, text_of
+from evenbatch.sampler._codec import FORMAT, check_header, decoding, flags_in, numbers_in, text_of
 
-FORMAT = 2
 _MARKS = 32
 _CHUNK = 1 << 20
 _INDEX = np.dtype("<u4")
@@ -33,7 +34,7 @@ class Saved:
     served: Flags
 
 
-class Ledger:
+class StateWriter:
     """Writes the state at any step of one plan."""
 
     def __init__(self, plan: Plan, epoch: int, samples: int, fingerprint: str, before: Flags | None) -> None:
@@ -77,17 +78,15 @@ def fingerprint_of(table: NDArray[Any]) -> str:
     return digest.hexdigest()
 
 
+def sizes_hash(sizes: ArrayLike) -> str:
+    """The hash that an epoch's state holds."""
+    return fingerprint_of(checked_sizes(array_of(sizes)))
+
+
 def read_state(state: Mapping[str, Any], samples: int, fingerprint: str) -> Saved:
-    if not isinstance(state, Mapping) or "format" not in state:
-        raise ValueError("state has no format number, so it is not a sampler's. Pass what state_dict() returned.")
-    if state["format"] not in range(1, FORMAT + 1):
-        raise ValueError(
-            f"state has format {state['format']!r}, and this release reads up to {FORMAT}. Upgrade evenbatch."
-        )
-    try:
+    check_header(state, "epoch")
+    with decoding():
         saved, made_for = _decoded(state), (state["samples"], state["sizes"])
-    except (KeyError, IndexError, TypeError, ValueError) as error:
-        raise ValueError(f"state is damaged ({error!r}). Pass what state_dict() returned, unchanged.") from None
     if made_for != (samples, fingerprint):
         raise ValueError(
             f"state was saved for other sizes ({made_for[0]:,} samples then, {samples:,} now). Pass the same sizes in "

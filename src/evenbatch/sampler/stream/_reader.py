@@ -1,8 +1,8 @@
-"""Read an iterable ahead, measure and check its samples, and remember how to read the same ones again."""
+"""Read an iterable ahead, and measure and check its samples."""
 
-import copy
 import logging
 import math
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import replace
 from itertools import compress, islice
@@ -14,10 +14,10 @@ from numpy.typing import NDArray
 from evenbatch._support.errors import SampleError
 from evenbatch._support.types import Flags, Floats, Ints
 from evenbatch.planning._internal import Options, Problem, problem_of
-from evenbatch.sampler._fingerprint import fingerprint
-from evenbatch.sampler._iterables import resumes_exactly
 from evenbatch.sampler._measure import length_of
-from evenbatch.sampler._sources import OVERSIZE_REMEDY, over_budget
+from evenbatch.sampler._oversize import OVERSIZE_REMEDY, over_budget
+from evenbatch.sampler.stream._fingerprint import fingerprint
+from evenbatch.sampler.stream._iterables import in_own_memory
 
 _log = logging.getLogger("evenbatch")
 MOST_HELD = 1 << 20  # samples in a window, however small they are
@@ -37,7 +37,7 @@ def check_arguments(options: Options, **functions: Any) -> None:
         if not callable(function):
             raise TypeError(f"{name} is {function!r}. Pass a function.")
     given = (options.budget, options.layout, options.cost, options.multiple_of)
-    problem_of(np.zeros((0, max(np.size(np.array(one, object)) for one in given))), options)
+    problem_of(np.zeros((0, max(np.size(np.array(option, object)) for option in given))), options)
 
 
 class _Block(NamedTuple):
@@ -60,28 +60,19 @@ class Reader:
         if size is len:
             self._size = length_of
         self._lenient = replace(options, oversize="alone")
-        self._iterator: Iterator[Any] | None = None
-        self._opened = self._had_samples = False
-        self._initial: list[Any] = []  # the source's state before we first read it
-        self._moved = self.ended = False
         self._dimensions = 0  # of a size, once one has been seen
-        self.resumable = resumes_exactly(source)
         self.released = 0  # samples, the last time
         self.fingerprints: list[bytes | None] = []  # of the first samples that were read
         self._least_fingerprints = self._most_fingerprints = 0
-        self.rewind()
+        self._clear()
 
     def take_fingerprints(self, least: int, most: int) -> None:
         """Of up to `most` of the first samples. The first read takes at least `least`."""
         self._least_fingerprints, self._most_fingerprints = least, max(least, most)
 
-    def rewind(self) -> None:
-        """A source with a state may go on from where it was left. `datasets` starts from any that it was ever given."""
-        if self._initial and (self._moved or (self._iterator is not None and not self.ended)):
-            self.source.load_state_dict(self._initial[0])
-        self._moved = False
-        self._iterator, self.read, self.ended, self._dropped = None, 0, False, 0
-        self._saved: list[tuple[int, Any]] = []  # the source's states, each with the samples read until then
+    def _clear(self) -> None:
+        self._iterator: Iterator[Any] | None = None
+        self.read, self.ended, self._dropped = 0, False, 0
         self.samples: list[Any] = []
         self.positions: Ints = np.empty(0, np.int64)
         self.sizes: NDArray[Any] = np.empty((0, 1))
@@ -111,83 +102,46 @@ class Reader:
         self.released = count
         self.positions, self.sizes, self.loads = self.positions[count:], self.sizes[count:], self.loads[count:]
 
-    def save(self) -> None:
-        """Take the source's state, if it has one. That of a source that has ended may mean its next epoch."""
-        if self.resumable and self._iterator is not None and not self.ended and self.read > self.saved(self.read)[0]:
-            self._saved.append((self.read, copy.deepcopy(self.source.state_dict())))
+    def has_more_than(self, count: int) -> bool:
+        return not self.ended or len(self.samples) > count
 
-    def saved(self, first: int) -> tuple[int, Any]:
-        """The latest state from which the sample at `first` can be read."""
-        return next((one for one in reversed(self._saved) if one[0] <= first), (0, None))
-
-    def forget_before(self, first: int) -> None:
-        oldest = self.saved(first)[0]
-        self._saved = [one for one in self._saved if one[0] >= oldest]
-
-    def read_again(self, saved: tuple[int, Any], positions: Ints, read: int) -> tuple[list[Any], list[Any]]:
-        """Go to `read`, and return the samples at `positions` with their sizes. Fewer, if the source ends first."""
-        if saved[1] is None or not self.resumable:
-            samples = self._skip_to(read, positions)
-        else:
-            self._initial, self._moved = self._initial or [copy.deepcopy(self.source.state_dict())], True
-            try:
-                self.source.load_state_dict(copy.deepcopy(saved[1]))
-                self._iterator, self._opened, self.read, self._saved = iter(self.source), True, saved[0], [saved]
-                samples = self._skip_to(read, positions)
-            except (AssertionError, AttributeError, LookupError, TypeError) as error:
-                raise ValueError(
-                    f"{self.label} cannot go on from its entry in source_states ({error!r}), which is damaged or is "
-                    "another source's. Pass what state_dict() returned, unchanged, and the source that it had."
-                ) from error
-        return samples, list(map(self._size, samples))
-
-    def distrust_state(self) -> None:
-        """Go back to the start, and never again resume from the source's own state."""
-        self.rewind()
-        self.resumable = False
-
-    def _skip_to(self, read: int, positions: Ints) -> list[Any]:
-        wanted, samples = set(positions.tolist()), []
-        for sample in islice(self._open(), read - self.read):
-            if self.read in wanted:
-                samples.append(sample)
-            self.read += 1
-        return samples
+    def smallest(self) -> tuple[float, Any] | None:
+        """The least load in memory, and its sample."""
+        return (float(self.loads.min()), self.samples[int(self.loads.argmin())]) if self.samples else None
 
     def _open(self) -> Iterator[Any]:
+        return in_own_memory(self.source)
+
+    def _samples(self) -> Iterator[Any]:
         if self._iterator is None:
-            if self.resumable and not self._initial:  # in a later epoch, its state would be the end of the last
-                self._initial = [copy.deepcopy(self.source.state_dict())]
-                self._saved = [(0, copy.deepcopy(self._initial[0]))]
-            elif self._opened and isinstance(self.source, Iterator) and not self._initial:
-                raise ValueError(f"{self.label} is an iterator, and has been read. Build the stream on a new one.")
-            self._iterator, self._opened = iter(self.source), True
+            self._iterator = self._open()
         return self._iterator
 
-    def _next(self, count: int) -> _Block:
-        count = max(count, self._least_fingerprints - len(self.fingerprints))
+    def _read_samples(self, count: int) -> list[Any]:
         samples: list[Any] = []
-        sizes: list[Any] = []
-        iterator = self._open()
+        iterator = self._samples()
         try:
             samples.extend(islice(iterator, count))
         except Exception as error:
             error.add_note(f"This came from reading {self.label}[{self.read + len(samples)}].")
             raise
+        return samples
+
+    def _next(self, count: int) -> _Block:
+        count = max(count, self._least_fingerprints - len(self.fingerprints))
+        samples = self._read_samples(count)
+        sizes: list[Any] = []
         try:
             for sample in samples:
                 sizes.append(self._size(sample))
         except Exception as error:
             error.add_note(f"This came from taking the size of {self.label}[{self.read + len(sizes)}].")
             raise
-        if self._had_samples and not (self.read or samples):
-            raise ValueError(f"{self.label} has been read, and does not start again. Build the stream on a new one.")
         self.read, self.ended = self.read + len(samples), len(samples) < count
-        self._had_samples |= bool(samples)
         self.fingerprints += map(fingerprint, samples[: self._most_fingerprints - len(self.fingerprints)])
         return self._checked(samples, sizes, np.arange(self.read - len(samples), self.read))
 
-    def hold(self, samples: list[Any], sizes: list[Any], positions: Ints, served: Flags) -> None:
+    def _hold(self, samples: list[Any], sizes: list[Any], positions: Ints, served: Flags) -> None:
         """Samples that were `served` before a resume need not fit the budget."""
         self._append([self._checked(samples, sizes, positions, served)])
 
@@ -204,7 +158,7 @@ class Reader:
         if not samples:
             return _Block([], np.empty(0), positions, np.empty(0))
         problem = self._problem(sizes, positions)
-        table, rooms = problem.sizes, np.array([max(one.room, 1e-200) for one in problem.dimensions])
+        table, rooms = problem.sizes, np.array([max(dimension.room, 1e-200) for dimension in problem.dimensions])
         over = problem.over if served is None or problem.over is None else problem.over & ~served
         if over is not None and over.any() and self._options.oversize != "alone":
             first = int(over.argmax())
@@ -238,3 +192,25 @@ class Reader:
             if dimensions != shape or np.shape(size) != np.shape(sizes[0]):
                 raise ValueError(f"{self.label}[{position}]: the size is {size!r}. Give every size the same shape.")
         return problem_of(sizes, self._lenient)
+
+
+class SourceReader(Reader, ABC):
+    """The reader of one source of a stream, which can come back to what it held."""
+
+    @abstractmethod
+    def begin(self, epoch: int) -> None:
+        """Forget all that was read, and go to the epoch's start."""
+
+    def tell_epoch(self, epoch: int) -> None:
+        """Pass the user's `set_epoch` on to the source."""
+
+    def begin_window(self) -> None:
+        """Called before each window's samples are read."""
+
+    @abstractmethod
+    def describe(self, first: int) -> tuple[dict[str, Any], Any]:
+        """What `restore` needs to read the samples from position `first` on: JSON, and the source's own state."""
+
+    @abstractmethod
+    def restore(self, entry: Mapping[str, Any], source_state: Any, check_samples: bool) -> None:
+        """After `begin`, hold what a state's entry says was held, and go on from where it had read to."""

@@ -30,6 +30,11 @@ def field_hashes(samples: Sequence[Any]) -> dict[str, str]:
     return hashes
 
 
+def share_a_field(first: Mapping[str, str], second: Mapping[str, str]) -> bool:
+    """Whether two results of `field_hashes` agree in some field."""
+    return bool(first.items() & second.items())
+
+
 def same_samples(first: Sequence[bytes | None], second: Sequence[bytes | None]) -> bool:
     """Whether two runs of fingerprints share more than the duplicates within each can explain."""
     count = min(len(first), len(second))

@@ -10,20 +10,19 @@ therefore stops short of that end, and the next window, which crosses it, is as 
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
-from functools import cached_property
-from typing import Any, NamedTuple
+from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
-from evenbatch._support.types import Floats, Ints
+from evenbatch._support.types import Floats
 from evenbatch.planning import Plan
 from evenbatch.planning._internal import Batcher, Options, Problem, plan_epoch, problem_of, with_even_shares
-from evenbatch.sampler._mixture_state import Cursor, Progress
-from evenbatch.sampler._shuffle import shuffled
-from evenbatch.sampler._sources import Source
 from evenbatch.sampler._weights import Stages
+from evenbatch.sampler.mixture._shuffle import shuffled
+from evenbatch.sampler.mixture._sources import Source
+from evenbatch.sampler.mixture._state import Cursor, Progress
+from evenbatch.sampler.mixture._window import Drawn, MixtureWindow
 
 MOST_IN_WINDOW = 1 << 24  # samples
 _USUAL = 1 << 18  # samples in a window
@@ -31,21 +30,6 @@ _ENOUGH, _MOST = 32, 4096  # steps in a default window
 _PADDED_STEPS, _PADDED_BATCHES = 8, 256  # the least in a default window, for batches of like sizes
 _BETWEEN_PASS_ENDS = {"padded": 48, "packed": 16}  # the fewest batches that pay for stopping at each end
 _FILLS = (0.997, 0.97, 0.9, 0.75)  # to try, of what a trial found that the steps can hold
-
-
-class _Drawn(NamedTuple):
-    """One source's next samples."""
-
-    positions: Ints  # those that were dropped too
-    kept: Ints  # places among those
-    indices: Ints
-    sizes: NDArray[Any]
-    amounts: Floats
-    due: Floats  # the window's amount at which each is drawn
-
-    def first(self, count: int) -> "_Drawn":
-        parts: list[Any] = [one[:count] for one in self[1:]]
-        return _Drawn(self.positions[: self.kept[count - 1] + 1 if count else 0], *parts)
 
 
 class _Extent(NamedTuple):
@@ -58,53 +42,6 @@ class _Extent(NamedTuple):
     in_step: int  # the samples that fill a step exactly, if they have one size. Otherwise 0
 
 
-@dataclass(frozen=True, eq=False)
-class Window:
-    start: Progress
-    steps: int  # fewer than the plan's, if a stage ends first
-    plan: Plan
-    problem: Problem
-    indices: Ints  # of the plan's samples, among the sources laid end to end
-    drawn: list[_Drawn]
-    _latest: dict[int, tuple[int, Cursor, float]] = field(default_factory=dict)  # by source: see `_taken`
-
-    def batch(self, number: int) -> list[int]:
-        return self.indices[self.plan.offsets[number] : self.plan.offsets[number + 1]].tolist()
-
-    def after(self, steps: int) -> Progress:
-        if not steps:
-            return self.start
-        counts = np.bincount(self._sources[: self.plan.offsets[steps * self.plan.slots]], minlength=len(self.drawn))
-        taken = [self._taken(source, count, steps) for source, count in enumerate(counts.tolist())]
-        total = math.fsum(amount for _, amount in taken)
-        cursors = [cursor.owing(cursor.owed + cursor.share * total - amount) for cursor, amount in taken]
-        return Progress(self.start.step + steps, cursors)
-
-    def _taken(self, source: int, count: int, steps: int) -> tuple[Cursor, float]:
-        """A source's cursor and amount after the steps, which hold `count` of it. Most steps leave most sources be."""
-        cursor, drawn = self.start.cursors[source], self.drawn[source]
-        if not count and len(drawn.positions) == len(drawn.kept):
-            return cursor, 0.0
-        if source not in self._latest or self._latest[source][0] != count:
-            served, passed = self._served_at[source] < steps, np.ones(len(drawn.positions), bool)
-            passed[drawn.kept] = served
-            size = cursor.size + float(drawn.sizes[served, 0].sum(dtype=np.float64))
-            moved = replace(cursor.past(drawn.positions[passed]), samples=cursor.samples + count, size=size)
-            self._latest[source] = count, moved, float(drawn.amounts[served].sum())
-        return self._latest[source][1:]
-
-    @cached_property
-    def _sources(self) -> Ints:
-        """Of the samples, in the order of serving."""
-        return np.repeat(np.arange(len(self.drawn)), [len(drawn.kept) for drawn in self.drawn])[self.plan.indices]
-
-    @cached_property
-    def _served_at(self) -> list[Ints]:
-        plan, steps = self.plan, np.empty(len(self.indices), np.int64)
-        steps[plan.indices] = np.repeat(np.arange(len(plan)), np.diff(plan.offsets[:: plan.slots]))
-        return np.split(steps, np.cumsum([len(drawn.kept) for drawn in self.drawn])[:-1])
-
-
 class Mixer:
     def __init__(self, sources: list[Source], options: Options, stages: Stages, by: str, window: int | None) -> None:
         self.sources, self.options, self.stages, self.by, self._window = sources, options, stages, by, window
@@ -112,7 +49,7 @@ class Mixer:
         dimensions = problem_of(sources[0].sizes[:1], self._planned).dimensions
         self._rooms = np.array([dimension.room for dimension in dimensions])
         self._layout = "padded" if any(dimension.padded for dimension in dimensions) else "packed"
-        self._totals = np.array([source.totals[0] if by == "size" else source.kept for source in sources], float)
+        self._totals = np.array([source.amount(by) for source in sources])
         self._extents: dict[tuple[float, ...], _Extent] = {}
         for shares in stages.shares:
             for source, total in zip(sources, self._totals, strict=True):
@@ -123,16 +60,21 @@ class Mixer:
                     )
             self._estimate(list(shares.values()))
 
-    def window(self, start: Progress) -> Window:
-        named, left = self.stages.at(start.step)
-        shares = tuple(named.values())
-        if not np.allclose([cursor.share for cursor in start.cursors], shares, rtol=1e-12, atol=0):
-            start = Progress(
-                start.step, [replace(c, share=s, owed=0.0) for c, s in zip(start.cursors, shares, strict=True)]
-            )
+    def window(self, start: Progress) -> MixtureWindow:
+        named_shares, steps_in_stage = self.stages.at(start.step)
+        shares = tuple(named_shares.values())
+        start = _at_shares(start, shares)
         if shares not in self._extents:
             self._extents[shares] = self._extent(shares)
-        extent = self._extents[shares]
+        drawn, plan, problem = self._whole_steps(start, self._extents[shares])
+        owners = np.repeat(np.arange(len(drawn)), [len(part.kept) for part in drawn])
+        plan = with_even_shares(plan, problem, owners, np.concatenate([part.amounts for part in drawn]))
+        indices = [source.start + part.indices for source, part in zip(self.sources, drawn, strict=True)]
+        steps = int(min(len(plan), steps_in_stage))
+        return MixtureWindow(start, steps, plan, np.concatenate(indices)[plan.indices], drawn)
+
+    def _whole_steps(self, start: Progress, extent: _Extent) -> tuple[list[Drawn], Plan, Problem]:
+        """Draw and plan as much as fills a window's steps, with a sample for every slot."""
         fills = (1.0, *_FILLS) if extent.in_step else _FILLS
         drawn = self._draw_steps(start.cursors, extent, extent.steps, fills[0])
         steps = self._steps_within_passes(extent, start.cursors, drawn)
@@ -145,18 +87,15 @@ class Mixer:
         if len(plan.indices) < len(plan) * plan.slots:
             drawn = self._draw(start.cursors, extent.amount * steps / extent.steps * fill, len(plan) * plan.slots)
             plan, problem = self._plan(drawn, start.step)
-        owners = np.repeat(np.arange(len(drawn)), [len(one.kept) for one in drawn])
-        plan = with_even_shares(plan, problem, owners, np.concatenate([one.amounts for one in drawn]))
-        indices = np.concatenate([source.start + one.indices for source, one in zip(self.sources, drawn, strict=True)])
-        return Window(start, int(min(len(plan), left)), plan, problem, indices[plan.indices], drawn)
+        return drawn, plan, problem
 
-    def _draw_steps(self, cursors: list[Cursor], extent: _Extent, steps: int, fill: float) -> list[_Drawn]:
+    def _draw_steps(self, cursors: list[Cursor], extent: _Extent, steps: int, fill: float) -> list[Drawn]:
         amount = extent.amount * steps / extent.steps
         if fill == 1:  # by count, since each source's rounding would miss it
             return self._soonest(cursors, amount, steps * extent.in_step)
         return self._draw(cursors, amount * fill, self.options.slots)
 
-    def _steps_within_passes(self, extent: _Extent, cursors: list[Cursor], drawn: list[_Drawn]) -> int:
+    def _steps_within_passes(self, extent: _Extent, cursors: list[Cursor], drawn: list[Drawn]) -> int:
         """The whole steps before a source begins its next pass, or else those of a window that crosses into it."""
         steps = extent.steps
         for source in extent.kept_apart:
@@ -167,8 +106,8 @@ class Mixer:
                 steps = min(steps, int(due / extent.amount * extent.steps))
         return max(steps, min(extent.crossing, extent.steps))
 
-    def _plan(self, drawn: list[_Drawn], step: int) -> tuple[Plan, Problem]:
-        problem = problem_of(np.concatenate([one.sizes for one in drawn]), self._planned)
+    def _plan(self, drawn: list[Drawn], step: int) -> tuple[Plan, Problem]:
+        problem = problem_of(np.concatenate([part.sizes for part in drawn]), self._planned)
         return plan_epoch(problem, step), problem
 
     def _estimate(self, shares: Sequence[float]) -> tuple[int, float]:
@@ -228,12 +167,12 @@ class Mixer:
             crossing = int(max(self._least_pass, lengths[kept_apart].min() / _ENOUGH))
         return _Extent(steps, amount, kept_apart.tolist(), crossing, in_step)
 
-    def _draw(self, cursors: list[Cursor], amount: float, least: int) -> list[_Drawn]:
+    def _draw(self, cursors: list[Cursor], amount: float, least: int) -> list[Drawn]:
         """The samples that are due within `amount`, or else the `least` that are due first."""
         drawn = [self._next(number, cursor, amount) for number, cursor in enumerate(cursors)]
         return drawn if sum(len(source.kept) for source in drawn) >= least else self._soonest(cursors, amount, least)
 
-    def _soonest(self, cursors: list[Cursor], amount: float, count: int) -> list[_Drawn]:
+    def _soonest(self, cursors: list[Cursor], amount: float, count: int) -> list[Drawn]:
         """The `count` samples that are due first. `amount` is a guess at when the last is."""
         counts: list[int] = []
         while sum(counts) < count:
@@ -244,7 +183,7 @@ class Mixer:
         taken = np.bincount(np.repeat(np.arange(len(drawn)), counts)[soonest], minlength=len(drawn))
         return [source.first(first) for source, first in zip(drawn, taken.tolist(), strict=True)]
 
-    def _next(self, number: int, cursor: Cursor, amount: float) -> _Drawn:
+    def _next(self, number: int, cursor: Cursor, amount: float) -> Drawn:
         source, wanted = self.sources[number], max(cursor.share * amount + cursor.owed, 0)
         count = int(1.03 * wanted / self._totals[number] * len(source.sizes)) + 16 if cursor.share else 0
         while True:
@@ -257,8 +196,16 @@ class Mixer:
             amounts = sizes[:, 0].astype(np.float64) if self.by == "size" else np.ones(len(kept))
             due = (np.cumsum(amounts) - amounts / 2 - cursor.owed) / max(cursor.share, 1e-200)
             if (taken := int(np.searchsorted(due, amount, side="right"))) < len(kept) or not count:
-                return _Drawn(positions, kept, indices, sizes, amounts, due).first(taken)
+                return Drawn(positions, kept, indices, sizes, amounts, due).first(taken)
             count *= 2
+
+
+def _at_shares(start: Progress, shares: Sequence[float]) -> Progress:
+    """New shares do not make up for what was owed under the old."""
+    if np.allclose([cursor.share for cursor in start.cursors], shares, rtol=1e-12, atol=0):
+        return start
+    cursors = zip(start.cursors, shares, strict=True)
+    return Progress(start.step, [replace(cursor, share=share, owed=0.0) for cursor, share in cursors])
 
 
 def _equal_in_batch(problem: Problem) -> int:
