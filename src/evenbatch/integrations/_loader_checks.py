@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 from torch.utils import data
 
+from evenbatch._support.keeping import keeping_random_state
 from evenbatch._support.private_accelerate import is_prepared
 from evenbatch._support.types import Ints
-from evenbatch.integrations._random_state import keeping_random_state
 
 _MOST_RANKS = 8  # whose shares are compared
 

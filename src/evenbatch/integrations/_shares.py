@@ -7,7 +7,7 @@ from typing import Any
 from torch.utils import data
 
 from evenbatch._support import private_datasets
-from evenbatch.integrations._random_state import keeping_random_state
+from evenbatch._support.keeping import keeping_random_state
 from evenbatch.integrations._source import worker_options
 from evenbatch.sampler._internal import RankGroup, fingerprint, same_samples, workers_of
 

@@ -5,7 +5,7 @@ ranks, and `_stream.py` keeps the position.
 """
 
 from evenbatch.sampler.stream._fingerprint import fingerprint, same_samples
-from evenbatch.sampler.stream._iterables import resumes_exactly, workers_of
+from evenbatch.sampler.stream._iterables import resumes_exactly, tell_epoch, workers_of
 from evenbatch.sampler.stream._reader import MOST_WINDOW, Reader, check_arguments, check_iterable
 from evenbatch.sampler.stream._stream import Stream, position_of
 
@@ -19,5 +19,6 @@ __all__ = [
     "position_of",
     "resumes_exactly",
     "same_samples",
+    "tell_epoch",
     "workers_of",
 ]
