@@ -42,6 +42,15 @@ def step_sizes(name, samples):
     return rng.integers(60, 401, samples) + np.minimum(rng.lognormal(np.log(name / 5), 1, samples), name).astype(int)
 
 
+def image_shapes(samples=50_000, buckets=40):
+    """Heights and widths of about a megapixel, in multiples of 64. The k-th bucket's count goes as 1 ÷ k²."""
+    rng = np.random.default_rng(0)
+    sides = range(512, 2049, 64)
+    shapes = [(height, width) for height in sides for width in sides if 0.85 <= height * width / 2**20 <= 1]
+    shares = 1 / np.arange(1, buckets + 1) ** 2
+    return rng.permutation(shapes)[rng.choice(buckets, samples, p=shares / shares.sum())]
+
+
 def folder():
     """The folder of lists, or None if there is none."""
     named = os.environ.get("EVENBATCH_TEST_DATA")

@@ -46,6 +46,18 @@ def test_rollouts_take_the_fewest_batches_and_the_ranks_are_level(request, name,
     assert step.stats().step_efficiency >= 0.98
 
 
+@pytest.mark.parametrize("cases", [40, pytest.param(1500, marks=pytest.mark.long)])
+def test_one_step_never_takes_more_batches_than_an_epoch(cases):
+    rng = np.random.default_rng(5)
+    for _ in range(cases):
+        dimensions = rng.integers(2, 4)
+        sizes = rng.integers(1, rng.choice([10, 300, 1000], dimensions), (rng.integers(50, 3000), dimensions))
+        options = {"layout": rng.choice(["padded", "packed"], dimensions).tolist(), "ranks": int(rng.integers(1, 5))}
+        budget = rng.choice([1000, 2000, 8000], dimensions).tolist()
+        step = eb.plan_step(sizes, budget, **options)
+        assert step.slots <= len(eb.plan(sizes, budget, **options)) * options["ranks"]
+
+
 def test_equal_counts_are_level_too():
     sizes = step_sizes(16_384, 512)
     step = eb.plan_step(sizes, 20_480, layout="packed", ranks=8, cost=LONG_COST, equal_counts=True)

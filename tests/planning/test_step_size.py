@@ -155,6 +155,13 @@ def test_a_run_takes_a_new_step_when_the_user_changes_it():
     assert len(run(record, budget_found=True, budget=3000, **options)[0]) == pytest.approx(len(first), rel=0.01)
 
 
+def test_a_budget_that_was_found_is_filled_four_times_a_step():
+    plan, record = run(budget=4096, budget_found=True)
+    assert batches_of(plan) == batches_of(eb.plan(SIZES, 4096, accumulate=4))
+    assert len(run(record, budget=3000, budget_found=True, ranks=2)[0]) == pytest.approx(len(plan), rel=0.04)
+    assert run(budget=4096, budget_found=True, layout="packed")[0].slots == 1
+
+
 @pytest.mark.parametrize("began", [{}, {"ranks": 1, "accumulate": 1, "budget": 8192, "max_samples": None}])
 def test_a_run_that_began_with_steps_of_one_batch_keeps_them(began):
     for _ in range(2):

@@ -57,13 +57,15 @@ def check(plan, sizes, budget, **options):
     assert all(fits(batch) or (options.get("oversize") == "alone" and len(batch) == 1) for batch in batches)
     assert all(len(batch) <= (options.get("max_samples") or samples) for batch in batches)
     assert plan.slots == slots
+    if "buckets" in options:
+        assert all(len({options["buckets"][sample] for sample in batch}) <= 1 for batch in batches)
     if "step_budget" in options:
         step_budgets = zip(_each(options["step_budget"], count), budgets, strict=True)
         budgets = [budget if step is None else step / slots for step, budget in step_budgets]
         assert all(len(batch) == 1 or fits(batch, budgets) for batch in batches)
     assert len(plan.offsets) == len(plan) * slots + 1
     assert batches.count([]) == max(0, len(plan) * slots - len(kept)) < slots
-    if budget is None:
+    if budget is None and "buckets" not in options:
         assert len(plan) == math.ceil(samples / (options["max_samples"] * slots))
 
     stats, axes = plan.stats(), range(count)

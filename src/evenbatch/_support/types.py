@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Sequence
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 from numpy.typing import NDArray
@@ -13,6 +13,7 @@ Floats = NDArray[np.float64]
 Flags = NDArray[np.bool_]
 
 Budget = float | Sequence[float | None] | None
+Labels = Sequence[Any] | NDArray[Any]  # one for each sample
 Layout = Literal["padded", "packed"]
 Oversize = Literal["error", "drop", "alone"]
 Source = str | os.PathLike[str]

@@ -1,16 +1,20 @@
 """Make the batches of whole steps: a layout's, then one for each sample that goes alone, then any empty ones."""
 
+import math
 from dataclasses import dataclass
 
 import numpy as np
 
 from evenbatch._support.types import Flags, Floats, Ints
 from evenbatch.planning._fairness import RankedBatches
-from evenbatch.planning._items import indices_in_order, totals
+from evenbatch.planning._items import index_of, indices_in_order, totals
+from evenbatch.planning._options import Options
 from evenbatch.planning._problem import Problem
-from evenbatch.planning._size_classes import size_classes
-from evenbatch.planning.packed._internal import PackedLayout
+from evenbatch.planning._size_classes import SizeClasses, size_classes
+from evenbatch.planning.packed._internal import PackedByBucket, PackedLayout
 from evenbatch.planning.padded._internal import PaddedLayout
+
+_Layout = PaddedLayout | PackedLayout | PackedByBucket
 
 
 @dataclass(frozen=True, eq=False)
@@ -25,6 +29,11 @@ class Batches:
         indices, offsets = indices_in_order(self.items, self.offsets, order)
         return indices if self.samples is None else self.samples[indices], offsets
 
+    def first_samples(self) -> Ints:
+        """A sample of each batch. An empty batch has that of the last one with any."""
+        indices = index_of(self.items[np.minimum(self.offsets[:-1], len(self.items) - 1)])
+        return indices if self.samples is None else self.samples[indices]
+
 
 class Batcher:
     """For the samples that have not been `served`. Its items number those that fit, and then those that go alone."""
@@ -32,17 +41,15 @@ class Batcher:
     def __init__(self, problem: Problem, served: Flags | None = None) -> None:
         self._problem, options = problem, problem.options
         self._alone, self._samples = _alone_and_samples(problem, served)
-        table = problem.sizes
+        fitting = problem
         if self._samples is not None:
-            table = table[self._samples[: len(self._samples) - len(self._alone)]]
+            fitting = problem.restricted_to(self._samples[: len(self._samples) - len(self._alone)])
+        table, buckets = fitting.sizes, fitting.buckets
 
-        self._layout: PaddedLayout | PackedLayout | None = None
+        self._layout: _Layout | None = None
         if len(table):
-            self._classes = size_classes(table, problem.dimensions, options.max_samples)
-            if self._classes.padded.any():
-                self._layout = PaddedLayout(self._classes, options.jitter, options.shuffle)
-            else:
-                self._layout = PackedLayout(self._classes, options.slots, options.shuffle)
+            self._classes = size_classes(table, problem.dimensions, options.max_samples, buckets)
+            self._layout = _tightest_layout(self._classes, options, len(self._alone))
         self._fitting, self.count = len(table), 0
         self.make_at_least((self._layout.wanted if self._layout else 0) + len(self._alone))
 
@@ -92,6 +99,29 @@ class Batcher:
         padded = np.append(classes.padded, np.zeros(len(scores), bool))
         sums = totals(items, offsets, np.column_stack([classes.costs, *scores]), padded)
         return sums[: len(classes.padded)].sum(axis=0) * classes.unit, sums[len(classes.padded) :]
+
+
+def _layout(classes: SizeClasses, options: Options, shuffle: bool) -> _Layout:
+    """Buckets of one size each need no packing, only cutting, which the padded layout does for all at once."""
+    bucketed = classes.buckets.any()
+    if classes.padded.any() or (bucketed and not classes.packed_sizes_vary):
+        return PaddedLayout(classes, options.jitter, shuffle)
+    return PackedByBucket(classes, shuffle) if bucketed else PackedLayout(classes, options.slots, shuffle)
+
+
+def _tightest_layout(classes: SizeClasses, options: Options, alone: int) -> _Layout:
+    """With several columns, a shuffle can happen to fit better. An unshuffled plan then takes a fixed one."""
+    layout = _layout(classes, options, options.shuffle)
+    if options.shuffle or len(classes.limits) == 1:
+        return layout
+
+    def steps(batches: float) -> int:
+        return math.ceil((batches + alone) / options.slots)
+
+    lower_bound = (classes.counts @ classes.sizes / classes.limits).max()
+    if steps(layout.wanted) <= max(steps(lower_bound * (1 - 1e-9)), 1):
+        return layout
+    return min(layout, _layout(classes, options, True), key=lambda choice: steps(choice.wanted))
 
 
 def _alone_and_samples(problem: Problem, served: Flags | None) -> tuple[Ints, Ints | None]:

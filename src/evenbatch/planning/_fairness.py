@@ -22,7 +22,8 @@ from evenbatch.planning._sorting import ascending, order_of
 from evenbatch.planning._stats import unfairness_of
 
 FAIRNESS_MAY_COST = 0.03  # of step efficiency
-_MARGIN = 0.004  # of that, which the pools leave unspent
+GOLDEN = (5**0.5 - 1) / 2  # Its multiples are evenly spread, however few are taken.
+_MARGIN = 0.004  # of step efficiency, which the pools leave unspent
 _FAIR = 1.25  # Steps this unfair cannot be told from a shuffle's.
 _POOL_SHARES = (0.85, 0.15)  # of the waiting. The second pool takes steps too cheap to wait for the first's.
 _CANDIDATES = 12  # for a pool's costliest step
@@ -142,22 +143,26 @@ class RankedBatches:
         return min(self._grouping(places), level, key=lambda grouping: float(grouping.unfairness.max()))
 
     def shuffled(self, grouping: Grouping, key: int) -> Ints:
-        """Return the batches' numbers in their final order.
+        """Return the batches' numbers in their final order."""
+        if grouping.is_fair:
+            step_order = permutation(len(grouping.places), key_of(key, "steps"))
+        else:
+            step_order = _stratified_order(grouping.means[grouping.unfairness.argmax()], key)
+        return self.in_slots(grouping.places, step_order, key)
+
+    def in_slots(self, places: Ints, step_order: Ints, key: int) -> Ints:
+        """Return the batches' numbers, step by step. `places` has a sorted row for each step.
 
         A step's slots stay in order of cost, so each turn is level on any number of ranks. Mirroring them at random,
         in blocks of every size where that is possible, keeps that and spares any one rank all the costliest batches.
         """
-        steps, slots = grouping.places.shape
-        if grouping.is_fair:
-            step_order = permutation(steps, key_of(key, "steps"))
-        else:
-            step_order = _stratified_order(grouping.means[grouping.unfairness.argmax()], key)
+        steps, slots = places.shape
         chance, in_order = uniform(steps, key_of(key, "slots"))[:, None], np.arange(slots)
         if slots.bit_count() == 1:
             mirrored = in_order ^ (chance * slots).astype(np.int64)
         else:
             mirrored = np.where(chance < 0.5, in_order, in_order[::-1])
-        return self.order[grouping.places.ravel()[(step_order[:, None] * slots + mirrored).ravel()]]
+        return self.order[places.ravel()[(step_order[:, None] * slots + mirrored).ravel()]]
 
     def _grouping(self, places: Ints) -> Grouping:
         return Grouping(places, self.costs, self.counts, self.deviations, self.ranks)

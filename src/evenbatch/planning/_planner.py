@@ -3,7 +3,7 @@
 1. Check the arguments (`_options`, `_step_size`, `_problem`), and sort the samples into classes (`_size_classes`).
 2. Fix the number of steps, with no seed (`padded/` or `packed/`).
 3. Make exactly that many steps' worth of batches, with the epoch's key (the same two, through `_batches`).
-4. Group the batches into steps that are level and fair, and shuffle those (`_fairness`).
+4. Group the batches into steps that are level and fair, and shuffle those (`_fairness`, or `_buckets`).
 
 The ranks matter only in what fairness costs. With `fair` given, 8 × 1 and 2 × 4 take the same steps.
 """
@@ -15,8 +15,9 @@ from numpy.typing import ArrayLike
 
 from evenbatch._support.checks import whole
 from evenbatch._support.random import key_of
-from evenbatch._support.types import Budget, Flags, Ints, Layout, Oversize
+from evenbatch._support.types import Budget, Flags, Ints, Labels, Layout, Oversize
 from evenbatch.planning._batches import Batcher, Batches
+from evenbatch.planning._buckets import spread_buckets
 from evenbatch.planning._cost import Cost
 from evenbatch.planning._fairness import FAIRNESS_MAY_COST
 from evenbatch.planning._items import index_of
@@ -44,6 +45,7 @@ def plan(
     jitter: float = 0.02,
     multiple_of: int | Sequence[int] = 1,
     oversize: Oversize = "error",
+    buckets: Labels | None = None,
 ) -> Plan:
     """Plan one epoch: each sample in one batch, no batch over budget, and a batch for every slot of every step.
 
@@ -70,9 +72,10 @@ def plan(
         jitter: How far apart in size, as a fraction, padded batch-mates may be drawn.
         multiple_of: A padded length, or a packed row, is rounded up to this and still fits the budget.
         oversize: A sample over the budget is an "error", or is left out ("drop"), or gets a batch "alone".
+        buckets: A label for each sample, such as an image's shape. A batch holds one bucket only.
     """
     options = Options.among(locals())
-    return plan_epoch(problem_of(sizes, options), whole("epoch", epoch, least=0))
+    return plan_epoch(problem_of(sizes, options, buckets=buckets), whole("epoch", epoch, least=0))
 
 
 def pack(sizes: ArrayLike, capacity: Budget) -> Rows:
@@ -92,16 +95,19 @@ def pack(sizes: ArrayLike, capacity: Budget) -> Rows:
 def plan_epoch(problem: Problem, epoch: int, served: Flags | None = None) -> Plan:
     """Plan the samples that have not been `served`."""
     # The batcher holds each sample's class, and is freed before `in_order` needs the most memory.
-    batches, order = _batches_and_order(Batcher(problem, served), problem.options, epoch)
+    batches, order = _batches_and_order(Batcher(problem, served), problem, epoch)
     return Plan(*batches.in_order(order), problem.options.slots, problem)
 
 
-def _batches_and_order(batcher: Batcher, options: Options, epoch: int) -> tuple[Batches, Ints]:
+def _batches_and_order(batcher: Batcher, problem: Problem, epoch: int) -> tuple[Batches, Ints]:
+    options = problem.options
     key = key_of(options.seed, epoch) if options.shuffle else 0
     batches = batcher.batches(key)
     ranked = batches.ranked
     if not (options.shuffle and batcher.count):
         return batches, ranked.order
+    if problem.buckets is not None and problem.buckets.any():
+        return batches, spread_buckets(ranked, problem.buckets[batches.first_samples()], options.fair, key)
     if options.fair is not None:
         return batches, ranked.shuffled(ranked.fairest if options.fair else ranked.level, key)
 

@@ -10,8 +10,9 @@ from numpy.typing import ArrayLike, NDArray
 
 from evenbatch._support.checks import array_of, checked_sizes
 from evenbatch._support.errors import OversizeError
-from evenbatch._support.types import Flags, Floats, Ints
+from evenbatch._support.types import Flags, Floats, Ints, Labels
 from evenbatch.planning._dimension import EXACT_BITS, Dimension, dimensions_of
+from evenbatch.planning._labels import label_codes
 from evenbatch.planning._options import Options
 from evenbatch.planning._step_size import with_turns
 
@@ -25,6 +26,7 @@ class Problem:
     dimensions: tuple[Dimension, ...]
     options: Options
     over: Flags | None  # the samples that are over the budget, if there are any
+    buckets: Ints | None = None  # the number of each sample's bucket
 
     @property
     def unfit(self) -> Flags | None:
@@ -43,17 +45,21 @@ class Problem:
         return np.add.reduce([dimension.sample_cost(sizes) for dimension, sizes in columns])
 
     def restricted_to(self, samples: Ints) -> Self:
-        return replace(self, sizes=self.sizes[samples], over=None if self.over is None else self.over[samples])
+        over, buckets = (None if values is None else values[samples] for values in (self.over, self.buckets))
+        return replace(self, sizes=self.sizes[samples], over=over, buckets=buckets)
 
 
-def problem_of(sizes: ArrayLike, options: Options, budget_name: str = "budget") -> Problem:
+def problem_of(
+    sizes: ArrayLike, options: Options, budget_name: str = "budget", buckets: Labels | None = None
+) -> Problem:
     given = array_of(sizes)
     table = checked_sizes(given)
     options = with_turns(options, table)
     bits = np.finfo(np.float32).nmant + 1 if given.dtype.kind == "f" and given.itemsize == 4 else EXACT_BITS
     dimensions = dimensions_of(options, table, bits, budget_name)
     over = _oversize(table, dimensions, options.oversize, budget_name)
-    return Problem(table, given.ndim == 1, dimensions, options, over)
+    codes = None if buckets is None else label_codes("buckets", buckets, len(table))
+    return Problem(table, given.ndim == 1, dimensions, options, over, codes)
 
 
 def _larger_than(table: NDArray[Any], rooms: list[float]) -> Flags | None:

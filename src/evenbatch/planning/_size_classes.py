@@ -30,18 +30,30 @@ class SizeClasses:
     costs: Floats  # (classes, columns), scaled by `unit`
     limits: Floats  # (columns,) infinite where there is no budget
     padded: Flags  # (columns,)
+    buckets: Ints  # (classes,) A class lies in one bucket.
     unit: float  # the cost of the costliest class, which `costs` counts as 1
 
+    @property
+    def packed_sizes_vary(self) -> bool:
+        """Whether two samples of one bucket can differ in a packed column."""
+        packed = self.sizes[:, ~self.padded]
+        example = np.empty(self.buckets.max() + 1, np.int64)
+        example[self.buckets] = np.arange(len(packed))
+        return bool((packed != packed[example[self.buckets]]).any())
 
-def size_classes(table: NDArray[Any], dimensions: Sequence[Dimension], max_samples: int | None) -> SizeClasses:
+
+def size_classes(
+    table: NDArray[Any], dimensions: Sequence[Dimension], max_samples: int | None, buckets: Ints | None = None
+) -> SizeClasses:
     """Linear in the samples for one dimension, and a sort for each further one."""
     codes, values, counts = _distinct(table[:, 0])
     columns = [values]
-    for column in table.T[1:]:
+    for column in [*table.T[1:], *([] if buckets is None else [buckets.astype(np.uint32)])]:
         more_codes, more_values, _ = _distinct(column)
         pairs, firsts = numbered(codes.astype(np.int64) * len(more_values) + more_codes)
         columns = [*(known[codes[firsts]] for known in columns), more_values[more_codes[firsts]]]
         codes, counts = pairs.astype(np.int32), np.bincount(pairs)
+    class_buckets = np.zeros(len(counts), np.int64) if buckets is None else columns.pop().astype(np.int64)
 
     gridded = [dimension.on_grid(column) for dimension, column in zip(dimensions, columns, strict=True)]
     sizes, limits = [column for column, _ in gridded], [limit for _, limit in gridded]
@@ -69,6 +81,7 @@ def size_classes(table: NDArray[Any], dimensions: Sequence[Dimension], max_sampl
         scaled.take(order, axis=0),
         np.array(limits, float),
         np.array(padded),
+        class_buckets[order],
         unit,
     )
 

@@ -33,6 +33,12 @@ def ascending(values: Floats) -> Ints:
 
 def numbered(keys: Ints) -> tuple[Ints, Ints]:
     """Number the distinct keys from the smallest up. Return each key's number, and the first place of each number."""
+    if len(keys) and int(keys.max()) - int(least := keys.min()) < 2 * len(keys):  # count them, with no sort
+        keys = keys - least
+        firsts = np.full(keys.max() + 1, len(keys))
+        np.minimum.at(firsts, keys, np.arange(len(keys)))
+        used = firsts < len(keys)
+        return (np.cumsum(used) - 1)[keys], firsts[used]
     order = order_of(keys)
     new = np.ones(len(keys), bool)
     new[1:] = np.diff(keys[order])

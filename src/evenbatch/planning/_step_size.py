@@ -72,7 +72,8 @@ def run_options(
     Args:
         options: The sampler's keywords, as the user gave them, with `ranks`.
         began: The record in the checkpoint, or None for a new run. With an empty one, the steps are left as they are.
-        budget_found: The budget was found from the memory, so a change in it is not the user's.
+        budget_found: The budget was found from the memory, so a change in it is not the user's. A new run then gets
+            its fair steps from more batches, and not from smaller ones.
     """
     given = Options.among(options)
     record = {
@@ -85,14 +86,15 @@ def run_options(
     }
     if given.step_budget is not None:
         return dict(options), record
+    record["slots"] = _slots_for_found_budget(given) if budget_found and record["divided"] else given.slots
     deciding = ["accumulate", "max_samples", "step_budget"] + ([] if budget_found else ["budget"])
     kept = began if began and all(began.get(name) == record[name] for name in deciding) else record
-    kept = record | {"divided": False} | dict(kept)
-    same_step = kept["ranks"] == given.ranks and kept["budget"] == record["budget"]
+    kept = {"divided": False, "slots": kept["ranks"] * kept["accumulate"]} | dict(kept)
+    slots = kept["slots"]
+    same_step = slots == given.slots and kept.get("budget") == record["budget"]
     if same_step and not kept["divided"]:
         return dict(options), kept
 
-    slots = kept["ranks"] * kept["accumulate"]
     samples = None if given.max_samples is None else given.max_samples * slots
     if samples is not None and given.ranks > samples * _MOST_LIFT:
         raise ValueError(
@@ -101,6 +103,13 @@ def run_options(
         )
     step = StepSize(_times(kept["budget"], slots), samples, may_divide=kept["divided"] or given.ranks == 1)
     return {**options, "accumulate": 1, "step_budget": step}, kept
+
+
+def _slots_for_found_budget(options: Options) -> int:
+    padded = "padded" in np.ravel(options.layout)
+    if padded and options.shuffle and options.fair is not False and options.max_samples is None:
+        return options.slots * math.ceil(_FAIR_SLOTS / options.slots)
+    return options.slots
 
 
 def _as_json(budget: Budget) -> Any:

@@ -10,10 +10,8 @@ from numpy.lib.stride_tricks import sliding_window_view
 from evenbatch._support.random import key_of
 from evenbatch._support.types import Floats, Ints
 from evenbatch.planning._batches import Batcher
-from evenbatch.planning._fairness import FAIRNESS_MAY_COST, choose_pools
+from evenbatch.planning._fairness import FAIRNESS_MAY_COST, GOLDEN, choose_pools
 from evenbatch.planning._options import Options
-
-_GOLDEN = (5**0.5 - 1) / 2  # Its multiples are evenly spread, however few are taken.
 
 
 def plan_one_rank(batcher: Batcher, options: Options, rank: int, key: int) -> tuple[Ints, Ints]:
@@ -43,4 +41,4 @@ def _running_median(means: Floats) -> Floats:
 def _low_discrepancy_order(count: int, key: int) -> Ints:
     """A permutation in which any few neighbours are spread over the whole range."""
     start = key_of(key, "places") % 2**30 / 2**30
-    return np.argsort(np.argsort((start + np.arange(count) * _GOLDEN) % 1))
+    return np.argsort(np.argsort((start + np.arange(count) * GOLDEN) % 1))

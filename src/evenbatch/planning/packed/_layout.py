@@ -18,15 +18,19 @@ from evenbatch.planning.packed._reference import Packing, reference_packing
 from evenbatch.planning.packed._reshuffle import split, swap_neighbours
 
 _FIXED_KEY = key_of("fixed")
+_SWAPS = 500_000  # that a search looks at in all, so small plans get a longer search for each sample
 _FEW = 1000  # samples, for which another attempt takes next to no time
 
 
 class PackedLayout:
     """`wanted` is the number of batches to plan for. `batches` makes that many, or any more up to one a sample."""
 
-    def __init__(self, classes: SizeClasses, slots: int, shuffle: bool) -> None:
+    def __init__(self, classes: SizeClasses, slots: int, shuffle: bool, samples_in_all: int = 0) -> None:
+        """`samples_in_all` is given where this is one of many layouts, which share the time for searching."""
         self._classes, self._slots, self._shuffle = classes, slots, shuffle
         self._instance, self._samples = instance_of(classes), len(classes.codes)
+        self._others = max(samples_in_all - self._samples, 0)
+        self._attempts = 4 if shuffle and self._samples + self._others <= _FEW else 1
         sizes = self._instance.sizes[:-1, :-1]
         bounds = np.array([(column * classes.counts).sum() for column in sizes.T]) / self._instance.limits
         self._tightest, self._bound = int(bounds.argmax()), float(bounds.max())
@@ -45,8 +49,7 @@ class PackedLayout:
 
     def batches(self, count: int, key: int) -> tuple[Ints, Ints]:
         """Return the items and offsets of exactly `count` batches."""
-        attempts = 4 if self._shuffle and self._samples <= _FEW else 1
-        for attempt in range(attempts):
+        for attempt in range(self._attempts):
             loose, attempt_key = self._shuffle and attempt < 3, key_of(key, attempt)
             if packing := self._partition(shuffled(self._classes, attempt_key), count, loose, attempt_key):
                 return packing
@@ -86,5 +89,6 @@ class PackedLayout:
         return packing and Packing(*packing)
 
     def _partition(self, items: Ints, count: int, loose: bool, key: int) -> tuple[Ints, Ints] | None:
-        offsets = partition(self._instance, items, self._tightest, count, self._slots, loose, key)
+        effort = min(max(4, _SWAPS // (len(items) + self._others)), 100)
+        offsets = partition(self._instance, items, self._tightest, count, self._slots, effort, loose, key)
         return None if offsets is None else (items, offsets)

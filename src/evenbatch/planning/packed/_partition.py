@@ -33,7 +33,7 @@ class _Search(NamedTuple):
 
 
 def partition(
-    instance: Instance, items: Ints, tightest: int, count: int, slots: int, loose: bool, key: int
+    instance: Instance, items: Ints, tightest: int, count: int, slots: int, effort: int, loose: bool, key: int
 ) -> Ints | None:
     """Reorder `items` into `count` batches, none empty, and return their offsets, or None if they do not fit.
 
@@ -48,7 +48,6 @@ def partition(
     starts = np.append(np.zeros(shards, np.int64), len(items))
     if shards > 1:
         _find_starts(instance, items, tightest, firsts, starts)
-    effort = min(max(4, 500_000 // len(items)), 100)  # small plans can afford a longer search
     offsets, columns = np.zeros(count + 1, np.int64), instance.sizes.shape[1]
 
     def partition_shard(shard: int) -> bool:

@@ -18,7 +18,7 @@ _GAIN = 0.025  # in a batch's count under a cap, for which a band ends early
 
 @dataclass(frozen=True, eq=False)
 class Cells:
-    """A cell is one band of each padded dimension."""
+    """A cell is one band of each padded dimension. A band lies in one bucket."""
 
     of_class: Ints  # (classes,)
     examples: Ints  # (cells,) a class in each
@@ -37,9 +37,11 @@ def cells_of(classes: SizeClasses, jitter: float, cap: float = math.inf) -> Cell
         if cap < math.inf:
             holds, gain = np.minimum(holds, cap / sum(classes.costs.T)), _GAIN
         numbers, tops = np.empty((2, len(lengths)), np.int64)
-        _number_bands(np.argsort(-lengths, kind="stable"), lengths, np.floor(holds), jitter, gain, numbers, tops)
+        order = np.lexsort((-lengths, classes.buckets))
+        _number_bands(order, lengths, classes.buckets, np.floor(holds), jitter, gain, numbers, tops)
         bands.append(numbers)
         sizes[:, column], costs[:, column] = lengths[tops], classes.costs[tops, column]
+    bands = bands or [classes.buckets]
     cells, examples = numbered(bands[0])
     for more in bands[1:]:
         cells, examples = numbered(cells * (more.max() + 1) + more)
@@ -49,15 +51,16 @@ def cells_of(classes: SizeClasses, jitter: float, cap: float = math.inf) -> Cell
 
 @in_place_kernel
 def _number_bands(
-    order: Ints, sizes: Floats, holds: Floats, jitter: float, gain: float, numbers: Ints, tops: Ints
+    order: Ints, sizes: Floats, buckets: Ints, holds: Floats, jitter: float, gain: float, numbers: Ints, tops: Ints
 ) -> None:
-    """Give each class, in `order` from the largest down, its band's number and its band's largest class. Linear.
+    """Give each class, in `order` by bucket and size, its band's number and largest class. Linear.
 
     A band also ends where a batch `holds` more of the next size, by more than `gain`: 100 and 101 are within 2% of
     each other, but under a budget of 200 only one of them comes in pairs.
     """
     number, top = 0, order[0]
     for size_class in order:
-        if sizes[size_class] * (1 + jitter) < sizes[top] or holds[size_class] > holds[top] * (1 + gain):
+        too_small = sizes[size_class] * (1 + jitter) < sizes[top] or holds[size_class] > holds[top] * (1 + gain)
+        if too_small or buckets[size_class] != buckets[top]:
             number, top = number + 1, size_class
         numbers[size_class], tops[size_class] = number, top

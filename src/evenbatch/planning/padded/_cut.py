@@ -23,13 +23,14 @@ class Runs:
     costs: Floats
     limits: Floats
     padded: Flags
+    buckets: Ints  # of each row. A batch ends where they change.
 
     def cut(self, cap: float = math.inf, backward: bool = False, ends: Ints = _ONLY_COUNT) -> tuple[int, float]:
         """Make each batch as long as the limits and a `cap` on its cost allow. Return their number and total cost.
 
         No other cut of this sequence has fewer batches, so the number is the same from either end.
         """
-        table = self.rows, self.counts, self.sizes, self.costs, self.limits, self.padded
+        table = self.rows, self.counts, self.sizes, self.costs, self.limits, self.padded, self.buckets
         return _cut(*table, cap, backward, ends, np.zeros((2, len(self.limits))))
 
 
@@ -74,6 +75,7 @@ def _cut(
     costs: Floats,
     limits: Floats,
     padded: Flags,
+    buckets: Ints,
     cap: float,
     backward: bool,
     ends: Ints,
@@ -81,7 +83,7 @@ def _cut(
 ) -> tuple[int, float]:
     """Cut greedily, writing as many batch ends as `ends` holds. Linear in the runs, plus the ends written."""
     size, cost = open_batch[0], open_batch[1]  # in each column, the longest or the sum
-    batches = samples = position = 0
+    batches = samples = position = bucket = 0
     closed_cost = open_cost = 0.0
     for step in range(len(rows)):
         run = len(rows) - 1 - step if backward else step
@@ -101,6 +103,9 @@ def _cut(
                         room = min(room, (limits[column] - size[column]) / sizes[row, column])
                     batch_cost += cost[column]
                     sample_cost += costs[row, column]
+            if samples and buckets[row] != bucket:
+                room = 0.0
+            bucket = buckets[row]
             take = int(max(min(room, (cap - batch_cost) / sample_cost), 0.0 if samples else 1.0))
 
             if not samples:  # all but the last of the batches that lie inside this run

@@ -30,7 +30,7 @@ class PaddedLayout:
     def __init__(self, classes: SizeClasses, jitter: float, shuffle: bool) -> None:
         self._classes, self._shuffle, self._jitter = classes, shuffle, jitter if shuffle else 0.0
         self._cells = cells_of(classes, self._jitter)
-        self._mixed = any(np.ptp(column) for column in classes.sizes.T[~classes.padded])
+        self._mixed = classes.packed_sizes_vary
         self._width = self._best_width()
 
         varies = self._mixed or self._width > 1
@@ -70,11 +70,12 @@ class PaddedLayout:
         return self._runs(class_of(items), np.ones(len(items), np.int64)), groups, items
 
     def _runs(self, rows: Ints, counts: Ints) -> Runs:
-        return Runs(rows, counts, self._cells.sizes, self._cells.costs, self._classes.limits, self._classes.padded)
+        classes, cells = self._classes, self._cells
+        return Runs(rows, counts, cells.sizes, cells.costs, classes.limits, classes.padded, classes.buckets)
 
     def _snake(self, width: int, key: int) -> Ints:
         """Order the cells along strips `width` bands wide, turning at each end. The key shifts the strips."""
-        lane = np.zeros(len(self._cells.examples), np.int64)
+        lane = self._classes.buckets[self._cells.examples]
         for axis, number in enumerate(self._cells.bands):
             strip = number if axis == len(self._cells.bands) - 1 else (number + key_of(key, axis) % width) // width
             strip = np.where(lane % 2, strip.max() - strip, strip)
