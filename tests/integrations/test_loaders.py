@@ -142,3 +142,18 @@ def test_a_batch_that_fails_to_load_is_read_again_by_the_next_loop():
     with pytest.raises(OSError, match="busy"):
         seen.extend(batch.tolist() for batch in loader)
     assert served(seen, taken(loader)) == EVERY
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_a_step_budget_sets_each_librarys_accumulation():
+    options = {"step_budget": 150, "layout": "packed"}
+    planned = list(eb.BatchSampler(loader_jobs.SIZES, 60, **options))
+    accelerator, module = Accelerator(cpu=True), loader_jobs.Recorder()
+    assert taken(accelerate.prepare(accelerator, loader_jobs.plain(), loader_jobs.SIZES, 60, **options)) == planned
+    assert accelerator.gradient_accumulation_steps == 3
+    accelerator.gradient_accumulation_steps = 1  # all accelerators of a process share it
+
+    trainer = loader_jobs.lightning.Trainer(accelerator="cpu", max_epochs=1, logger=False, enable_checkpointing=False)
+    trainer.fit(module, lightning.prepare(trainer, loader_jobs.plain(), loader_jobs.SIZES, 60, **options))
+    assert module.seen == planned
+    assert trainer.global_step == trainer.estimated_stepping_batches == len(planned) / 3

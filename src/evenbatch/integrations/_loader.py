@@ -29,6 +29,7 @@ class Loader:
     """Serves this rank's steps. `owner` names the library's object that decides `rank`, `ranks` and `accumulate`.
 
     Attributes:
+        accumulate: The batches in a step. A `step_budget` overrules the argument, and the adapter passes this on.
         consumed: The batches of the finished steps, since the epoch began or a state was loaded.
     """
 
@@ -49,7 +50,9 @@ class Loader:
     ) -> None:
         self.dataset = plain.dataset if dataset is None else dataset
         self.kind, self.ranks = kind_of(self.dataset, sizes), ranks
-        options = with_fixed(options, owner, {"rank": rank, "ranks": ranks, "accumulate": accumulate})
+        options = with_fixed(options, owner, {"rank": rank, "ranks": ranks})
+        if options.get("step_budget") is None:
+            options = with_fixed(options, owner, {"accumulate": accumulate})
         source = IterableSource if self.kind == "stream" else IndexedSource
         collate = collate or options.pop("collate", plain.collate_fn)
         size_check = SizeCheck(collate, budget, options.get("layout", "padded")) if check_sizes else None

@@ -38,7 +38,7 @@ def prepare(
     the loader's position.
 
     Args:
-        accelerator: Its ranks and `gradient_accumulation_steps` hold.
+        accelerator: Its ranks and `gradient_accumulation_steps` hold, but a `step_budget` sets the latter.
         loader: A plain `DataLoader`. One over an iterable dataset becomes a stream, which takes `size`, and
             `sharded=True` if each process has only its own share.
         sizes: Each sample's size. A dict makes a mixture, which takes `weights` and `steps`.
@@ -51,6 +51,7 @@ def prepare(
     _fill_deepspeed_config(accelerator)
     place = {**_data_parallel(accelerator), "accumulate": accelerator.gradient_accumulation_steps}
     planned = Loader(loader, sizes, budget, {"empty": "filler", **options}, "accelerator", **place)  # type: ignore[arg-type]
+    _set_accumulation(accelerator, planned.accumulate)
     prepared = _Prepared(accelerator, planned, targets)
     accelerator.register_for_checkpointing(prepared)
     return prepared
@@ -248,6 +249,20 @@ def _fill_deepspeed_config(accelerator: Any) -> None:
         plugin.deepspeed_config["train_micro_batch_size_per_gpu"] = 1
     if isinstance(accumulate := plugin.get_value("gradient_accumulation_steps"), int):
         accelerator.gradient_accumulation_steps = accumulate  # as `accelerator.prepare` does, which may come later
+
+
+def _set_accumulation(accelerator: Any, accumulate: int) -> None:
+    """To what a `step_budget` has decided."""
+    if accumulate == accelerator.gradient_accumulation_steps:
+        return
+    if (plugin := getattr(accelerator.state, "deepspeed_plugin", None)) is not None:
+        if prepared_models(accelerator):
+            raise ValueError(
+                f"step_budget needs {accumulate} batches a step, and DeepSpeed's engine was built for "
+                f"{accelerator.gradient_accumulation_steps}. Prepare the loader before the model."
+            )
+        plugin.deepspeed_config["gradient_accumulation_steps"] = accumulate
+    accelerator.gradient_accumulation_steps = accumulate
 
 
 def _data_parallel(accelerator: Any) -> dict[str, int]:

@@ -38,7 +38,7 @@ def prepare(
     each batch's plain mean loss, which is then weighed by its targets. The trainer's checkpoints carry the position.
 
     Args:
-        trainer: Its ranks and `accumulate_grad_batches` hold.
+        trainer: Its ranks and `accumulate_grad_batches` hold, but a `step_budget` sets the latter.
         loader: A plain `DataLoader`. One over an iterable dataset becomes a stream, which takes `size`, and
             `sharded=True` if each process has only its own share.
         sizes: Each sample's size. A dict makes a mixture, which takes `weights`, and lasts the trainer's `max_steps`.
@@ -123,6 +123,11 @@ class _Prepared:
             return 1.0
         if len(self._handed_out) > (2 if self._loader.kind == "stream" else 1):
             raise RuntimeError("training_step must train on one batch at a time. Take `batch`, not `dataloader_iter`.")
+        if self._trainer.accumulate_grad_batches != self._loader.accumulate:
+            raise RuntimeError(
+                f"The plan was made for {self._loader.accumulate} batches a step, but accumulate_grad_batches is now "
+                f"{self._trainer.accumulate_grad_batches}. Leave it as it was, and remove any callback that changes it."
+            )
         automatic = self._trainer.lightning_module.automatic_optimization
         grad_fn = loss.grad_fn.next_functions[0][0] if automatic and loss.grad_fn else loss.grad_fn
         return self._weights.weight(*self._handed_out[0], grad_fn) * self._loader.accumulate
@@ -141,7 +146,9 @@ class _Prepared:
                 options = with_fixed(options, "trainer", {"steps": trainer.max_steps})
         group = trainer.distributed_sampler_kwargs or {"rank": 0, "num_replicas": 1}  # the data-parallel ranks
         rank, ranks, accumulate = group["rank"], group["num_replicas"], trainer.accumulate_grad_batches
-        return Loader(plain, sizes, budget, options, "trainer", rank=rank, ranks=ranks, accumulate=accumulate)
+        loader = Loader(plain, sizes, budget, options, "trainer", rank=rank, ranks=ranks, accumulate=accumulate)
+        _set_accumulation(trainer, loader.accumulate)
+        return loader
 
     @cached_property
     def _weights(self) -> LossWeights:
@@ -225,6 +232,23 @@ class _Hooks:
             _scale_next_gradient(loss, self._prepared._weight(loss))
         strategy = self._trainer.strategy
         type(strategy).pre_backward(strategy, loss)
+
+
+def _set_accumulation(trainer: Any, accumulate: int) -> None:
+    """To what a `step_budget` has decided."""
+    if accumulate == trainer.accumulate_grad_batches:
+        return
+    if not trainer.lightning_module.automatic_optimization:
+        raise ValueError(
+            f"step_budget needs {accumulate} batches a step, and Lightning accumulates none under manual optimisation. "
+            "Leave step_budget out, or use automatic optimisation."
+        )
+    if trainer.strategy.handles_gradient_accumulation:
+        raise ValueError(
+            f"step_budget needs {accumulate} batches a step, and this strategy reads that before there is a loader. "
+            f"Give the trainer accumulate_grad_batches={accumulate} too."
+        )
+    trainer.accumulate_grad_batches = accumulate
 
 
 def _scale_next_gradient(loss: Tensor, weight: float) -> None:

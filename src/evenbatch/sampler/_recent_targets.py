@@ -57,6 +57,6 @@ class RecentTargets:
 
 def _step_size(options: Options) -> str:
     """The limits on a whole step, which are the same however it is divided among the ranks."""
-    limits = [*np.ravel(np.array(options.budget, object)), options.max_samples]
+    limits = [*np.ravel(np.array(options.batch_budget, object)), options.max_samples]
     in_step = ["-" if limit is None else f"{float(limit) * options.slots:.12g}" for limit in limits]
     return " ".join([*np.ravel(options.layout), *in_step])

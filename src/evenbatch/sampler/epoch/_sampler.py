@@ -46,6 +46,7 @@ class BatchSampler(IndexSampler[EpochSchedule]):
         ranks: int | None = None,
         group: Any = None,
         accumulate: int = 1,
+        step_budget: Budget = None,
         seed: int = 0,
         epoch: int = 0,
         cost: Cost | Sequence[Cost] | None = None,

@@ -48,6 +48,7 @@ class Mixer:
         self._planned = replace(options, oversize="alone")  # what is dropped never reaches the planner
         dimensions = problem_of(sources[0].sizes[:1], self._planned).dimensions
         self._rooms = np.array([dimension.room for dimension in dimensions])
+        self._largest = np.array([dimension.largest for dimension in dimensions])
         self._layout = "padded" if any(dimension.padded for dimension in dimensions) else "packed"
         self._totals = np.array([source.amount(by) for source in sources])
         self._extents: dict[tuple[float, ...], _Extent] = {}
@@ -191,7 +192,7 @@ class Mixer:
             indices = shuffled(self.options.seed, source.name, len(source.sizes), positions)
             sizes, kept = np.column_stack([column[indices] for column in source.sizes.T]), np.arange(count)
             if source.kept < len(source.sizes):
-                kept = np.flatnonzero((sizes <= self._rooms).all(axis=1))
+                kept = np.flatnonzero((sizes <= self._largest).all(axis=1))
                 indices, sizes = indices[kept], sizes[kept]
             amounts = sizes[:, 0].astype(np.float64) if self.by == "size" else np.ones(len(kept))
             due = (np.cumsum(amounts) - amounts / 2 - cursor.owed) / max(cursor.share, 1e-200)
@@ -211,7 +212,7 @@ def _at_shares(start: Progress, shares: Sequence[float]) -> Progress:
 def _equal_in_batch(problem: Problem) -> int:
     """How many of the samples fill a batch, if all have one size that fits and is not zero. Otherwise 0."""
     size = problem.sizes[0].astype(np.float64)
-    if problem.over is not None or not size.all() or (problem.sizes != problem.sizes[0]).any():
+    if problem.unfit is not None or not size.all() or (problem.sizes != problem.sizes[0]).any():
         return 0
     on_grid = [dimension.on_grid(size[[column]]) for column, dimension in enumerate(problem.dimensions)]
     fitting = [limit // sizes[0] for sizes, limit in on_grid if limit < math.inf]

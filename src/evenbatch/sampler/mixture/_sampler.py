@@ -10,7 +10,7 @@ from numpy.typing import ArrayLike
 from evenbatch._support.checks import one_of, whole
 from evenbatch._support.types import Budget, Ints, Layout, Oversize
 from evenbatch.planning import Cost
-from evenbatch.planning._internal import Options
+from evenbatch.planning._internal import Options, with_turns
 from evenbatch.sampler._index_sampler import IndexSampler
 from evenbatch.sampler._lightning import check_mixture_resumed
 from evenbatch.sampler._loops import Loop
@@ -18,7 +18,7 @@ from evenbatch.sampler._ranks import find_ranks
 from evenbatch.sampler._weights import Weights, stages_of
 from evenbatch.sampler.mixture._mixer import Mixer
 from evenbatch.sampler.mixture._schedule import MixtureSchedule, resumed
-from evenbatch.sampler.mixture._sources import sources_of
+from evenbatch.sampler.mixture._sources import sources_of, typical_sizes
 from evenbatch.sampler.mixture._state import Cursor, Progress, read_state
 
 
@@ -58,6 +58,7 @@ class MixtureSampler(IndexSampler[MixtureSchedule]):
         ranks: int | None = None,
         group: Any = None,
         accumulate: int = 1,
+        step_budget: Budget = None,
         seed: int = 0,
         cost: Cost | Sequence[Cost] | None = None,
         max_samples: int | None = None,
@@ -71,13 +72,16 @@ class MixtureSampler(IndexSampler[MixtureSchedule]):
         one_of("by", by, ("size", "samples"))
         rank_group = find_ranks(rank, ranks, group)
         options = Options.among(locals(), ranks=rank_group.ranks)
-        self._steps = whole("steps", steps, least=1, most=sys.maxsize // options.accumulate)
         window = None if window is None else whole("window", window, least=1, most=2**31)
-        sources = sources_of(sizes, options)
+        sources = sources_of(sizes, with_turns(options, None))
         if weights is None:
             weights = {source.name: source.amount(by) for source in sources}
             weights = weights if any(weights.values()) else dict.fromkeys(weights, 1.0)  # for `Mixer` to say why not
-        self._mixer = Mixer(sources, options, stages_of(weights, list(sizes)), by, window)
+        stages = stages_of(weights, list(sizes))
+        if step_budget is not None:
+            options = with_turns(options, typical_sizes(sources, stages, by))
+        self._steps = whole("steps", steps, least=1, most=sys.maxsize // options.accumulate)
+        self._mixer = Mixer(sources, options, stages, by, window)
         schedule = MixtureSchedule(self._mixer, self._steps, Progress(0, [Cursor()] * len(sources)))
         super().__init__(options, rank_group, schedule, sum(len(source.sizes) for source in sources))
         self._finished: MixtureSchedule | None = None  # one that a loop has served to its end

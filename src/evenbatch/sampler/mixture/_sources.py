@@ -13,11 +13,12 @@ from evenbatch._support.errors import OversizeError, SampleError
 from evenbatch._support.types import Floats
 from evenbatch.planning._internal import Options, problem_of
 from evenbatch.sampler._oversize import OVERSIZE_REMEDY, over_budget
-from evenbatch.sampler._weights import check_names
-from evenbatch.sampler.mixture._shuffle import hash_of
+from evenbatch.sampler._weights import Stages, check_names
+from evenbatch.sampler.mixture._shuffle import hash_of, shuffled
 
 _log = logging.getLogger("evenbatch")
 _CHUNK = 1 << 18
+_TYPICAL = 1 << 15  # sizes that stand for a run
 
 
 @dataclass(frozen=True, eq=False)
@@ -67,6 +68,19 @@ def sources_of(sizes: Any, options: Options) -> list[Source]:
                 f"{len(sources[-1].totals)} in {name!r}. Give every source the same, with 0 for what it lacks."
             )
     return sources
+
+
+def typical_sizes(sources: list[Source], stages: Stages, by: str) -> NDArray[Any]:
+    """A draw from the sources in the mean of the stages' shares."""
+    shares = np.mean([list(shares.values()) for shares in stages.shares], axis=0)
+    samples = shares * [len(source.sizes) / (source.amount(by) or np.inf) for source in sources]
+    counts = np.rint(samples / (samples.sum() or 1) * _TYPICAL).astype(int)
+    return np.concatenate(
+        [
+            source.sizes[shuffled(0, source.name, len(source.sizes), np.arange(count))]
+            for source, count in zip(sources, counts, strict=True)
+        ]
+    )
 
 
 def _scanned(name: str, start: int, array: NDArray[Any], options: Options) -> Source:

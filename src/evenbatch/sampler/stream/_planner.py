@@ -13,13 +13,13 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from evenbatch._support.random import key_of
-from evenbatch.planning._internal import Options, plan_one_rank
+from evenbatch.planning._internal import Options, check_step_size, plan_one_rank
 from evenbatch.sampler._ranks import RankGroup
 from evenbatch.sampler._weights import Stages
 from evenbatch.sampler.stream._fair_queue import FairQueue
 from evenbatch.sampler.stream._overlap import Fingerprints, OverlapCheck
 from evenbatch.sampler.stream._reader import SourceReader
-from evenbatch.sampler.stream._selection import Selection, select, selection_of
+from evenbatch.sampler.stream._selection import Selection, select, selection_of, sizes_of
 from evenbatch.sampler.stream._state import WindowRecord, positions_in
 
 _log = logging.getLogger("evenbatch")
@@ -67,6 +67,7 @@ class StreamPlanner:
         self._overlap = OverlapCheck(readers, group) if check_samples else None
         self.epoch, self.sets_epochs = 0, False
         self.filler: list[Any] = []
+        self._step_size_checked = False
         self._announced: set[str] = set()  # the sources that have ended
 
     def begin(self, epoch: int) -> None:
@@ -103,6 +104,7 @@ class StreamPlanner:
             report = self._report(selection, step, state["batches"], state["last"], replayed=window is not None)
         reports = self._exchange(report)
         if window is not None and all(report.replayed for report in reports):
+            self._step_size_checked = True
             window.served = state["done"] * self._options.accumulate
             window.needs_fillers = self._share_filler(state["batches"], reports)
             return window
@@ -145,6 +147,9 @@ class StreamPlanner:
             for reader in readers:
                 reader.begin_window()
             selection = select(readers, self._options, queue, fill, batches)
+            if not self._step_size_checked:  # on the first window, so never in the middle of a run
+                check_step_size(self._options, sizes_of(readers, selection.counts))
+                self._step_size_checked = True
             last = queue.is_empty_after(readers, selection.counts) and not self._drawn_later(step, selection)
             report = self._report(selection, step, batches, last)
         reports = self._exchange(report)

@@ -36,7 +36,7 @@ def check_arguments(options: Options, **functions: Any) -> None:
     for name, function in functions.items():
         if not callable(function):
             raise TypeError(f"{name} is {function!r}. Pass a function.")
-    given = (options.budget, options.layout, options.cost, options.multiple_of)
+    given = (options.batch_budget, options.layout, options.cost, options.multiple_of)
     problem_of(np.zeros((0, max(np.size(np.array(option, object)) for option in given))), options)
 
 

@@ -11,7 +11,7 @@ import numpy as np
 from evenbatch._support.checks import flag, one_of, whole
 from evenbatch._support.types import Budget, Layout, Oversize
 from evenbatch.planning import Cost
-from evenbatch.planning._internal import Options
+from evenbatch.planning._internal import Options, with_turns
 from evenbatch.sampler._codec import sealed
 from evenbatch.sampler._interface import Sampler, check_not_before
 from evenbatch.sampler._lightning import check_stream_resumed
@@ -66,6 +66,7 @@ class Stream(Sampler):
         ranks: int | None = None,
         group: Any = None,
         accumulate: int = 1,
+        step_budget: Budget = None,
         seed: int = 0,
         epoch: int = 0,
         cost: Cost | Sequence[Cost] | None = None,
@@ -81,7 +82,7 @@ class Stream(Sampler):
         self._collate = collate
         one_of("by", by, ("size", "samples"))
         rank_group = find_ranks(rank, ranks, group)
-        options = Options.among(locals(), ranks=rank_group.ranks)
+        options = with_turns(Options.among(locals(), ranks=rank_group.ranks), None)
         super().__init__(options, rank_group)
         check_arguments(options, size=size, collate=collate)
         window = whole("window", window, least=1, most=MOST_WINDOW)
