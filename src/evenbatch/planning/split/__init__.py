@@ -1,0 +1,1 @@
+"""Context parallelism: which samples a block of ranks splits, and where."""
