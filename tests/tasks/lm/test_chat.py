@@ -9,10 +9,10 @@ import jinja2
 import numpy as np
 import pytest
 
+from evenbatch._support.reading.documents import messages_in
 from evenbatch._support.reading.text import Fault
 from evenbatch.tasks import lm
 from evenbatch.tasks.lm._chat import Chat
-from evenbatch.tasks.lm._messages import messages_in
 
 from support.chats import chat
 
@@ -32,7 +32,7 @@ REASONED = [PLAIN[0], PLAIN[1] | dict.fromkeys(("reasoning_content", "reasoning"
 # TRL and we differ on whether the tags around reasoning are prompted. We follow the generation prompt.
 OTHER_TAGS = ("nemotron", "deepseekv4", "gemma4_v10")
 # Their generation prompts turn reasoning off, so TRL masks it.
-MASK_REASONING = ("laguna_training", "laguna_v2_training", "qwen3_5_nothink_training")
+MASK_REASONING = ("laguna_training", "laguna_v2_training", "minicpmv4_7_training", "qwen3_5_nothink_training")
 
 
 @pytest.fixture(scope="module")

@@ -126,3 +126,34 @@ def test_splits_are_not_mixed(prepared):
     assert len(prepared(records[:2])) == 2 and len(prepared(records, ignore="split")) == 3
     with pytest.raises(ValueError, match=r"line 3: .*held-out"):
         prepared(records)
+
+
+@pytest.mark.parametrize(
+    ("record", "usual"),
+    [
+        ({"instruction": "a", "context": "c", "response": "b"}, {"instruction": "a", "context": "c", "output": "b"}),
+        (
+            {"query": "a", "response": "b", "history": [["c", "d"]]},
+            {"instruction": "a", "output": "b", "history": [["c", "d"]]},
+        ),
+        ({"question": "a", "answer": "b"}, {"instruction": "a", "output": "b"}),
+        ({"prompt": "a", "response": "b"}, {"instruction": "a", "output": "b"}),
+        ({"prompt": chat("a"), "response": "b"}, {"messages": chat("a", "b")}),
+        ({"prompt": "a", "chosen": "b", "rejected": "c"}, PAIR),
+        ({"chosen": chat("a", "b"), "rejected": chat("a", "c")}, {"messages": chat("a", "b")}),
+        ({"prompt": "a", "chosen": chat("a", "b"), "rejected": chat("a", "c")}, {"messages": chat("a", "b")}),
+    ],
+)
+def test_other_names_for_a_question_and_its_answer(prepared, record, usual):
+    assert prepared([record]) == prepared([usual])
+
+
+def test_a_text_of_no_weight_is_refused_and_a_score_is_not(prepared):
+    assert len(prepared([{"text": "a", "weight": 0.7, "loss": 2.5}])) == 1
+    with pytest.raises(ValueError, match="--ignore weight"):
+        prepared([{"text": "a", "weight": 0}])
+
+
+def test_a_short_prompt_inside_another_word_is_not_repeated(prepared):
+    with pytest.raises(ValueError, match="--ignore 'context'"):
+        prepared([marked() | {"context": "on"}])

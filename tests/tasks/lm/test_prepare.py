@@ -1,4 +1,6 @@
 import gzip
+import json
+import multiprocessing
 import tracemalloc
 
 import numpy as np
@@ -6,10 +8,11 @@ import pytest
 import tokenizers
 import transformers
 
+from evenbatch._support.reading.documents import _files, _passages
 from evenbatch.tasks import lm
-from evenbatch.tasks.lm import _documents
+from evenbatch.tasks.lm import _encoder
 
-from support.chats import END, chat
+from support.chats import END, chat, documents_in
 from support.columnar import parquet
 
 
@@ -59,8 +62,8 @@ def test_parquet_and_a_column_of_csv_give_the_tokens_of_json_lines(prepared, tmp
 
 def test_a_separator_splits_a_text_file_wherever_its_reads_end(prepared, monkeypatch):
     rng = np.random.default_rng(0)
-    monkeypatch.setattr(_documents, "BLOCK", 7)
-    monkeypatch.setattr(_documents, "_PASSAGE", 5)
+    monkeypatch.setattr(_files, "BLOCK", 7)
+    monkeypatch.setattr(_passages, "_PASSAGE", 5)
     texts = ["a" + "".join(rng.choice(list("ab <"), rng.integers(30))) for _ in range(200)]
     assert [text for text, _ in prepared("<|>".join(texts) + "<|>\n", "in.txt", separator="<|>")] == [
         t + END for t in texts
@@ -116,7 +119,7 @@ def test_memory_does_not_grow_with_the_file(tmp_path):
     def peak(megabytes):
         (tmp_path / "in.txt").write_text("one line, " * 100_000 * megabytes)
         tracemalloc.start()
-        lm.prepare(tmp_path / "in.txt", "bytes", tmp_path / "out")
+        lm.prepare(tmp_path / "in.txt", "bytes", tmp_path / "out", workers=1)
         return (tracemalloc.get_traced_memory()[1], tracemalloc.stop())[0]
 
     assert peak(4) > peak(40) / 1.5
@@ -154,3 +157,28 @@ def test_only_a_token_file_is_replaced_unasked_and_an_input_never(prepared, tmp_
     assert (tmp_path / "out").read_text() == "text"
     prepared("first", "in.txt", overwrite=True)
     assert prepared("second", "in.txt")[0][0] == f"second{END}"
+
+
+def test_workers_give_the_same_file_counts_and_errors(tmp_path, monkeypatch, caplog):
+    monkeypatch.setattr(_encoder, "_GROUP", 200)
+    records = [{"messages": chat("q" * number, "a"), "label": number % 7 > 0, "id": 1} for number in range(60)]
+    lines = [*map(json.dumps, records), json.dumps({"text": "word " * 9000}), '{"text": ""}']
+    (source := tmp_path / "in.jsonl").write_text("\n".join(lines))
+    seen = []
+    alone = lm.prepare(source, "bytes", tmp_path / "one", workers=1)
+    shared = lm.prepare(source, "bytes", tmp_path / "three", workers=3, progress=lambda *counts: seen.append(counts))
+    assert alone == shared == lm.Prepared(52, alone.tokens, empty=1, left_out=9)
+    assert (tmp_path / "one").read_bytes() == (tmp_path / "three").read_bytes()
+    assert len(seen) > 8 and seen[-1] == (52, alone.tokens) and caplog.text.count("not used: 'id'") == 2
+    source.write_text("\n".join([*lines[:50], '{"text": 5}', *lines[50:]]))
+    with pytest.raises(ValueError, match="line 51: 'text' is 5"):
+        lm.prepare(source, "bytes", tmp_path / "three", workers=3)
+    assert not multiprocessing.active_children()
+
+
+def test_a_folder_stands_for_its_shards_and_may_hold_the_output(tmp_path):
+    for name, text in (("part-10.jsonl", "c"), ("part-2.jsonl", "b"), ("README.md", "about")):
+        (tmp_path / name).write_text(json.dumps({"text": text}))
+    for _ in range(2):
+        lm.prepare(tmp_path, "bytes", tmp_path / "all.tokens")
+        assert [ids for ids, _ in documents_in(tmp_path / "all.tokens")] == [[*b"b", 256], [*b"c", 256]]

@@ -125,5 +125,5 @@ def test_a_bad_record_is_named(prepared, record, message):
 
 
 def test_a_table_of_unknown_columns_is_not_taken_for_text(prepared):
-    with pytest.raises(ValueError, match=r"question,answer.*--column"):
-        prepared("question,answer\na,b\n", "in.csv")
+    with pytest.raises(ValueError, match=r"asked,said.*--column"):
+        prepared("asked,said\na,b\n", "in.csv")

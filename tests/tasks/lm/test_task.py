@@ -8,8 +8,8 @@ import pytest
 import torch
 import transformers as hf
 
+from evenbatch._support.reading.tokens import open_source
 from evenbatch.tasks import lm
-from evenbatch.tasks.lm._formats import open_tokens
 from evenbatch.training import Settings, evaluate, fit
 
 IDS = np.array([5, 6, 7, 256, 8, 9, 256, 1, 2, 3, 4, 256])
@@ -223,7 +223,7 @@ def test_a_bare_file_is_read_in_its_own_width(tmp_path, vocabulary, kind):
         (ids := np.random.default_rng(count).integers(vocabulary, size=count)).astype(kind).tofile(
             tmp_path / f"{count}.bin"
         )
-        assert open_tokens(tmp_path / f"{count}.bin").ids.tolist() == ids.tolist()
+        assert open_source(tmp_path / f"{count}.bin")[0].ids.tolist() == ids.tolist()
 
 
 @pytest.mark.parametrize("filler", [256, 0, 1])
@@ -323,3 +323,25 @@ def test_tokens_of_another_tokenizer_are_refused(tmp_path, data):
 def test_a_loaded_model_fetches_no_kernels_from_the_hub(tmp_path):
     lm.load("tiny")[0].save_pretrained(tmp_path)
     assert not lm.load(tmp_path)[0].use_kernels
+
+
+@pytest.mark.parametrize(("ending", "filler"), [([256], 256), ([256], 3), ([], 3)])
+def test_padding_is_found_with_no_tokenizer_and_no_end_token_in_the_config(tmp_path, ending, filler):
+    documents = [[*range(10, 10 + length), *ending] for length in (2, 15, 7, 4, 9)]
+    np.save(tmp_path / "rows.npy", [ids + [filler] * (20 - len(ids)) for ids in documents])
+    model, tokenizer = lm.load("tiny", tokens=tmp_path / "rows.npy")
+    assert tokenizer is None
+    ended = [ids if ending else [*ids, filler] for ids in documents]  # a lone filler may be the end token
+    assert [targets for _, targets in samples_of(lm.LanguageTask(tmp_path / "rows.npy", model))] == [
+        ids[1:] for ids in ended
+    ]
+
+
+def test_a_source_may_be_a_list_or_a_folder_of_shards(tmp_path, tiny):
+    (folder := tmp_path / "shards").mkdir()
+    megatron(folder)
+    np.save(folder / "more.npy", IDS.reshape(4, 3))
+    parts = [samples_of(lm.LanguageTask(folder / name, *tiny)) for name in ("corpus", "more.npy")]
+    for source in (folder, sorted(folder.iterdir())):
+        assert samples_of(lm.LanguageTask(source, *tiny)) == parts[0] + parts[1]
+    assert lm.LanguageTask({"a": folder, "b": folder / "corpus"}, *tiny).sources == {"a": 7, "b": 3}

@@ -9,10 +9,11 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from datetime import date, datetime, time
 from decimal import Decimal
+from pathlib import Path
 from typing import IO, Any
 
-from evenbatch._support.reading.formats import Format, format_of
-from evenbatch._support.reading.text import Fault, Stream
+from evenbatch._support.reading.formats import Format, format_of, stored_format
+from evenbatch._support.reading.text import Fault, Stream, named
 
 _BATCH_ROWS, _BATCH_BYTES = 256, 1 << 22
 _JSON_STRING = re.compile(r'"(?:[^"\\]++|\\.)*+"')
@@ -33,30 +34,46 @@ def is_columnar(stream: Stream) -> bool:
 @contextmanager
 def open_columnar(stream: Stream) -> Iterator[Columnar]:
     """pyarrow's errors inside the block become a `Fault`."""
-    import pyarrow  # slow to import, and only these formats need it
-    import pyarrow.parquet
-
     file_format = format_of(stream)
     with ExitStack() as stack:
         file: IO[bytes] = stream
         if not (stream.seekable() or file_format is Format.ARROW_STREAM):  # the other two are read from their ends
             file = stack.enter_context(tempfile.TemporaryFile())
             shutil.copyfileobj(stream, file)
-        try:
-            if file_format is Format.PARQUET:
-                parquet = pyarrow.parquet.ParquetFile(file, arrow_extensions_enabled=True, pre_buffer=False)
-                yield Columnar(parquet.schema_arrow, lambda names: _parquet_batches(parquet, names))
-            elif file_format is Format.ARROW:
-                arrow = pyarrow.ipc.open_file(file)
-                batches = map(arrow.get_batch, range(arrow.num_record_batches))
-                yield Columnar(arrow.schema, lambda names: _arrow_batches(batches, names))
-            else:
-                streamed = pyarrow.ipc.open_stream(file)
-                yield Columnar(streamed.schema, lambda names: _arrow_batches(streamed, names))
-        except (pyarrow.ArrowException, OSError, UnicodeDecodeError, OverflowError) as error:
-            kind = "Parquet" if file_format is Format.PARQUET else "Arrow"
-            reason = str(error).partition("\n")[0].rstrip(".")
-            raise Fault(f"the {kind} data is damaged ({reason}). Copy or save it again.") from None
+        yield stack.enter_context(_columns_of(file, file_format))
+
+
+@contextmanager
+def mapped_arrow(path: Path) -> Iterator[Columnar]:
+    """An Arrow file whose batches point into the mapped file, and outlive the block. A `Fault` names the file."""
+    import pyarrow
+
+    with named(path), _columns_of(pyarrow.memory_map(str(path)), stored_format(path)) as columns:
+        yield columns
+
+
+@contextmanager
+def _columns_of(file: Any, file_format: Format) -> Iterator[Columnar]:
+    import pyarrow  # slow to import, and only these formats need it
+    import pyarrow.parquet
+
+    try:
+        if file_format is Format.PARQUET:
+            parquet = pyarrow.parquet.ParquetFile(
+                file, arrow_extensions_enabled=True, pre_buffer=False, buffer_size=_BATCH_BYTES // 4
+            )
+            yield Columnar(parquet.schema_arrow, lambda names: _parquet_batches(parquet, names))
+        elif file_format is Format.ARROW:
+            arrow = pyarrow.ipc.open_file(file)
+            batches = map(arrow.get_batch, range(arrow.num_record_batches))
+            yield Columnar(arrow.schema, lambda names: _arrow_batches(batches, names))
+        else:
+            streamed = pyarrow.ipc.open_stream(file)
+            yield Columnar(streamed.schema, lambda names: _arrow_batches(streamed, names))
+    except (pyarrow.ArrowException, OSError, UnicodeDecodeError, OverflowError) as error:
+        kind = "Parquet" if file_format is Format.PARQUET else "Arrow"
+        reason = str(error).partition("\n")[0].rstrip(".")
+        raise Fault(f"the {kind} data is damaged ({reason}). Copy or save it again.") from None
 
 
 def _parquet_batches(parquet: Any, names: list[str] | None) -> Iterator[Any]:

@@ -3,12 +3,12 @@
 import re
 import struct
 from enum import Enum, auto
+from pathlib import Path
 
-from evenbatch._support.reading.text import Stream, encoding_of
+from evenbatch._support.reading.text import Stream, head_of
 
 TOKENS_MAGIC, MEGATRON_MAGIC = b"EVENTOKS", b"MMIDIDX\0\0"
 LLM_C_GPT2, LLM_C_LLAMA3 = 20240520, 20240801
-_PEEKED = 4096  # bytes
 _FREE_OF_NULLS = 1024  # characters at the start of any text
 
 
@@ -59,11 +59,17 @@ _OPENINGS = {
 
 
 def format_of(stream: Stream) -> Format:
-    start = stream.peek(_PEEKED)[:_PEEKED]
+    start = stream.peek(max(map(len, _MAGIC)))
     for magic, file_format in _MAGIC.items():
         if start.startswith(magic):
             return file_format
-    text = start.decode(encoding_of(stream), errors="replace").lstrip("\ufeff")
+    text = head_of(stream)
     if "\0" in text[:_FREE_OF_NULLS]:
         return Format.BINARY
     return next((file_format for opening, file_format in _OPENINGS.items() if opening.match(text)), Format.TEXT)
+
+
+def stored_format(path: Path) -> Format:
+    """That of a file as it lies on the disk, for a reader that maps it. A compressed file is binary."""
+    with path.open("rb") as stream:
+        return format_of(stream)

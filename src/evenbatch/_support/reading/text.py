@@ -13,6 +13,7 @@ from xopen import xopen
 COMPRESSED_ENDINGS = (".gz", ".zst", ".bz2", ".xz")
 LONGEST_LINE = 1 << 27  # characters
 BLOCK = 1 << 20
+_PEEKED = 4096  # bytes
 
 Stream = io.BufferedReader
 
@@ -80,13 +81,19 @@ def opened(path: Path) -> Iterator[Stream]:
             raise Fault(f"the text is not valid {error.encoding.upper()}. Save the file as UTF-8.") from None
 
 
-def encoding_of(stream: Stream) -> str:
+def _encoding_of(stream: Stream) -> str:
     return json.detect_encoding(stream.peek(4)[:4])
+
+
+def head_of(stream: Stream) -> str:
+    """The start of the text, which stays unread."""
+    text = stream.peek(_PEEKED)[:_PEEKED].decode(_encoding_of(stream), errors="replace")
+    return text.lstrip("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
 
 
 def text_of(stream: Stream) -> io.TextIOWrapper:
     """Bytes that are not valid UTF-8 become lone surrogates, so that only the text that is used needs to be valid."""
-    return io.TextIOWrapper(stream, encoding_of(stream), errors="surrogateescape")
+    return io.TextIOWrapper(stream, _encoding_of(stream), errors="surrogateescape")
 
 
 def checked_text(text: str, line: int, unit: str = "line") -> str:

@@ -14,15 +14,15 @@ from functools import cached_property
 from itertools import accumulate, takewhile
 from typing import Any
 
+from evenbatch._support.reading.documents import Message, Span, Tools, without
 from evenbatch._support.reading.text import Fault, shown
-from evenbatch.tasks.lm._content import Span, without
-from evenbatch.tasks.lm._messages import Message
-from evenbatch.tasks.lm._template import ANSWER, OTHER_TEMPLATE, QUESTION, Template, Tools
+from evenbatch.tasks.lm._template import ANSWER, OTHER_TEMPLATE, QUESTION, Template
 
 _MARK = re.compile(r"zq(\d+)([a-z]\d*)qz")  # a message's number, and its part. Letters survive any template's escaping.
 _START, _END, _REASONING, _CALL = "s", "e", "r", "c"
 _PIECE = re.compile(r"<[^<>\s]+>|\w+|\S")
 _OPENING = re.compile(r"\s*(?:<\w*think>\s*)?")
+_MOST_PROMPTS = 256
 _LOST = 'the answers cannot be found in what the chat template gives. Use "prompt" and "completion".'
 
 
@@ -40,10 +40,14 @@ class _Outline:
 class Chat:
     def __init__(self, tokenizer: Any) -> None:
         self._tokenizer = tokenizer
+        self._prompts: dict[tuple[str, str, bool], str] = {}
 
     @cached_property
     def template(self) -> Template:
         return Template(self._tokenizer)
+
+    def reads(self, field: str) -> bool:
+        return self.template.mentions(field)
 
     def documents(self, messages: list[Message], tools: Tools) -> Iterator[tuple[str, list[Span]]]:
         """Yield the text with its targets' spans. Each answer that is a target is in one of them.
@@ -70,16 +74,14 @@ class Chat:
     ) -> tuple[str, list[Span]]:
         text, spans = outline.text, list[Span]()
         marks = sorted((place, at) for at, places in enumerate(outline.places) for place in places.values())
-        prompts: dict[str, str] = {}
         for at in answers:
             if not outline.places[at]:
                 raise Fault(_LOST)
             start = min(outline.places[at].values())
             if earlier := bisect_left(marks, (start, at)):  # by place, as a template may move a system message
                 before, number = marks[earlier - 1]
-                if (role := messages[number].role) not in prompts or role == "assistant":
-                    prompts[role] = self._prompt(messages[:at], tools)
-                start = min(start, _agreed(text, before, prompts[role], with_spaces=True))
+                prompt = self._known_prompt(messages, at, tools, messages[number].role, text[before:start])
+                start = min(start, _agreed(text, before, prompt, with_spaces=True))
             end, closed = self._end(messages, tools, outline, at)
             if not closed and not text[end:].strip():
                 ending = self._ending(messages[at])
@@ -91,6 +93,14 @@ class Chat:
             real += text[_alike(text, outline.text) :]
             return real, _carried_over(spans, text, real)
         return text, spans
+
+    def _known_prompt(self, messages: list[Message], at: int, tools: Tools, role: str, gap: str) -> str:
+        """The prompt for an answer. It is the same wherever the template puts the same `gap` after the same `role`."""
+        if (key := (role, gap, bool(tools))) not in self._prompts:
+            if len(self._prompts) == _MOST_PROMPTS:
+                self._prompts.clear()
+            self._prompts[key] = self._prompt(messages[:at], tools)
+        return self._prompts[key]
 
     def _prompt(self, messages: list[Message], tools: Tools) -> str:
         """What follows the last message when the model is asked for an answer."""
@@ -151,7 +161,7 @@ class Chat:
 
 
 def _last(places: list[dict[str, int]]) -> int:
-    return max((place for own in places for place in own.values()), default=0)
+    return max((place for parts in places for place in parts.values()), default=0)
 
 
 def _marked(message: Message, number: int) -> Message:
@@ -162,7 +172,7 @@ def _marked(message: Message, number: int) -> Message:
         content = f"{content[:start]}zq{number}{_START}qz{content[start:end]}zq{number}{_END}qz{content[end:]}"
     calls = tuple(replace(call, name=f"zq{number}{_CALL}{at}qz{call.name}") for at, call in enumerate(message.calls))
     reasoning = message.reasoning and f"zq{number}{_REASONING}qz{message.reasoning}"
-    return replace(message, content=content, reasoning=reasoning, calls=calls)
+    return Message(message.role, content, reasoning, calls, rest=message.rest)
 
 
 def _incomplete(messages: list[Message], outline: _Outline) -> set[int]:

@@ -7,7 +7,7 @@ import torch
 from evenbatch._support.checks import number, whole
 from evenbatch.tasks._pretrained import check_trained
 from evenbatch.tasks.lm._model import context_of
-from evenbatch.tasks.lm._tokenizer import chat_text, end_of, opening_of
+from evenbatch.tasks.lm._tokenizer import chat_renderer, end_of, opening_of
 from evenbatch.training._internal import autocast, device_named
 
 
@@ -35,7 +35,7 @@ def generate(
     if tokenizer is None:
         raise ValueError("The model has no tokenizer. Name one with --tokenizer.")
     if chat:
-        prompt = chat_text(tokenizer, [{"role": "user", "content": prompt}], add_generation_prompt=True)
+        prompt = chat_renderer(tokenizer)([{"role": "user", "content": prompt}], add_generation_prompt=True)
     end, ids = end_of(tokenizer), tokenizer(prompt, add_special_tokens=False, verbose=False)["input_ids"]
     ids = ([] if chat else opening_of(tokenizer)) + ids or [end or 0]
     if (room := (context_of(model) or len(ids) + max_tokens) - len(ids)) < 1:

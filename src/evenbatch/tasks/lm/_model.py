@@ -1,5 +1,6 @@
 """Load or build a causal language model."""
 
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -7,11 +8,11 @@ import torch
 import transformers
 
 from evenbatch._support.checks import whole
+from evenbatch._support.reading.tokens import open_source
 from evenbatch._support.types import Source
 from evenbatch.tasks._pretrained import check_trained, load_model, load_tokenizer, local_folder
 from evenbatch.tasks._weights import seeded
 from evenbatch.tasks.lm._adapter import base_named, with_new, with_stored
-from evenbatch.tasks.lm._formats import open_tokens
 from evenbatch.tasks.lm._tokenizer import BYTES, end_of, tokenizer_named
 
 TINY = "tiny"
@@ -22,7 +23,7 @@ def load(
     model: Source,
     *,
     tokenizer: Source | None = None,
-    tokens: Source | None = None,
+    tokens: Source | Sequence[Source] | None = None,
     seed: int = 0,
     lora: int | None = None,
     dtype: torch.dtype | str = torch.float32,
@@ -33,7 +34,7 @@ def load(
         model: A hub name, a folder, a finished run, or "tiny": a small Llama with no dropout and no download. A folder
             with an adapter gives PEFT's wrapper of its base model.
         tokenizer: A hub name, a folder or "bytes". By default the model's own, or else the one that made `tokens`.
-        tokens: The token file that the model is for.
+        tokens: The token file or files that the model is for.
         seed: Initialises new weights.
         lora: Freeze the model, and give it a LoRA adapter of this rank.
         dtype: Of the loaded weights. "auto" leaves them as they are stored, mapped from their files. That is for
@@ -48,12 +49,15 @@ def load(
     home = base if base and not any(Path(local_folder(model) or "").glob("tokenizer*")) else model
     loaded = tokenizer_named(tokenizer) if tokenizer else None if built is None else load_tokenizer(home)
     described = {"tokenizer": BYTES} if tokens is None and built is None else {}
+    largest_id = 0
     if tokens is not None and (loaded is None or built is None):
-        described = open_tokens(Path(tokens)).described
+        descriptions = [file.described for file in open_source(tokens)]
+        described = next((described for described in descriptions if "tokenizer" in described), {})
+        largest_id = max(described["largest"] for described in descriptions)
     if loaded is None and "tokenizer" in described:
         loaded = tokenizer_named(described["tokenizer"])
     if built is None:
-        built = _tiny(loaded, int(described.get("largest", 0)), seed)
+        built = _tiny(loaded, largest_id, seed)
     else:
         _check_causal(built, model)
     if base or lora:  # an adapter would freeze any weights that are still random

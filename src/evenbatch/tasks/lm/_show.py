@@ -6,16 +6,14 @@ from typing import Any
 
 import numpy as np
 
+from evenbatch._support.reading.tokens import Tokens, documents_in, open_source, places_of, token_shards
 from evenbatch._support.types import Source
-from evenbatch.tasks.lm._formats import open_tokens, places_of
-from evenbatch.tasks.lm._padding import special_tokens, unpadded
-from evenbatch.tasks.lm._token_file import Tokens
-from evenbatch.tasks.lm._tokenizer import end_of, tokenizer_named, vocabulary_hash
+from evenbatch.tasks.lm._tokenizer import end_of, special_tokens, tokenizer_named, vocabulary_hash
 
 
 def documents_of(path: Path, tokenizer: Source | None, count: int, most_tokens: int) -> list[dict[str, Any]]:
     """The first documents. Each has its counts, and up to `most_tokens` as `parts` that are targets or are not."""
-    tokens = open_tokens(path)
+    tokens = open_source(token_shards([path])[0])[0]
     if not (name := tokenizer or tokens.described.get("tokenizer")):
         raise ValueError(f"{path} does not say which tokenizer made it. Name that with --tokenizer.")
     loaded = tokenizer_named(name)
@@ -41,11 +39,9 @@ def documents_of(path: Path, tokenizer: Source | None, count: int, most_tokens: 
 
 
 def _first_documents(tokens: Tokens, tokenizer: Any, count: int) -> list[tuple[int, int]]:
-    if tokens.row_length:
-        starts, stops = unpadded(tokens.ids.reshape(-1, tokens.row_length), special_tokens(tokenizer))
-        firsts = np.arange(len(starts)) * tokens.row_length
-        return list(zip((firsts + starts)[:count].tolist(), (firsts + stops)[:count].tolist(), strict=True))
-    if (bounds := tokens.bounds) is None:
-        ends = np.empty(0, int) if (end := end_of(tokenizer)) is None else places_of(tokens.ids, end) + 1
-        bounds = np.unique(np.array([0, *ends[:count], len(tokens.ids)]))
+    if tokens.row_length or tokens.bounds is not None:
+        starts, stops = documents_in(tokens, special_tokens(tokenizer), None)
+        return list(zip(starts[:count].tolist(), stops[:count].tolist(), strict=True))
+    ends = np.empty(0, int) if (end := end_of(tokenizer)) is None else places_of(tokens.ids, end) + 1
+    bounds = np.unique(np.array([0, *ends[:count], len(tokens.ids)]))
     return list(pairwise(bounds[: count + 1].tolist()))

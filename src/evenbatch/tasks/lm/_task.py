@@ -2,7 +2,7 @@
 
 import hashlib
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -11,17 +11,15 @@ import torch
 from torch import Tensor, nn
 
 from evenbatch._support.checks import whole
+from evenbatch._support.reading.tokens import Tokens, documents_in, open_source
 from evenbatch._support.types import Source
 from evenbatch._support.wrappers import unwrapped
 from evenbatch.tasks._pretrained import check_trained, layout_for, short_name
 from evenbatch.tasks.lm._adapter import base_identity, save_unnamed_base
 from evenbatch.tasks.lm._experts import Balancing
-from evenbatch.tasks.lm._formats import open_tokens
 from evenbatch.tasks.lm._model import context_of
-from evenbatch.tasks.lm._padding import special_tokens
-from evenbatch.tasks.lm._pieces import documents_in, pieces_of, report_long_chats
-from evenbatch.tasks.lm._token_file import Tokens
-from evenbatch.tasks.lm._tokenizer import vocabulary_hash
+from evenbatch.tasks.lm._pieces import Pieces, check_source, pieces_of
+from evenbatch.tasks.lm._tokenizer import special_tokens, vocabulary_hash
 from evenbatch.tensors import concat, pad
 from evenbatch.tensors._internal import IGNORED, score_targets
 from evenbatch.training import Task
@@ -40,7 +38,8 @@ class LanguageTask(Task):
     `left_out` those that lost all.
 
     Args:
-        tokens: A token file: evenbatch's, Megatron's, llm.c's, nanoGPT's or a `.npy`. For a mixture, a dict of them.
+        tokens: A token file (evenbatch's, Megatron's, llm.c's, nanoGPT's or a `.npy`), a list or a folder of such
+            shards, or a folder that `datasets` saved with `input_ids`. For a mixture, a dict of those.
         model: A transformers causal model, or PEFT's wrapper of one, as from `load`.
         tokenizer: Its tokenizer, or None. It is saved with the model, and says where a plain stream's documents end.
         context: The most tokens that the model sees at once. By default its own limit, and for a text up to 2,048.
@@ -54,7 +53,7 @@ class LanguageTask(Task):
 
     def __init__(
         self,
-        tokens: Source | Mapping[str, Source],
+        tokens: Source | Sequence[Source] | Mapping[str, Source | Sequence[Source]],
         model: Any,
         tokenizer: Any = None,
         *,
@@ -64,30 +63,25 @@ class LanguageTask(Task):
         whole_turns: bool = True,
     ) -> None:
         self.model, self._tokenizer = model, tokenizer
-        paths = tokens if isinstance(tokens, Mapping) else {"": tokens}
-        self._files = [open_tokens(Path(path)) for path in paths.values()]
+        named = tokens if isinstance(tokens, Mapping) else {"": tokens}
+        sources = {name: open_source(source) for name, source in named.items()}
+        self._files = [file for files in sources.values() for file in files]
+        self._digest = ",".join(map(_digest_of, sources.values()))
         self.context = usual_context(model, budget) if context is None else whole("context", context, least=1)
         if self.context > (context_of(model) or self.context):
             raise ValueError(f"context is {context:,}, and the model takes {context_of(model):,}. Lower it.")
-        for file in self._files:
-            _check_vocabulary(file, model, tokenizer)
-        if len({file.described.get("vocabulary") for file in self._files} - {None}) > 1:
-            raise ValueError("The token files were made with different tokenizers. Prepare them all with the model's.")
+        _check_vocabulary(self._files, model, tokenizer)
         network = unwrapped(model)
         self._special = special_tokens(tokenizer, network.config.get_text_config())
-        longest_chat = context or context_of(model) or _NO_LIMIT
-        pieces = []
-        for file in self._files:
-            documents = documents_in(file, self._special, None if tokenizer is None else self._special.end)
-            pieces.append(pieces_of(file, documents, self.context, longest_chat, whole_turns))
-            report_long_chats(file.path, pieces[-1], longest_chat, is_asked_for=context is not None)
+        by_source = {name: self._cut(files, context, whole_turns) for name, files in sources.items()}
+        pieces = [part for parts in by_source.values() for part in parts]
         self.sizes = np.concatenate([part.sizes for part in pieces])
         self._starts = np.concatenate([part.starts for part in pieces])
         self._continued = np.concatenate([part.continued for part in pieces])
         self.shortened, self.left_out = sum(part.shortened for part in pieces), sum(part.left_out for part in pieces)
         self._ends = np.cumsum([len(part.sizes) for part in pieces])
-        if paths is tokens:
-            self.sources = {name: len(part.sizes) for name, part in zip(paths, pieces, strict=True)}
+        if named is tokens:
+            self.sources = {name: sum(len(part.sizes) for part in parts) for name, parts in by_source.items()}
         self.layout, self.cost, self._balancing = layout_for(network), known_cost(network), Balancing(network)
         self._identity = {"context": self.context, "whole_turns": whole_turns, **base_identity(model)}
         self._identity[CHATS_CUT] = bool(self.shortened or self.left_out)
@@ -98,6 +92,18 @@ class LanguageTask(Task):
             # transformers 5.20 has only the second name, which later releases deprecate.
             enable = getattr(network, "activation_checkpointing_enable", None) or network.gradient_checkpointing_enable
             enable({"use_reentrant": False})
+
+    def _cut(self, files: list[Tokens], given_context: int | None, whole_turns: bool) -> list[Pieces]:
+        longest_chat = given_context or context_of(self.model) or _NO_LIMIT
+        end = None if self._tokenizer is None else self._special.end
+        parts = [
+            pieces_of(file, documents_in(file, self._special, end), self.context, longest_chat, whole_turns)
+            for file in files
+        ]
+        is_one_file = files[0].path == files[-1].path
+        path = files[0].path if is_one_file else files[0].path.parent
+        check_source(path, parts, longest_chat, is_asked_for=given_context is not None)
+        return parts
 
     def batch(self, indices: list[int], rng: np.random.Generator | None) -> dict[str, Any]:
         samples, sizes = [], self.sizes[indices].tolist()
@@ -130,7 +136,7 @@ class LanguageTask(Task):
             check_trained(self.model)
             self._is_known_trained = True
         scores = self._log_probs(batch, summed=False).cpu().double().split(batch["counts"])
-        return [(-float(own.sum()), len(own)) for own in scores]
+        return [(-float(sample.sum()), len(sample)) for sample in scores]
 
     def metric(self, results: list[tuple[float, int]]) -> dict[str, Any]:
         loss, targets = mean_loss(results).values()
@@ -138,12 +144,11 @@ class LanguageTask(Task):
 
     def blocks(self) -> list[nn.Module]:
         """Those of the text alone, as a model may have a vision tower too."""
-        own = set(unwrapped(self.model).get_decoder().modules())
-        return [block for block in super().blocks() if block in own]
+        of_the_text = set(unwrapped(self.model).get_decoder().modules())
+        return [block for block in super().blocks() if block in of_the_text]
 
     def identity(self) -> dict[str, Any]:
-        data = ",".join(file.described["digest"][:16] for file in self._files)
-        return {"data": data, "model": short_name(self.model), **self._identity}
+        return {"data": self._digest, "model": short_name(self.model), **self._identity}
 
     def sample_key(self, index: int) -> bytes:
         """A hash of the tokens. A text's last piece may be only a full stop, so it is known by what precedes it too."""
@@ -165,7 +170,7 @@ class LanguageTask(Task):
         if not self.sources:
             return -self._log_probs(batch, summed=True, **options)
         losses = -self._log_probs(batch, summed=False, **options)
-        sums = torch.stack([own.sum() for own in losses.detach().split(batch["counts"])])
+        sums = torch.stack([sample.sum() for sample in losses.detach().split(batch["counts"])])
         self.sample_losses = torch.stack([sums, sums.new_tensor(batch["counts"])], dim=1)
         return losses.sum()
 
@@ -179,12 +184,20 @@ def usual_context(model: Any, budget: int | None) -> int:
     return limit if budget is None else min(limit, whole("budget", budget, least=1))
 
 
-def _check_vocabulary(tokens: Tokens, model: Any, tokenizer: Any) -> None:
-    described, known = tokens.described, model.get_input_embeddings().num_embeddings
-    remedy = "Prepare it again with the model's tokenizer."
-    if tokenizer is not None and described.get("vocabulary") not in (None, vocabulary_hash(tokenizer)):
-        raise ValueError(
-            f"{tokens.path} was made with {described['tokenizer']}, which the model does not use. {remedy}"
-        )
-    if described["largest"] >= known:
-        raise ValueError(f"{tokens.path} has token {described['largest']:,}, and the model knows {known:,}. {remedy}")
+def _digest_of(files: list[Tokens]) -> str:
+    digests = [file.described["digest"] for file in files]
+    return (digests[0] if len(digests) == 1 else hashlib.sha256("".join(digests).encode()).hexdigest())[:16]
+
+
+def _check_vocabulary(files: list[Tokens], model: Any, tokenizer: Any) -> None:
+    known, remedy = model.get_input_embeddings().num_embeddings, "Prepare it again with the model's tokenizer."
+    vocabularies = {file.described["vocabulary"]: file for file in files if "vocabulary" in file.described}
+    for vocabulary, file in vocabularies.items():
+        if tokenizer is not None and vocabulary != vocabulary_hash(tokenizer):
+            made_with = file.described["tokenizer"]
+            raise ValueError(f"{file.path} was made with {made_with}, which the model does not use. {remedy}")
+    for file in files:
+        if (largest := file.described["largest"]) >= known:
+            raise ValueError(f"{file.path} has token {largest:,}, and the model knows {known:,}. {remedy}")
+    if len(vocabularies) > 1:
+        raise ValueError("The token files were made with different tokenizers. Prepare them all with the model's.")

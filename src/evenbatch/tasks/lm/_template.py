@@ -12,9 +12,9 @@ from typing import Any
 
 import jinja2
 
+from evenbatch._support.reading.documents import Call, Message, Tools
 from evenbatch._support.reading.text import Fault
-from evenbatch.tasks.lm._messages import Call, Message
-from evenbatch.tasks.lm._tokenizer import chat_text
+from evenbatch.tasks.lm._tokenizer import chat_renderer
 
 _PROBE = "zqprobeqz"
 _HIDDEN = "zqhiddenqz"  # put inside the tags around reasoning, as some templates cut out what lies between them
@@ -22,12 +22,10 @@ QUESTION, ANSWER = Message("user", "?"), Message("assistant", "!")
 _CALLING = Message("assistant", "", calls=(Call("tool", {"key": "value"}),))
 OTHER_TEMPLATE = "Pass a --tokenizer whose template can"
 
-Tools = list[dict[str, Any]]
-
 
 class Template:
     def __init__(self, tokenizer: Any) -> None:
-        self._tokenizer = tokenizer
+        self._tokenizer, self._render = tokenizer, chat_renderer(tokenizer)
         self._in_parts = self._arguments_as_text = False
         self._no_content: str | None = ""
         self._in_parts = not self._shows([Message("user", _PROBE), ANSWER])
@@ -57,7 +55,7 @@ class Template:
         """`prompting` adds what comes before an answer when the model is asked for one."""
         try:
             turns = self._turns(messages)
-            text = chat_text(self._tokenizer, turns, tools=tools or None, add_generation_prompt=prompting)
+            text = self._render(turns, tools=tools or None, add_generation_prompt=prompting)
         except (jinja2.TemplateError, TypeError, ValueError, LookupError, RecursionError) as error:
             raise Fault(f"the tokenizer's chat template refuses this ({error}). Correct the messages.") from None
         return text.replace(_HIDDEN, "")

@@ -2,11 +2,14 @@
 
 import hashlib
 import json
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import transformers
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
+from evenbatch._support.reading.tokens import SpecialTokens
 from evenbatch._support.types import Source
 from evenbatch.tasks._pretrained import load_tokenizer
 
@@ -48,6 +51,14 @@ def end_of(tokenizer: Any) -> int | None:
     return end
 
 
+def special_tokens(tokenizer: Any, config: Any = None) -> SpecialTokens:
+    """The tokenizer's, or with none the end token in the model's config."""
+    if tokenizer is not None:
+        return SpecialTokens(end_of(tokenizer), tokenizer.pad_token_id)
+    end = getattr(config, "eos_token_id", None)
+    return SpecialTokens(next(iter(end), None) if isinstance(end, list) else end, None)
+
+
 def opening_of(tokenizer: Any) -> list[int]:
     """The tokens, if any, that the tokenizer puts before a text."""
     marked = tokenizer("a", return_special_tokens_mask=True)
@@ -55,9 +66,10 @@ def opening_of(tokenizer: Any) -> list[int]:
     return opening
 
 
-def chat_text(tokenizer: Any, messages: list[dict[str, Any]], **options: Any) -> str:
+def chat_renderer(tokenizer: Any) -> Callable[..., str]:
+    """`apply_chat_template`, for text. A tokenizer with no template gets a plain one."""
     template = None if tokenizer.chat_template else "{{ bos_token or '' }}" * bool(opening_of(tokenizer)) + PLAIN_CHAT
-    return str(tokenizer.apply_chat_template(messages, chat_template=template, tokenize=False, **options))
+    return partial(tokenizer.apply_chat_template, chat_template=template, tokenize=False)
 
 
 def _for_bytes() -> Any:

@@ -6,9 +6,10 @@ from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from evenbatch._support.reading.documents._content import Text, content_of, is_parts, with_details
+from evenbatch._support.reading.documents._fields import Fields, decoded, fields_of, pop_mark
+from evenbatch._support.reading.marks import is_blank, refuse_unread_marks
 from evenbatch._support.reading.text import Fault, shown
-from evenbatch.tasks.lm._content import Text, content_of, is_parts, with_details
-from evenbatch.tasks.lm._fields import Fields, decoded, fields_of, is_blank, pop_mark, refuse_unread_marks
 
 _ROLES = {
     **dict.fromkeys(("gpt", "chatgpt", "bot", "model", "function_call", "tool_call"), "assistant"),
@@ -18,6 +19,8 @@ _ROLES = {
 _REASONING = ("reasoning_content", "reasoning", "thinking")
 _DETAILS = ("train_detail", "training_detail")
 _INLINE = re.compile(r"\s*<think>(.*?)</think>\s*", re.DOTALL)
+
+Tools = list[dict[str, Any]]
 
 
 @dataclass(frozen=True)
@@ -60,7 +63,7 @@ def messages_in(given: Any, ignored: Collection[str] = ()) -> list[Message]:
     return messages
 
 
-def tools_in(given: Any) -> list[dict[str, Any]]:
+def tools_in(given: Any) -> Tools:
     """Each tool as OpenAI describes one, which is what templates expect."""
     tools = [decoded(tool) for tool in tools] if isinstance(tools := decoded(given or []), list) else [tools]
     if not all(isinstance(tool, dict) for tool in tools):

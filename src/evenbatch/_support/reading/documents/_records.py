@@ -3,30 +3,30 @@
 import logging
 import re
 from collections.abc import Collection, Iterator
-from dataclasses import dataclass, replace
-from typing import Any
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any, NamedTuple
 
-from evenbatch._support.reading.text import Fault, shown
-from evenbatch.tasks.lm._chat import Chat
-from evenbatch.tasks.lm._content import Span
-from evenbatch.tasks.lm._fields import (
+from evenbatch._support.reading.documents._fields import (
     MARKS,
     Fields,
     decoded,
     fields_of,
-    is_blank,
     pop_mark,
     pop_string,
-    refuse_unread_marks,
     refuse_unread_prompts,
+    truth_of,
 )
-from evenbatch.tasks.lm._messages import Message, messages_in, tools_in
-from evenbatch.tasks.lm._padding import special_tokens
-from evenbatch.tasks.lm._token_records import Tokenized, tokenized
+from evenbatch._support.reading.documents._messages import Message, messages_in, tools_in
+from evenbatch._support.reading.documents._passages import Passage, Tokenized, passages_of
+from evenbatch._support.reading.documents._token_records import tokenized
+from evenbatch._support.reading.documents._vocabulary import Vocabulary
+from evenbatch._support.reading.marks import is_blank, refuse_unread_marks
+from evenbatch._support.reading.splits import is_held_out, is_training, mixed_splits
+from evenbatch._support.reading.text import Fault, checked_text, named, placed, shown
 
 _CONVERSATIONS = ("messages", "conversations", "conversation")
-# The fields that make each kind of record.
-KINDS = (
+_USUAL_KINDS = (
     ("input_ids",),
     *((name,) for name in _CONVERSATIONS),
     ("prompt", "completion"),
@@ -35,77 +35,103 @@ KINDS = (
     ("segments",),
     ("text",),
 )
+# Other names for the fields of those: Dolly's, ms-swift's, and those of TRL's preference data.
+_OTHER_NAMES: dict[tuple[str, ...], tuple[str, ...]] = {
+    **{(asked, "response"): ("instruction", "output") for asked in ("instruction", "prompt", "query", "question")},
+    ("question", "answer"): ("instruction", "output"),
+    ("input", "output"): ("instruction", "output"),
+    ("prompt", "chosen"): ("prompt", "completion"),
+    ("chosen",): ("messages",),
+}
+KINDS = (*_USUAL_KINDS, *_OTHER_NAMES)  # the fields that make each kind of record
 _RECORD_MARKS = ("label", "kto_tag", *MARKS)  # the first two are KTO's, in TRL and ms-swift, and in LLaMA-Factory
 _SYSTEM = ("system", "system_prompt", "system_message")
 _LAST_ANSWER = ("chosen", "completion", "response")
-_HELD_OUT_SPLITS = {"test", "validation", "valid", "val", "dev", "eval"}
 _MOST_NAMED = 100
 _log = logging.getLogger("evenbatch")
 
 
-@dataclass(frozen=True)
-class Passage:
-    """A document, or part of a long one."""
-
-    text: str
-    first: bool = True
-    last: bool = True
-    targets: list[Span] | None = None  # of characters, or None for all
-    framed: bool = False  # it has its special tokens already
+class Record(NamedTuple):
+    path: Path
+    where: str
+    value: Any
 
 
-class Records:
-    """A field is taken out of its record when it is used, so what remains is what went unused.
+@dataclass
+class Tally:
+    """What was read and not used. `left_out` counts the records that say that they are not to be learnt."""
 
-    `left_out` counts the records that say that they are not to be learnt.
-    """
+    left_out: int = 0
+    unused: dict[str, None] = field(default_factory=dict)  # fields' names, in order
+    splits: dict[str, str] = field(default_factory=dict)  # the place of each one's first record
 
-    def __init__(self, tokenizer: Any, column: str | None, as_chat: bool, ignored: Collection[str]) -> None:
-        self.column, self.left_out = column, 0
-        self._chat, self._as_chat, self._end = Chat(tokenizer), as_chat, tokenizer.eos_token or ""
-        self._largest, self._special = max(tokenizer.get_vocab().values()), special_tokens(tokenizer)
-        self._ignored = {name.casefold() for name in ignored}
-        self._unused: dict[str, None] = {}
-        self._splits: set[str] = set()
+    def note_unused(self, names: Collection[str]) -> None:
+        if names and len(self.unused) < _MOST_NAMED:
+            self.unused |= dict.fromkeys(list(names)[:_MOST_NAMED])
 
-    def documents(self, record: Any) -> list[Passage | Tokenized]:
-        if isinstance(record, list) and record and all(isinstance(message, dict) for message in record):
-            record = {"messages": record}
-        if not isinstance(record, dict):
-            raise Fault('this is not an object. Write each document as in {"text": "..."}.')
-        fields = fields_of(record, self._ignored)
-        self._check_split(fields)
-        documents = self._read(fields)
-        self.left_out += not documents
-        self._note([name for name, value in fields.items() if not is_blank(value)])
-        return documents
+    def add(self, later: "Tally") -> None:
+        self.left_out += later.left_out
+        self.note_unused(later.unused)
+        for split, where in later.splits.items():
+            self.splits.setdefault(split, where)
+
+    def check_splits(self) -> None:
+        if mixed := mixed_splits(self.splits):
+            raise ValueError(
+                f'{[*self.splits.values()][-1]}: "split" is "{mixed[0]}" in some records and "{mixed[-1]}" in others, '
+                "so held-out records would be learnt. Give each split a file of its own, or pass --ignore split."
+            )
 
     def report(self) -> None:
         if self.left_out:
             _log.warning("Left out records that are marked as not to be learnt, or have no target: %d.", self.left_out)
-        if self._unused:
-            _log.warning("These fields were not used: %s.", ", ".join(map(shown, self._unused)))
+        if self.unused:
+            _log.warning("These fields were not used: %s.", ", ".join(map(shown, self.unused)))
 
-    def _note(self, unused: list[str]) -> None:
-        if len(self._unused) < _MOST_NAMED:
-            self._unused |= dict.fromkeys(unused[:_MOST_NAMED])
 
-    def _check_split(self, fields: Fields) -> None:
-        split = str(fields.get("split")).strip().casefold()
-        if split == "train" or split in _HELD_OUT_SPLITS:
-            self._splits.add(split)
-        if "train" in self._splits and len(self._splits) > 1:
-            raise Fault(
-                f'"split" is "train" in some records and "{min(self._splits - {"train"})}" in others, so held-out '
-                "records would be learnt. Prepare each split from a file of its own, or pass --ignore split."
-            )
+class Records:
+    """A field is taken out of its record when it is used, so what remains is what went unused."""
+
+    def __init__(self, vocabulary: Vocabulary, column: str | None, as_chat: bool, ignored: Collection[str]) -> None:
+        self.column, self.tally = column, Tally()
+        self._vocabulary, self._as_chat = vocabulary, as_chat
+        self._ignored = {name.casefold() for name in ignored}
+
+    def passages(self, item: Passage | Record) -> list[Passage | Tokenized]:
+        if isinstance(item, Passage):
+            return [item]
+        passages: list[Passage | Tokenized] = []
+        with named(item.path), placed(item.where):
+            for document in self._documents(item):
+                if isinstance(document, Passage):
+                    checked_text(document.text, 0)
+                if isinstance(document, Passage) and document.targets is None:
+                    passages += passages_of([document.text], None)
+                else:
+                    passages.append(document)
+        return passages
+
+    def _documents(self, record: Record) -> list[Passage | Tokenized]:
+        value = record.value
+        if isinstance(value, list) and value and all(isinstance(message, dict) for message in value):
+            value = {"messages": value}
+        if not isinstance(value, dict):
+            raise Fault('this is not an object. Write each document as in {"text": "..."}.')
+        fields = fields_of(value, self._ignored)
+        split = str(fields.get("split", "")).strip().casefold()
+        if (is_training(split) or is_held_out(split)) and split not in self.tally.splits:
+            self.tally.splits[split] = f"{record.path}, {record.where}"
+        documents = self._read(fields)
+        self.tally.left_out += not documents
+        self.tally.note_unused([name for name, value in fields.items() if not is_blank(value)])
+        return documents
 
     def _read(self, fields: Fields) -> list[Passage | Tokenized]:
         kind = self._kind_of(fields)
-        if self.column or kind == "text":  # it has no answer to reject, so a "label" is its class
-            return [Passage(pop_string(fields, kind))]
+        if self.column or kind == "text":
+            return [_plain_text(fields, kind)]
         if kind == "input_ids":
-            document = tokenized(fields, self._largest, self._special)
+            document = tokenized(fields, self._vocabulary)
             return [document] if document.targets.any() or not len(document.ids) else []
         if pop_mark(fields, _RECORD_MARKS) is False:
             fields.clear()
@@ -123,10 +149,12 @@ class Records:
         return [*documents]
 
     def _kind_of(self, fields: Fields) -> str:
-        kinds = [(self.column.casefold(),)] if self.column else KINDS
+        kinds = [(self.column.casefold(),)] if self.column else _USUAL_KINDS
         present = [kind for kind in kinds if fields.keys() >= set(kind)]
         if not self.column and not _are_segments(fields.get("segments")):  # a transcript's, beside its text
             present = [kind for kind in present if kind != ("segments",)]
+        if not (present or self.column) and (renamed := _rename_to_usual(fields)):
+            return renamed[0]
         if not present:
             wanted = '"text", no "prompt" and "completion", and no "messages"'
             raise Fault(
@@ -159,10 +187,10 @@ class Records:
             messages = [Message("system", system), *messages]
         tools = tools_in(fields.pop("tools", None) or fields.pop("functions", None))
         for message in messages:
-            unread = {name: value for name, value in message.rest.items() if not self._chat.template.mentions(name)}
+            unread = {name: value for name, value in message.rest.items() if not self._vocabulary.chat.reads(name)}
             refuse_unread_prompts(unread, message.content)
-            self._note([f"messages.{name}" for name in unread if name != "tool_call_id"])
-        for text, targets in self._chat.documents(messages, tools):
+            self.tally.note_unused([f"messages.{name}" for name in unread if name != "tool_call_id"])
+        for text, targets in self._vocabulary.chat.documents(messages, tools):
             yield Passage(text, targets=targets, framed=True)
 
     def _completion(self, fields: Fields) -> Iterator[Passage]:
@@ -173,7 +201,9 @@ class Records:
             fields["prompt"] = "\n\n".join([prompt, *added])
         if self._as_chat or has_messages:
             asked = [replace(message, target=False) for message in self._pop_messages(fields, "prompt", "user")]
-            yield from self._conversation(asked + self._pop_messages(fields, "completion", "assistant"), fields)
+            answer = self._pop_messages(fields, "completion", "assistant")
+            repeats_prompt = len(answer) > len(asked) and all(map(_says_the_same, asked, answer))
+            yield from self._conversation(asked + answer[len(asked) * repeats_prompt :], fields)
             return
         prompt, completion = pop_string(fields, "prompt"), pop_string(fields, "completion")
         if added:
@@ -197,7 +227,8 @@ class Records:
                 continue
             text, targets = system + "\n\n" if system else "", []
             for number, (question, answer) in enumerate(turns, 1):
-                end, gap = ("", "") if number == len(turns) else (self._end, "\n\n")  # the last gets its end as a token
+                is_last = number == len(turns)  # which gets its end as a token
+                end, gap = ("", "") if is_last else (self._vocabulary.end_text, "\n\n")
                 start = len(text) + len(question) + 2
                 text += f"{question}\n\n{answer}{end}{gap}"
                 targets.append((start, len(text) - len(gap)))
@@ -217,6 +248,29 @@ class Records:
                 refuse_unread_marks(case)
                 refuse_unread_prompts(case, "\n".join(inputs))
                 yield inputs, output
+
+
+def _plain_text(fields: Fields, name: str) -> Passage:
+    """It has no answer to reject, so a "label" is its class. A "weight" may be a score, but hardly one of 0."""
+    text = pop_string(fields, name)
+    if mark := next((mark for mark in MARKS if truth_of(fields.get(mark)) is False), None):
+        raise Fault(
+            f'"{mark}" is {shown(fields[mark])}, which may mark this text as not to be learnt. Remove such records, '
+            f"or pass --ignore {mark}."
+        )
+    return Passage(text)
+
+
+def _rename_to_usual(fields: Fields) -> tuple[str, ...] | None:
+    """If the fields are those of a kind under other names, give them its names, and return those."""
+    for names, usual in _OTHER_NAMES.items():
+        if fields.keys() >= set(names) and (len(names) > 1 or isinstance(fields[names[0]], list)):
+            values = [fields.pop(name) for name in names]
+            if len(names) > 1 and any(isinstance(value, list) for value in values):
+                usual = ("prompt", "completion")  # the only pair that may hold messages
+            fields.update(zip(usual, values, strict=True))
+            return usual
+    return None
 
 
 def _are_segments(value: Any) -> bool:
@@ -256,3 +310,7 @@ def _is_filled_in(text: str, prompt: str) -> bool:
 
 def _is_pair(turn: Any) -> bool:
     return isinstance(turn, list) and len(turn) == 2 and all(isinstance(text, str) for text in turn)
+
+
+def _says_the_same(first: Message, second: Message) -> bool:
+    return (first.role, first.content) == (second.role, second.content)

@@ -4,8 +4,9 @@ from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Any
 
+from evenbatch._support.reading.documents._fields import Fields, decoded, fields_of, pop_mark
+from evenbatch._support.reading.marks import refuse_unread_marks
 from evenbatch._support.reading.text import Fault, shown
-from evenbatch.tasks.lm._fields import Fields, decoded, fields_of, pop_mark, refuse_unread_marks
 
 _REASONING, _TEXT, _CALL = range(3)  # in the order in which templates write them
 _PART_TYPES = {
@@ -52,8 +53,10 @@ def is_parts(content: Any) -> bool:
 
 
 def content_of(content: str | list[Any], ignored: Collection[str]) -> Content:
+    if isinstance(content, str):
+        return Content(Text(), Text(content), [])
     texts, calls, latest = [Text(), Text()], [], _REASONING
-    for given in [content] if isinstance(content, str) else content:
+    for given in content:
         part = {"text": given} if isinstance(given, str) else fields_of(given, ignored)
         kind = _PART_TYPES.get(str(part.get("type", "text")).casefold())
         if kind is None:
