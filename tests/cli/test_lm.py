@@ -206,3 +206,22 @@ def test_weights_blend_token_files_and_each_has_its_loss(cli):
     assert resumed["sources"]["tokens"]["passes"] == sources["tokens"]["passes"]
     assert resumed["sources"]["digits"]["loss"] == pytest.approx(resumed["loss"])
     assert "Pass steps" in cli(*train, "--weights", "3,1").status
+
+
+def test_a_run_resumes_with_another_budget_on_the_samples_that_it_began_with(cli):
+    Path("long.txt").write_text("Even batches out. " * 200)
+    cli("lm", "prepare", "long.txt", "--tokenizer", "bytes", "--out", "long")
+    train = ("lm", "train", "long", "--model", "tiny", "--out", "run", "--json")
+    assert cli(*train, "--budget", 64, "--steps", 1).status == 0
+    assert cli(*train, "--budget", 256, "--steps", 2).status == 0
+    assert cli(*train, "--budget", 32, "--steps", 3).status.endswith("--budget is 32. Pass --budget 64.")
+    assert cli(*train, "--budget", 64, "--steps", 3).result["steps"] == 3
+
+
+def test_numbered_shards_and_a_folder_are_each_one_source_of_a_mixture(cli):
+    Path("code").mkdir()
+    for name in ("web-00", "web-01", "code/a", "code/b"):
+        Path(name).write_bytes(Path("tokens").read_bytes())
+    mixed = ("--weights", "3,1", "--steps", 2, "--out", "run")
+    assert cli("lm", "train", "web-00", "web-01", "code", *TRAIN[3:], *mixed).status == 0
+    assert json.loads(Path("run/settings.json").read_text())["settings"]["weights"].keys() == {"web-*", "code"}

@@ -74,7 +74,6 @@ def test_odd_sizes_still_give_a_report(cli, text, flags):
     ("arguments", "message"),
     [
         ("missing.txt", "missing.txt: No such file"),
-        (".", "Is a directory"),
         ("sizes.txt --budget 0", "--budget is 0"),
         ("sizes.txt --budget nan", "--budget is nan"),
         ("sizes.txt --ranks 0", "ranks is 0"),
@@ -112,3 +111,9 @@ def test_the_json_names_the_column_and_a_page_replaces_only_a_page(cli):
     assert "--overwrite" in cli("plan", "a.csv", "--html", "b.txt").status
     assert cli("plan", "a.csv", "--html", "a.csv", "--overwrite").status != 0
     assert cli("plan", "a.csv", "--html", "b.txt", "--overwrite").status == 0
+
+
+def test_a_step_budget_decides_the_batches_in_a_step(cli):
+    flags = ("--budget", 2048, "--step-budget", 2**15, "--layout", "packed", "--ranks", 2, "--json")
+    result = cli("plan", "sizes.txt", *flags).result
+    assert result["accumulate"] == 8 and result["steps"] == pytest.approx(SIZES.sum() / 2**15, abs=1.5)

@@ -8,15 +8,17 @@ import typer
 
 from evenbatch.cli import _options as options
 from evenbatch.cli._common import printable, quieten, report
-from evenbatch.cli._mixtures import WeightsOption, names_of, weights_of
-from evenbatch.cli._show import progress
+from evenbatch.cli._mixtures import WeightsOption, sources_of, weights_by_name
+from evenbatch.cli._reading import ChatOption, IgnoreOption, SeparatorOption, unescaped
+from evenbatch.cli._show import counting
 from evenbatch.cli._train import TrainingFlags, with_training_flags
 from evenbatch.tasks._internal import defaults
 
 app = typer.Typer(help="Language models.", no_args_is_help=True)
 
 _Tokens = Annotated[
-    Path, typer.Argument(metavar="TOKENS", help="A file from lm prepare, Megatron, llm.c or nanoGPT, or a .npy.")
+    Path,
+    typer.Argument(metavar="TOKENS", help="A file from lm prepare, Megatron, llm.c or nanoGPT, a .npy, or a folder."),
 ]
 _Model = Annotated[str, typer.Option(metavar="M", help="A hub name, a folder, a finished run, or tiny.")]
 _Tokenizer = Annotated[
@@ -35,21 +37,16 @@ _Context = Annotated[
 def prepare(
     files: Annotated[
         list[Path],
-        typer.Argument(metavar="FILE...", help="Text, or records as JSON Lines, Parquet, Arrow or CSV."),
+        typer.Argument(metavar="FILE...", help="Text, or records as JSON, Parquet, Arrow or CSV, or a folder of such."),
     ],
     tokenizer: Annotated[str, typer.Option(metavar="NAME", help="A hub name, a folder or bytes.")],
     out: Annotated[Path, typer.Option(metavar="TOKENS", help="The token file to write.")],
     column: Annotated[str | None, typer.Option(metavar="C", help="The field with the text, if not text.")] = None,
-    separator: Annotated[
-        str | None,
-        typer.Option(metavar="S", help=r"Ends a document in a text file, such as '\n\n'. By default a file is one."),
-    ] = None,
-    chat: Annotated[
-        bool, typer.Option("--chat", help="Put instructions and prompts through the tokenizer's chat template.")
-    ] = False,
-    ignore: Annotated[
-        list[str] | None,
-        typer.Option(metavar="FIELD", help="Pass over a field that looks like a mark or a part of the prompt."),
+    separator: SeparatorOption = None,
+    chat: ChatOption = False,
+    ignore: IgnoreOption = None,
+    workers: Annotated[
+        int | None, typer.Option(metavar="N", min=1, help="Processes that tokenize. By default one for each core.")
     ] = None,
     overwrite: options.OverwriteOption = False,
     as_json: options.JsonOption = False,
@@ -58,17 +55,18 @@ def prepare(
     from evenbatch.tasks import lm
 
     quieten()
-    separator = separator and separator.replace(r"\n", "\n")
-    with progress("Tokenizing."):
+    with counting("Tokenizing") as count:
         prepared = lm.prepare(
             files,
             tokenizer,
             out,
             column=column,
-            separator=separator,
+            separator=unescaped(separator),
             chat=chat,
             ignore=ignore or (),
             overwrite=overwrite,
+            workers=workers,
+            progress=lambda documents, tokens: count(f"{documents:,} documents, {tokens:,} tokens"),
         )
     report(asdict(prepared), as_json)
 
@@ -100,7 +98,9 @@ def train(
     flags: TrainingFlags,
     tokens: Annotated[
         list[Path],
-        typer.Argument(metavar="TOKENS...", help="Files from lm prepare, Megatron, llm.c or nanoGPT, or .npy."),
+        typer.Argument(
+            metavar="TOKENS...", help="Files from lm prepare, Megatron, llm.c or nanoGPT, .npy, or folders."
+        ),
     ],
     model: _Model,
     context: _Context = None,
@@ -118,34 +118,37 @@ def train(
     """Train on whole documents, packed with no padding. --lr is 0.00005, 0.0002 for LoRA and 0.002 for tiny."""
     from evenbatch.tasks import lm  # isort: skip - first, so that a missing package names this extra
     from evenbatch import training
-    from evenbatch.tasks.lm._internal import CHATS_CUT, usual_context
+    from evenbatch.tasks.lm._internal import cutting_of
     from evenbatch.training._internal import device_named, is_bf16, stored_identity
 
     quieten()
     if budget and context and context > budget:
         raise ValueError(f"--context {context} does not fit --budget {budget}. Lower the one, or raise the other.")
+    sources = sources_of(tokens, weights, grouped=weights is not None)
     settings = flags.settings(
-        weights=None if weights is None else weights_of(weights, tokens),
+        weights=None if weights is None else weights_by_name(weights, sources),
         budget=budget or max(defaults.TOKENS, context or 0),
         lr=(2e-3 if model == "tiny" else 2e-4 if lora else 5e-5) if lr is None else lr,
     )
     frozen_in_bf16 = lora and is_bf16(device_named(flags.device), flags.precision)
     dtype = "auto" if flags.shard else "bfloat16" if frozen_in_bf16 else "float32"
-    loaded = lm.load(model, tokenizer=tokenizer, tokens=tokens[0], seed=flags.seed, lora=lora, dtype=dtype)
-    begun = stored_identity(flags.out) or {}  # a run that split or cut its long chats must go on with the same samples
-    whole_turns = not begun or begun.get("whole_turns", False)
-    if context is None and begun.get(CHATS_CUT, True) and begun.get("context") == usual_context(loaded[0], budget):
-        context = begun["context"]
-    files = tokens[0] if len(tokens) == 1 and weights is None else dict(zip(names_of(tokens), tokens, strict=True))
-    task = lm.LanguageTask(files, *loaded, context=context, budget=budget, recompute=recompute, whole_turns=whole_turns)
+    first = next(iter(sources.values()))
+    loaded = lm.load(model, tokenizer=tokenizer, tokens=first, seed=flags.seed, lora=lora, dtype=dtype)
+    begun = stored_identity(flags.out) or {}
+    cutting = cutting_of(begun, loaded[0], context, budget)
+    files = first if len(sources) == 1 and weights is None else sources
+    task = lm.LanguageTask(files, *loaded, recompute=recompute, **cutting)
     if (longest := int(task.sizes.max())) > settings.budget:
         if budget:
+            shorten = "" if begun else f", or --context {budget} to keep only the turns that fit"
+            sample = "A sample of this run" if begun else "A chat"
             raise ValueError(
-                f"A chat has {longest:,} tokens, and --budget is {budget:,}. Pass --budget {longest}, or --context "
-                f"{budget} to keep only the turns that fit."
+                f"{sample} has {longest:,} tokens, and --budget is {budget:,}. Pass --budget {longest}{shorten}."
             )
         settings = replace(settings, budget=longest)
-    held_out = lm.LanguageTask(flags.validation, *loaded, context=context, budget=budget) if flags.validation else None
+    held_out = (
+        lm.LanguageTask(flags.validation, *loaded, **cutting | {"whole_turns": True}) if flags.validation else None
+    )
     report(asdict(training.fit(task, settings, validation=held_out)) | _long_chats(task), flags.as_json)
 
 

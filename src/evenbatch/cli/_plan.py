@@ -1,16 +1,22 @@
 """`evenbatch plan`."""
 
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Any
 
+import numpy as np
 import typer
 
+from evenbatch._support.chunking import chunk_spans
 from evenbatch._support.errors import OversizeError
-from evenbatch._support.reading.sizes import read_file
+from evenbatch._support.reading.folders import files_under
 from evenbatch.cli import _options as options
-from evenbatch.cli._common import OVERSIZE, report
-from evenbatch.cli._mixtures import WeightsOption, names_of, weights_of
-from evenbatch.cli._show import guard_page, progress, show, show_mixture
+from evenbatch.cli._common import OVERSIZE, printable, report
+from evenbatch.cli._mixtures import WeightsOption, sources_of, weights_by_name
+from evenbatch.cli._plan_inputs import Measured, Measurer
+from evenbatch.cli._plan_line import line_of_code
+from evenbatch.cli._reading import ChatOption, IgnoreOption, SeparatorOption, unescaped
+from evenbatch.cli._show import counting, guard_page, show, show_mixture
 from evenbatch.planning import Cost
 
 
@@ -19,12 +25,21 @@ def plan(
         list[Path],
         typer.Argument(
             metavar="FILE...",
-            help="A list of numbers, CSV, TSV, JSON Lines, Parquet, Arrow, .npy or utt2dur, compressed or not.",
+            help="Sizes, texts, chats, token files or audio: a file, a folder or numbered shards.",
         ),
     ],
     budget: options.BudgetOption = None,
+    step_budget: Annotated[
+        float | None, typer.Option(metavar="B", help="What a whole step may occupy, in place of --accumulate.")
+    ] = None,
+    tokenizer: Annotated[
+        str | None, typer.Option(metavar="NAME", help="Count a text's tokens, and not its characters.")
+    ] = None,
+    context: Annotated[
+        int | None, typer.Option(metavar="N", min=2, help="Cut longer documents into chunks of this many tokens.")
+    ] = None,
     column: Annotated[
-        str | None, typer.Option(metavar="C", help="The sizes' column: its name, or its number from 1.")
+        str | None, typer.Option(metavar="C", help="The column of sizes or of text: its name, or its number from 1.")
     ] = None,
     counts: Annotated[
         str | None, typer.Option(metavar="C", help="For a histogram, the column of how many samples have each size.")
@@ -50,21 +65,29 @@ def plan(
     steps: Annotated[
         int | None, typer.Option(metavar="N", min=1, help="A mixture's steps. By default as many as one epoch of all.")
     ] = None,
+    separator: SeparatorOption = None,
+    chat: ChatOption = False,
+    ignore: IgnoreOption = None,
     html: options.HtmlOption = None,
     overwrite: options.OverwriteOption = False,
     as_json: options.JsonOption = False,
 ) -> None:
-    """Plan an epoch from a file of sizes, or a mixture from several, beside fixed-size batches."""
-    page = guard_page(html, file, overwrite)
-    names, shares = names_of(file), None if weights is None else weights_of(weights, file)
-    with progress("Reading the sizes."):
-        read = [read_file(path, column, counts) for path in file]
-    columns = {name: source.table.name for name, source in zip(names, read, strict=True)}
-    title = "; ".join(name + (f", column {used}" if used else "") for name, used in columns.items())
+    """Show what planned batches would gain on your data: an epoch of one dataset, or a mixture of several."""
+    page = guard_page(
+        html, [path for given in file for path in files_under(given) if path != html or path == given], overwrite
+    )
+    paths = sources_of(file, weights)
+    shares = None if weights is None else weights_by_name(weights, paths)
+    with counting("Measuring") as count:
+        measurer = Measurer(column, counts, tokenizer, unescaped(separator), chat, ignore or (), count)
+        sources = {name: _cut(measurer.measure(shards), context) for name, shards in paths.items()}
+    unit = _unit_of(sources)
+    title = "; ".join(_title(name, source) for name, source in sources.items())
     chosen: dict[str, Any] = {
         "layout": layout.value,
         "ranks": ranks,
         "accumulate": accumulate,
+        "step_budget": step_budget,
         "seed": seed,
         "fair": fair,
         "max_samples": max_samples,
@@ -72,16 +95,53 @@ def plan(
         "cost": Cost(quadratic=quadratic),
         "oversize": oversize.value,
     }
+    is_mixture = len(sources) > 1 or weights is not None or steps is not None
     try:
-        if len(file) == 1 and weights is None and steps is None:
-            result = show(title, read[0].sizes, budget, page, as_json, **chosen) | {"column": columns[names[0]]}
+        if is_mixture:
+            sizes = {name: source.sizes for name, source in sources.items()}
+            result = show_mixture(title, sizes, shares, steps, budget, page, as_json, **chosen)
+            result["columns"] = {name: source.column for name, source in sources.items()}
         else:
-            sources = {name: source.sizes for name, source in zip(names, read, strict=True)}
-            result = show_mixture(title, sources, shares, steps, budget, page, as_json, **chosen) | {"columns": columns}
+            (source,) = sources.values()
+            result = show(title, source.sizes, budget, page, as_json, **chosen) | {"column": source.column}
     except OversizeError as error:
-        sample = error.sample
-        while sample >= len(read[0].sizes):
-            sample -= len(read.pop(0).sizes)
-        raise ValueError(f"{read[0].where(sample)}: {error.problem} {OVERSIZE}") from None
-    if as_json:
-        report(result, as_json)
+        raise ValueError(f"{_place_of(error.sample, sources)}: {error.problem} {OVERSIZE}") from None
+
+    notes = list(dict.fromkeys(note for source in sources.values() for note in source.notes))
+    mixture = {"weights": shares, "steps": result["steps"]} if is_mixture else {}
+    is_whole = all(source.sizes.dtype.kind in "iu" for source in sources.values())
+    lead, line = line_of_code(unit, is_whole, budget, result["budget"], chosen | {"context": context}, mixture)
+    result |= {"unit": unit, "notes": notes, "code": line}
+    report(result, as_json, "\n".join(map(printable, [*notes, "", lead, f"    {line}"])))
+
+
+def _cut(source: Measured, context: int | None) -> Measured:
+    """The sizes of the chunks that `Chunks` would make."""
+    if context is None:
+        return source
+    if source.sizes.dtype.kind == "f" or source.unit not in (None, "tokens"):
+        raise ValueError("--context counts tokens, and these sizes do not. For a text, pass --tokenizer.")
+    spans = chunk_spans(source.sizes.astype(np.int64) - 1, context - 1, keep_empty=True)
+    return replace(source, sizes=spans.targets + 1, where=lambda chunk: source.where(int(spans.documents[chunk])))
+
+
+def _unit_of(sources: dict[str, Measured]) -> str | None:
+    units = {source.unit: name for name, source in sources.items() if source.unit}
+    if len(units) > 1:
+        each = ", and ".join(f"{name} is in {unit}" for unit, name in units.items())
+        raise ValueError(f"{each}. A mixture needs one unit. To count a text's tokens, pass --tokenizer.")
+    return next(iter(units), None)
+
+
+def _title(name: str, source: Measured) -> str:
+    return (
+        name + (f", column {source.column}" if source.column else "") + (f", in {source.unit}" if source.unit else "")
+    )
+
+
+def _place_of(sample: int, sources: dict[str, Measured]) -> str:
+    for source in sources.values():
+        if sample < len(source.sizes):
+            break
+        sample -= len(source.sizes)
+    return source.where(sample)

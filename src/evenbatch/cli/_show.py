@@ -1,6 +1,9 @@
 """Plan, compare and print: the part that `plan` and `demo` share."""
 
 import math
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -22,11 +25,28 @@ from evenbatch.sampler import MixtureSampler
 from evenbatch.sampler._internal import first_steps
 
 _PLANNING = "Planning. The first run also compiles, which takes some seconds."
+_SECONDS_A_LINE = 10
 _MOST_PLANNED = 1 << 23  # samples of a mixture
 
 
 def progress(doing: str) -> Status:
     return Console(stderr=True).status(doing)
+
+
+@contextmanager
+def counting(doing: str) -> Iterator[Callable[[str], None]]:
+    """Yield a function that shows a count so far: in place in a terminal, and as an occasional line in a log."""
+    status, printed = progress(f"{doing}."), time.monotonic()
+
+    def count(words: str) -> None:
+        nonlocal printed
+        status.update(f"{doing}: {words}")
+        if not status.console.is_terminal and time.monotonic() > printed + _SECONDS_A_LINE:
+            status.console.out(f"{doing}: {words}", highlight=False)
+            printed = time.monotonic()
+
+    with status:
+        yield count
 
 
 def guard_page(html: Path | None, inputs: list[Path], overwrite: bool) -> OutputFile | None:
@@ -66,12 +86,12 @@ def show_mixture(
         plan = Plan(np.arange(len(indices)), offsets, checked.slots, problem)
         scale = steps / len(plan)
         served = {
-            printable(name): Drawn(one.share, one.passes * scale, round(one.samples * scale))
-            for name, one in sampler.served(len(plan) * checked.accumulate).items()
+            printable(name): Drawn(source.share, source.passes * scale, round(source.samples * scale))
+            for name, source in sampler.served(len(plan) * checked.accumulate).items()
         }
         comparison = replace(compare(problem, plan), sources=served, run_steps=steps)
     if checked.oversize == "drop":
-        dropped = int((sizes > problem.dimensions[0].room).sum())
+        dropped = int((sizes > problem.dimensions[0].largest).sum())
         comparison = replace(comparison, stats=replace(comparison.stats, dropped=dropped))
     return _shown(title, comparison, html, as_json)
 
@@ -92,7 +112,7 @@ def _shown(title: str, comparison: Comparison, html: OutputFile | None, as_json:
         Console(stderr=True).out(f"Wrote {html.path}", highlight=False)
     if not as_json:
         _print(title, comparison)
-    return summary.as_json(comparison)
+    return summary.as_json(comparison) | {"accumulate": comparison.problem.options.accumulate}
 
 
 def _print(title: str, comparison: Comparison) -> None:

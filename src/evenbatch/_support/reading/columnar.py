@@ -27,10 +27,6 @@ class Columnar:
     batches: Callable[[list[str] | None], Iterator[Any]]
 
 
-def is_columnar(stream: Stream) -> bool:
-    return format_of(stream).is_columnar
-
-
 @contextmanager
 def open_columnar(stream: Stream) -> Iterator[Columnar]:
     """pyarrow's errors inside the block become a `Fault`."""

@@ -52,6 +52,7 @@ class Shape:
     first_line: int  # of the samples
     fit: float  # the share of the samples' rows that are as wide as the table
     has_prose: bool = False  # most rows have a cell of several words
+    is_numbers: bool = True  # half of the rows, or more, have a number
 
 
 def words(name: str) -> str:
@@ -98,11 +99,12 @@ def _shape(dialect: Dialect, head: str, wanted: str | None) -> Shape | None:
         rows.extend(islice(((line, row) for line, row in filled if any(row)), _ROWS))
     if not rows:
         return None
-    with_numbers = [row for _, row in rows if any(map(is_number, row))] or [row for _, row in rows]
-    width = Counter(map(len, with_numbers)).most_common(1)[0][0]
+    with_numbers = [row for _, row in rows if any(map(is_number, row))]
+    typical = with_numbers or [row for _, row in rows]
+    width = Counter(map(len, typical)).most_common(1)[0][0]
     if width == 1 and dialect.separator != ",":
         return None
-    full = [row for row in with_numbers if len(row) == width]
+    full = [row for row in typical if len(row) == width]
     numeric = [column for column in range(width) if _mostly_numbers([row[column] for row in full])]
 
     def is_sample(row: list[str]) -> bool:
@@ -119,7 +121,8 @@ def _shape(dialect: Dialect, head: str, wanted: str | None) -> Shape | None:
     widths = [len(row) for line, row in rows if line >= first_line]
     fit = widths.count(width) / max(len(widths), 1)
     has_prose = 2 * sum(any(len(cell.split()) > 2 and "/" not in cell for cell in row) for row in full) > len(full)
-    return Shape(dialect, names, bool(header), numeric, first_line, fit, has_prose)
+    is_numbers = 2 * len(with_numbers) >= sum(not _is_comment(row) for _, row in rows) - bool(header)
+    return Shape(dialect, names, bool(header), numeric, first_line, fit, has_prose, is_numbers)
 
 
 def _mostly_numbers(cells: list[str]) -> bool:

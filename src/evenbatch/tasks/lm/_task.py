@@ -27,7 +27,7 @@ from evenbatch.training._internal import known_cost, mean_loss
 
 _USUAL_CONTEXT = 2048
 _NO_LIMIT = 1 << 40
-CHATS_CUT = "chats cut"  # in a run's identity
+_CHATS_CUT = "chats cut"  # in a run's identity
 
 
 class LanguageTask(Task):
@@ -67,7 +67,7 @@ class LanguageTask(Task):
         sources = {name: open_source(source) for name, source in named.items()}
         self._files = [file for files in sources.values() for file in files]
         self._digest = ",".join(map(_digest_of, sources.values()))
-        self.context = usual_context(model, budget) if context is None else whole("context", context, least=1)
+        self.context = _usual_context(model, budget) if context is None else whole("context", context, least=1)
         if self.context > (context_of(model) or self.context):
             raise ValueError(f"context is {context:,}, and the model takes {context_of(model):,}. Lower it.")
         _check_vocabulary(self._files, model, tokenizer)
@@ -84,7 +84,7 @@ class LanguageTask(Task):
             self.sources = {name: sum(len(part.sizes) for part in parts) for name, parts in by_source.items()}
         self.layout, self.cost, self._balancing = layout_for(network), known_cost(network), Balancing(network)
         self._identity = {"context": self.context, "whole_turns": whole_turns, **base_identity(model)}
-        self._identity[CHATS_CUT] = bool(self.shortened or self.left_out)
+        self._identity[_CHATS_CUT] = bool(self.shortened or self.left_out)
         self._is_known_trained = False
         if recompute:
             if not network.supports_gradient_checkpointing:
@@ -179,7 +179,20 @@ class LanguageTask(Task):
         return score_targets(self.model, inputs, batch["targets"], places=batch["places"], summed=summed).log_probs
 
 
-def usual_context(model: Any, budget: int | None) -> int:
+def cutting_of(begun: Mapping[str, Any], model: Any, context: int | None, budget: int | None) -> dict[str, Any]:
+    """The arguments of `LanguageTask` that give a run the samples that it began with, whatever its budget is now.
+
+    `begun` is the run's stored identity, or is empty for a new run.
+    """
+    if context is None and (stored := begun.get("context")):
+        if begun.get(_CHATS_CUT, True) or stored > _usual_context(model, None):
+            context = stored
+        else:
+            budget = stored  # which splits the texts there, and leaves the chats whole
+    return {"context": context, "budget": budget, "whole_turns": not begun or begun.get("whole_turns", False)}
+
+
+def _usual_context(model: Any, budget: int | None) -> int:
     limit = min(context_of(model) or _USUAL_CONTEXT, _USUAL_CONTEXT)
     return limit if budget is None else min(limit, whole("budget", budget, least=1))
 

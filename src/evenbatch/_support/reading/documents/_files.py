@@ -1,7 +1,7 @@
 """Read a file of plain text as passages, and any other as its records."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
 from itertools import chain
 from pathlib import Path
 from typing import Any
@@ -35,7 +35,7 @@ _COLUMN_NAME = re.compile(r"\w*")
 Item = Passage | Record
 
 
-def items_in(path: Path, column: str | None, separator: str | None) -> Iterator[Item]:
+def items_in(path: Path, column: str | None, separator: str | None) -> Generator[Item, None, None]:
     with opened(path) as stream:
         if (records := _records_in(stream, path, column)) is None:
             yield from passages_of(_chunks(stream), separator)

@@ -34,6 +34,14 @@ _ADD_SIZES = "Add a column named length, with each sample's size, such as its co
 _MOST_LISTED = 12
 
 
+class NoSizes(Fault):
+    """No column holds sizes, so the file may hold the samples themselves. If `may_be_text`, it may be no table."""
+
+    def __init__(self, problem: str, may_be_text: bool = False) -> None:
+        super().__init__(problem)
+        self.may_be_text = may_be_text
+
+
 @dataclass(frozen=True)
 class Choice:
     """The columns that the user named, if any."""
@@ -58,9 +66,11 @@ class Choice:
             return [_position(self.column, names), *counts]
         if usual is not None:
             return [usual, *counts]
-        numeric = numeric or [at for at, name in enumerate(names) if _is_size(name)]  # so that its bad cell is named
+        numeric = numeric or [
+            at for at, name in enumerate(names) if is_size_name(name)
+        ]  # so that its bad cell is named
         others = [0] if len(names) == 1 else [at for at in numeric if at not in counts and names[at]]
-        candidates = [at for at in others if _is_size(names[at]) or (names[at].isdecimal() and not beside_prose)]
+        candidates = [at for at in others if is_size_name(names[at]) or (names[at].isdecimal() and not beside_prose)]
         frequencies = [] if counts else [at for at in others if _COUNT.fullmatch(words(names[at]))]
         if frequencies and len(others) > 1:
             hint = f" If the file is a histogram, pass --counts {shown(names[frequencies[0]])}."
@@ -68,7 +78,7 @@ class Choice:
             choices = _listed([names[at] for at in listed])
             raise Fault(f"the sizes could be in column {choices}. Choose one with --column.{hint}")
         if not candidates or _NOT_THE_SAMPLE.search(words(names[candidates[0]])):
-            raise _no_sizes([shown(names[at]) for at in others], hint)
+            raise no_sizes([shown(names[at]) for at in others], hint)
         return [*candidates, *counts]
 
     def with_lists(
@@ -89,7 +99,7 @@ class Choice:
                 usual = sequences[0]
             elif not any(names[at].isdecimal() for at in numeric):
                 places = [shown(names[at]) for at in numeric]
-                raise _no_sizes(places + [f"the lengths of {shown(names[at])}" for at in of_numbers])
+                raise no_sizes(places + [f"the lengths of {shown(names[at])}" for at in of_numbers])
         chosen = self.among(names, numeric, usual)
         name = names[chosen[0]]
         if chosen[0] in lists and _HOLDS_SIZES.fullmatch(words(name)):
@@ -99,21 +109,29 @@ class Choice:
         return chosen
 
 
-def _is_size(name: str) -> bool:
+def is_size_name(name: str) -> bool:
     return bool(_SIZE.fullmatch(words(name)))
 
 
+def unit_of(column: str | None) -> str | None:
+    """What a column's name says that its sizes count."""
+    name = words(column or "")
+    if re.search(r"tokens?\b|\b(ids|toks)$", name):
+        return "tokens"
+    return "seconds" if re.fullmatch(r"duration|(.* )?(seconds|secs?)", name) else None
+
+
 def _is_whole_size(name: str) -> bool:
-    return _is_size(name) and not _NOT_THE_SAMPLE.search(words(name))
+    return is_size_name(name) and not _NOT_THE_SAMPLE.search(words(name))
 
 
 def _is_sequence(name: str) -> bool:
     return bool(_SEQUENCE.fullmatch(words(name)))
 
 
-def _no_sizes(places: list[str], hint: str = "") -> Fault:
-    remedy = f" Or, if the sizes are {_joined(places)}, say so with --column." if places else ""
-    return Fault(f"no column looks like sizes. {_ADD_SIZES}{remedy}{hint}")
+def no_sizes(places: Sequence[str] = (), hint: str = "", may_be_text: bool = False) -> NoSizes:
+    remedy = f" Or, if the sizes are {_joined(list(places))}, say so with --column." if places else ""
+    return NoSizes(f"no column looks like sizes. {_ADD_SIZES}{remedy}{hint}", may_be_text)
 
 
 def _position(wanted: str, names: Sequence[str]) -> int:

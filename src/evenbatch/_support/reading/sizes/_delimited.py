@@ -9,7 +9,7 @@ from pathlib import Path
 from evenbatch._support.reading.csv import Dialect, long_cells, too_wide
 from evenbatch._support.reading.headers import Shape, numbered, shape_of
 from evenbatch._support.reading.numbers import Numbers, is_number
-from evenbatch._support.reading.sizes._choice import Choice
+from evenbatch._support.reading.sizes._choice import Choice, is_size_name, no_sizes
 from evenbatch._support.reading.sizes._table import Table
 from evenbatch._support.reading.sizes._toolkits import has_fairseq_root, read_toolkit_table
 from evenbatch._support.reading.text import Fault, uncompressed_name
@@ -31,6 +31,8 @@ def read_delimited(head: str, lines: Iterator[str], path: Path, choice: Choice) 
         if not kaldi and (table := read_toolkit_table(head, lines, path, choice)):
             return table
         shape = _KALDI_TABLE if kaldi else _FAIRSEQ if has_fairseq_root(head) else shape_of(head, choice.column)
+        if not choice.column and _is_running_text(shape):
+            raise no_sizes(may_be_text=True)
         lines = islice(lines, shape.first_line - 1, None)
         if len(shape.names) == 1:  # so that only a line of "", as pandas writes a missing value, has one empty cell
             lines = map(str.lstrip, lines)
@@ -47,6 +49,14 @@ def read_delimited(head: str, lines: Iterator[str], path: Path, choice: Choice) 
         hint = _SEGMENTS if shape.dialect.separator is None and shape.names == numbered(4) else hint
         chosen = choice.among(shape.names, shape.numeric, 1 if kaldi else None, hint, shape.has_prose)
         return _read(rows, shape, chosen)
+
+
+def _is_running_text(shape: Shape) -> bool:
+    """Prose has a number here and there, but not in one column of most of its lines."""
+    names_sizes = shape.headed and any(is_size_name(name) and len(name.split()) < 4 for name in shape.names)
+    if names_sizes and (len(shape.names) > 1 or shape.is_numbers):
+        return False
+    return not (shape.numeric and shape.is_numbers) or (shape.fit < 0.5 and len(shape.names) > 1)
 
 
 def _read(rows: Iterator[tuple[int, list[str]]], shape: Shape, chosen: list[int]) -> Table:

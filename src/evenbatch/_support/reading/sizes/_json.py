@@ -10,7 +10,7 @@ from evenbatch._support.reading import lhotse
 from evenbatch._support.reading.headers import words
 from evenbatch._support.reading.numbers import Numbers, is_number, not_a_size
 from evenbatch._support.reading.records import json_records
-from evenbatch._support.reading.sizes._choice import Choice
+from evenbatch._support.reading.sizes._choice import Choice, no_sizes
 from evenbatch._support.reading.sizes._table import Table
 from evenbatch._support.reading.text import Fault
 
@@ -21,6 +21,8 @@ _CHUNK = 1 << 14
 def read_json(text: io.TextIOWrapper, choice: Choice) -> Table:
     records, unit = json_records(text)
     head = list(islice(records, _HEAD))
+    if head and isinstance(first := head[0][1], list) and first and isinstance(first[0], dict):  # a bare conversation
+        raise no_sizes()
     keys, lists = _keys([record for _, record in head if isinstance(record, dict)], choice)
     columns, places = [Numbers(unit, typed=True) for _ in keys], array("q")
     rows = (
