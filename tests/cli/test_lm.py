@@ -175,7 +175,7 @@ def test_a_run_of_other_tokens_with_the_same_sizes_is_refused(cli):
         ("train tokens --model ./no/such/folder --out x", "cannot be loaded"),
         ("train tokens --model tiny --out x --context 64 --budget 32", "does not fit --budget"),
         ("train tokens --model tiny --out x --context 99999", "the model takes 8,192"),
-        ("train tokens --model tiny --out tokens", "cannot be written"),
+        ("train tokens --model tiny --out tokens", "is a file, and a run is a folder"),
         ("train tokens --model tiny --out x --keep-best", "Pass validation data"),
         ("train tokens --model tiny --out x --context 8", "Raise the context"),
         ("show chat.jsonl", "run lm prepare"),

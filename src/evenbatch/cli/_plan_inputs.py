@@ -82,7 +82,7 @@ class Measurer:
         read = read_shards(shards, self.column, self.counts)
         is_padded = read.column == "input_ids" and len(read.sizes) > 1 and read.sizes.min() == read.sizes.max()
         note = "All input_ids are equally long. If they are padded, tokenize with no padding, or pass --tokenizer."
-        return Measured(read.sizes, read.where, read.unit, read.column, (note,) * is_padded)
+        return Measured(read.sizes, read.where, read.unit, read.column, (note,) if is_padded else ())
 
     def _column_holds_text(self, path: Path) -> bool:
         if self.column is None or self.counts:

@@ -84,16 +84,25 @@ def show_mixture(
         indices, offsets = first_steps(sampler, _MOST_PLANNED)
         problem = problem_of(sizes[indices], checked)
         plan = Plan(np.arange(len(indices)), offsets, checked.slots, problem)
-        scale = steps / len(plan)
-        served = {
-            printable(name): Drawn(source.share, source.passes * scale, round(source.samples * scale))
+        drawn = {
+            name: Drawn(source.share, source.passes, source.samples)
             for name, source in sampler.served(len(plan) * checked.accumulate).items()
         }
+        if len(plan) < steps:
+            run_size = float(problem.sizes.sum(dtype=np.float64)) * steps / len(plan)
+            drawn = {name: _projected(drawn[name].share, run_size, sources[name]) for name in drawn}
+        served = {printable(name): source for name, source in drawn.items()}
         comparison = replace(compare(problem, plan), sources=served, run_steps=steps)
     if checked.oversize == "drop":
         dropped = int((sizes > problem.dimensions[0].largest).sum())
         comparison = replace(comparison, stats=replace(comparison.stats, dropped=dropped))
     return _shown(title, comparison, html, as_json)
+
+
+def _projected(share: float, run_size: float, sizes: NDArray[Any]) -> Drawn:
+    """A share is kept exactly, so it tells more than the count of the samples so far."""
+    passes = share * run_size / (float(sizes.sum(dtype=np.float64)) or 1)
+    return Drawn(share, passes, round(passes * len(sizes)))
 
 
 def _budget(budget: float | None, sizes: NDArray[Any], options: dict[str, Any]) -> float:

@@ -50,6 +50,8 @@ class Message:
 def messages_in(given: Any, ignored: Collection[str] = ()) -> list[Message]:
     if not isinstance(given := decoded(given), list):
         raise Fault(f'"messages" is {shown(given)}. Make it a list of objects with a "role" and a "content".')
+    if all(map(_is_plain, given)):  # as most are, which spares them the search for marks, parts and calls
+        return [Message(item["role"], item["content"], target=item["role"] == "assistant") for item in given]
     messages: list[Message] = []
     for fields in _turns(given, ignored):
         message = _message(fields, ignored)
@@ -73,6 +75,12 @@ def tools_in(given: Any) -> Tools:
 
 def is_message(record: Any) -> bool:
     return any(fields_of(record).keys() >= names for names in ({"role", "content"}, {"from", "value"}))
+
+
+def _is_plain(item: Any) -> bool:
+    if not (isinstance(item, dict) and len(item) == 2 and item.get("role") in ("system", "user", "assistant")):
+        return False
+    return isinstance(item.get("content"), str) and "<think>" not in item["content"]
 
 
 def _turns(given: list[Any], ignored: Collection[str]) -> Iterator[Any]:
