@@ -42,6 +42,14 @@ def step_sizes(name, samples):
     return rng.integers(60, 401, samples) + np.minimum(rng.lognormal(np.log(name / 5), 1, samples), name).astype(int)
 
 
+def rollouts(prompts=64, answers=8, lengths=(50, 500), seed=0):
+    """Answers to prompts of 500 to 1,500 tokens, in no order: each sample's size, its prompt, and that one's size."""
+    rng = np.random.default_rng(seed)
+    labels = rng.permutation(np.repeat(np.arange(prompts), answers))
+    prompt_sizes = rng.integers(500, 1501, prompts)[labels]
+    return prompt_sizes + rng.integers(lengths[0], lengths[1] + 1, len(labels)), labels, prompt_sizes
+
+
 def image_shapes(samples=50_000, buckets=40):
     """Heights and widths of about a megapixel, in multiples of 64. The k-th bucket's count goes as 1 ÷ k²."""
     rng = np.random.default_rng(0)

@@ -51,10 +51,10 @@ def one_of(name: str, value: object, choices: tuple[str, ...]) -> str:
     return value
 
 
-def array_of(sizes: Any) -> NDArray[Any]:
+def array_of(sizes: Any, name: str = "sizes") -> NDArray[Any]:
     """The sizes as NumPy holds them. Too many are refused before any is copied."""
     if isinstance(sizes, str | bytes | dict | set) or not hasattr(sizes, "__len__"):
-        raise TypeError(f"sizes is a {type(sizes).__name__}. Pass a list or an array with every sample's size.")
+        raise TypeError(f"{name} is a {type(sizes).__name__}. Pass a list or an array with every sample's size.")
     if (
         isinstance(sizes, Sequence)
         and len(sizes[: MOST_SAMPLES + 1] if isinstance(sizes, range) else sizes) > MOST_SAMPLES

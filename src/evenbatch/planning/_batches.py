@@ -40,7 +40,7 @@ class Batcher:
 
     def __init__(self, problem: Problem, served: Flags | None = None) -> None:
         self._problem, options = problem, problem.options
-        self._alone, self._samples = _alone_and_samples(problem, served)
+        self._alone, self._samples = alone_and_samples(problem, served)
         fitting = problem
         if self._samples is not None:
             fitting = problem.restricted_to(self._samples[: len(self._samples) - len(self._alone)])
@@ -51,7 +51,8 @@ class Batcher:
             self._classes = size_classes(table, problem.dimensions, options.max_samples, buckets)
             self._layout = _tightest_layout(self._classes, options, len(self._alone))
         self._fitting, self.count = len(table), 0
-        self.make_at_least((self._layout.wanted if self._layout else 0) + len(self._alone))
+        self.needed = (self._layout.wanted if self._layout else 0) + len(self._alone)  # before rounding to whole steps
+        self.make_at_least(self.needed)
 
     def make_at_least(self, batches: int) -> None:
         slots = self._problem.options.slots
@@ -59,9 +60,11 @@ class Batcher:
         self._laid_out = min(self.count - len(self._alone), self._fitting)
 
     def batches(self, key: int) -> Batches:
-        if not self._layout:
-            return self._completed(np.empty(0, np.int64), np.zeros(1, np.int64))
-        return self._completed(*self._layout.batches(self._laid_out, key))
+        return self._completed(*self.laid_out(self._laid_out, key))
+
+    def laid_out(self, count: int, key: int) -> tuple[Ints, Ints]:
+        """The items and offsets of the samples that fit, in exactly `count` batches."""
+        return self._layout.batches(count, key) if self._layout else (np.empty(0, np.int64), np.zeros(1, np.int64))
 
     def batches_around_outliers(self, key: int) -> Batches | None:
         if not isinstance(self._layout, PackedLayout):
@@ -124,7 +127,7 @@ def _tightest_layout(classes: SizeClasses, options: Options, alone: int) -> _Lay
     return min(layout, _layout(classes, options, True), key=lambda choice: steps(choice.wanted))
 
 
-def _alone_and_samples(problem: Problem, served: Flags | None) -> tuple[Ints, Ints | None]:
+def alone_and_samples(problem: Problem, served: Flags | None) -> tuple[Ints, Ints | None]:
     """The samples that go alone, and all that are to be planned with those last, or None if that is all in order."""
     unfit = problem.unfit
     if unfit is None:

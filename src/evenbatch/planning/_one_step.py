@@ -7,13 +7,15 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from evenbatch._support.checks import flag
-from evenbatch._support.types import Budget, Floats, Ints, Layout, Oversize
+from evenbatch._support.types import Budget, Floats, Ints, Labels, Layout, Oversize
 from evenbatch.planning._batches import Batcher
 from evenbatch.planning._cost import Cost
 from evenbatch.planning._items import indices_in_order
 from evenbatch.planning._options import Options
 from evenbatch.planning._plan import Plan
 from evenbatch.planning._problem import Problem, problem_of
+from evenbatch.planning._sorting import ascending
+from evenbatch.planning.prompts._internal import Prompts, batches_sharing_prompts, prompts_of
 
 
 def plan_step(
@@ -27,6 +29,10 @@ def plan_step(
     multiple_of: int | Sequence[int] = 1,
     oversize: Oversize = "error",
     equal_counts: bool = False,
+    min_batches: int = 1,
+    batches_multiple_of: int = 1,
+    prompts: Labels | None = None,
+    prompt_sizes: ArrayLike | None = None,
 ) -> Plan:
     """Plan one step that holds every sample, in as few batches a rank as we can find.
 
@@ -37,22 +43,42 @@ def plan_step(
     >>> len(step), len(list(step.batches(rank=1)))
     (1, 2)
 
-    It takes the options of `evenbatch.plan` that do not concern an epoch or its shuffle, and this:
+    It takes the options of `evenbatch.plan` that do not concern an epoch or its shuffle, and these:
 
     Args:
         equal_counts: Give every rank the same number of samples. `ranks` must then divide their number.
+        min_batches: The least number of batches for each rank.
+        batches_multiple_of: A number that each rank's batches must divide by, such as a pipeline's stages.
+        prompts: For each sample, a label for its prompt. A packed batch then pays for each of its prompts once, as
+            `unpad` and `log_probs` compute it, and a prompt's answers stay together where that is faster.
+        prompt_sizes: For each sample, the size of its prompt, which its own size includes.
     """
     problem = problem_of(sizes, Options.among(locals(), shuffle=False))
-    indices, offsets = _in_equal_counts(problem) if flag("equal_counts", equal_counts) else _in_turns(problem)
+    equal_counts = flag("equal_counts", equal_counts)
+    if prompts is not None or prompt_sizes is not None:
+        if equal_counts:
+            raise ValueError(
+                "prompts keeps each prompt's answers together, so the ranks cannot have equal counts. Pass only one of "
+                "prompts and equal_counts."
+            )
+        return _sharing_prompts(problem, prompts_of(prompts, prompt_sizes, problem))
+    indices, offsets = _in_equal_counts(problem) if equal_counts else _in_turns(problem)
     return Plan(indices, offsets, len(offsets) - 1, problem)
 
 
 def _in_turns(problem: Problem) -> tuple[Ints, Ints]:
     batcher = Batcher(problem)
-    batcher.make_at_least(1)
+    batcher.make_at_least(problem.options.turns_for(batcher.count) * problem.options.ranks)
     batches = batcher.with_level_turns(batcher.batches(0))
     ranked = batches.ranked
     return batches.in_order(ranked.order[_level_totals(ranked.costs.reshape(-1, ranked.slots))])
+
+
+def _sharing_prompts(problem: Problem, prompts: Prompts) -> Plan:
+    indices, offsets, costs = batches_sharing_prompts(problem, prompts)
+    by_cost = ascending(-costs)
+    order = by_cost[_level_totals(costs[by_cost].reshape(-1, problem.options.ranks))]
+    return Plan(*indices_in_order(indices, offsets, order), len(order), problem, prompts)
 
 
 def _level_totals(turns: Floats) -> Ints:
@@ -84,7 +110,7 @@ def _in_equal_counts(problem: Problem) -> tuple[Ints, Ints]:
 
     one_rank = replace(problem, options=replace(problem.options, ranks=1))
     batchers = [Batcher(one_rank.restricted_to(share)) for share in shares]
-    turns = max(batcher.count for batcher in batchers)
+    turns = one_rank.options.turns_for(max(batcher.count for batcher in batchers))
     indices, counts = [], []
     for share, batcher in zip(shares, batchers, strict=True):
         batcher.make_at_least(turns)

@@ -37,6 +37,8 @@ class Options:
     jitter: float = 0.02
     multiple_of: int | Sequence[int] = 1
     oversize: Oversize = "error"
+    min_batches: int = 1
+    batches_multiple_of: int = 1
     batch_limit: tuple[float | None, ...] | None = None  # a batch's part of `step_budget`, from `with_turns`
 
     def __post_init__(self) -> None:
@@ -44,6 +46,8 @@ class Options:
         vars(self).update(
             ranks=whole("ranks", self.ranks, least=1),
             accumulate=whole("accumulate", self.accumulate, least=1),
+            min_batches=whole("min_batches", self.min_batches, least=0, most=MOST_SLOTS),
+            batches_multiple_of=whole("batches_multiple_of", self.batches_multiple_of, least=1, most=MOST_SLOTS),
             seed=whole("seed", self.seed),
             max_samples=most,
             shuffle=flag("shuffle", self.shuffle),
@@ -59,6 +63,11 @@ class Options:
             raise ValueError(
                 f"ranks × accumulate is {self.slots:,}, and the limit is {MOST_SLOTS:,}. Lower one of them."
             )
+        if (least := self.turns_for(0) * self.ranks) > MOST_SLOTS:
+            raise ValueError(
+                f"min_batches and batches_multiple_of ask for {least:,} batches on all ranks, and the limit is "
+                f"{MOST_SLOTS:,}. Lower them."
+            )
 
     @classmethod
     def among(cls, arguments: Mapping[str, Any], **decided: Any) -> Self:
@@ -68,6 +77,11 @@ class Options:
     @property
     def slots(self) -> int:
         return self.ranks * self.accumulate
+
+    def turns_for(self, batches: int) -> int:
+        """The fewest turns that hold that many batches, and that `plan_step` may take."""
+        turns = max(-(-batches // self.ranks), self.min_batches, 1)
+        return -(-turns // self.batches_multiple_of) * self.batches_multiple_of
 
     @property
     def batch_budget(self) -> Budget:

@@ -11,6 +11,7 @@ from evenbatch._support.checks import whole
 from evenbatch._support.types import Ints
 from evenbatch.planning._problem import Problem
 from evenbatch.planning._stats import Stats, usage
+from evenbatch.planning.prompts._internal import Prompts
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -58,13 +59,14 @@ class Plan:
     offsets: Ints
     slots: int
     _problem: Problem
+    _prompts: Prompts | None = None
 
     def __post_init__(self) -> None:
         self.indices.setflags(write=False)
         self.offsets.setflags(write=False)
 
     def __reduce__(self) -> tuple[object, ...]:
-        return Plan, (self.indices, self.offsets, self.slots, self._problem)
+        return Plan, (self.indices, self.offsets, self.slots, self._problem, self._prompts)
 
     def __len__(self) -> int:
         return (len(self.offsets) - 1) // self.slots
@@ -91,6 +93,8 @@ class Plan:
         """Measure the plan. This takes a pass over the samples."""
         problem, batches = self._problem, len(self.offsets) - 1
         used = usage(problem.sizes, problem.dimensions, self.indices, self.offsets)
+        if self._prompts:
+            used = self._prompts.usage(used, problem, self.indices, self.offsets)
         fill = tuple(
             None if dimension.budget is None else total / (max(batches, 1) * dimension.budget)
             for dimension, total in zip(problem.dimensions, used.size_sums.sum(axis=1).tolist(), strict=True)
