@@ -58,6 +58,30 @@ def test_one_step_never_takes_more_batches_than_an_epoch(cases):
         assert step.slots <= len(eb.plan(sizes, budget, **options)) * options["ranks"]
 
 
+@pytest.mark.parametrize("layout", ["padded", "packed"])
+@pytest.mark.parametrize("equal_counts", [False, True])
+def test_the_batches_of_a_rank_are_the_fewest_that_a_pipeline_can_take(layout, equal_counts):
+    rng = np.random.default_rng(6)
+    for _ in range(20):
+        sizes, options = rng.integers(1, 100, 2 * rng.integers(1, 60)), {"layout": layout, "ranks": 2}
+        least, multiple = int(rng.integers(0, 30)), int(rng.integers(1, 6))
+        fewest = eb.plan_step(sizes, 200, equal_counts=equal_counts, **options).slots // 2
+        step = eb.plan_step(
+            sizes, 200, equal_counts=equal_counts, min_batches=least, batches_multiple_of=multiple, **options
+        )
+        assert step.slots // 2 == math.ceil(max(fewest, least) / multiple) * multiple
+        batches = list(step.batches())
+        assert sorted(np.concatenate(batches)) == list(range(len(sizes)))
+        assert sum(not len(batch) for batch in batches) == max(step.slots - len(sizes), 0)
+        assert max(sizes[batch].sum() for batch in batches) <= 200
+
+
+@pytest.mark.parametrize("options", [{"min_batches": -1}, {"batches_multiple_of": 0}, {"min_batches": 2**20}])
+def test_an_impossible_number_of_batches_is_refused(options):
+    with pytest.raises(ValueError, match=next(iter(options))):
+        eb.plan_step([1, 2], 4, ranks=2, **options)
+
+
 def test_equal_counts_are_level_too():
     sizes = step_sizes(16_384, 512)
     step = eb.plan_step(sizes, 20_480, layout="packed", ranks=8, cost=LONG_COST, equal_counts=True)

@@ -23,6 +23,7 @@ class Dimension:
     cost: Cost
     multiple_of: int
     bits: int  # how many binary digits of a sum the sizes' own type keeps exact
+    block: int = 1  # how many ranks may share a sample
 
     def rounded(self, lengths: Floats) -> Floats:
         """Round up to `multiple_of`. The default of 1 leaves fractions alone."""
@@ -40,7 +41,8 @@ class Dimension:
     @property
     def largest(self) -> float:
         """The largest size that is not oversize."""
-        return self._rounded_down(self.ceiling)
+        largest = self._rounded_down(self.ceiling)
+        return largest if self.block == 1 else math.floor(largest) * self.block
 
     def _rounded_down(self, budget: float | None) -> float:
         if budget is None:
@@ -78,8 +80,26 @@ def dimensions_of(
         one_of("layout", layout, ("padded", "packed")) == "padded"
         for layout in _per_dimension("layout", options.layout, count)
     ]
+    if options.context_parallel != 1:
+        _check_can_split(options, table, ceilings, padded)
     columns = zip(budgets, ceilings, padded, _costs(options.cost, table), multiples, strict=True)
-    return tuple(Dimension(*column, bits) for column in columns)
+    return tuple(Dimension(*column, bits, options.block) for column in columns)
+
+
+def _check_can_split(options: Options, table: NDArray[Any], budgets: list[float | None], padded: list[bool]) -> None:
+    if not are_lengths(table):
+        raise ValueError("context_parallel splits samples by their tokens. Pass one whole size for each sample.")
+    if padded[0]:
+        raise ValueError('context_parallel lays the pieces of samples end to end. Pass layout="packed".')
+    if options.max_samples is not None or budgets[0] is None or budgets[0] < 1:
+        raise ValueError(
+            "context_parallel limits a rank by its tokens alone. Pass a budget of them, and no max_samples."
+        )
+
+
+def are_lengths(table: NDArray[Any]) -> bool:
+    """Whether the sizes are whole numbers, in one dimension."""
+    return table.shape[1] == 1 and (table.dtype.kind != "f" or not (table % 1).any())
 
 
 def budgets_of(name: str, budget: Any, count: int) -> list[float | None]:

@@ -11,11 +11,12 @@ from evenbatch._support.types import Budget, Floats, Ints, Labels, Layout, Overs
 from evenbatch.planning._batches import Batcher
 from evenbatch.planning._cost import Cost
 from evenbatch.planning._items import indices_in_order
-from evenbatch.planning._options import Options
+from evenbatch.planning._options import ContextParallel, Options
 from evenbatch.planning._plan import Plan
 from evenbatch.planning._problem import Problem, problem_of
 from evenbatch.planning._sorting import ascending
 from evenbatch.planning.prompts._internal import Prompts, batches_sharing_prompts, prompts_of
+from evenbatch.planning.split._internal import Blocks
 
 
 def plan_step(
@@ -33,6 +34,7 @@ def plan_step(
     batches_multiple_of: int = 1,
     prompts: Labels | None = None,
     prompt_sizes: ArrayLike | None = None,
+    context_parallel: ContextParallel = 1,
 ) -> Plan:
     """Plan one step that holds every sample, in as few batches a rank as we can find.
 
@@ -54,15 +56,20 @@ def plan_step(
         prompt_sizes: For each sample, the size of its prompt, which its own size includes.
     """
     problem = problem_of(sizes, Options.among(locals(), shuffle=False))
-    equal_counts = flag("equal_counts", equal_counts)
-    if prompts is not None or prompt_sizes is not None:
-        if equal_counts:
-            raise ValueError(
-                "prompts keeps each prompt's answers together, so the ranks cannot have equal counts. Pass only one of "
-                "prompts and equal_counts."
-            )
+    shares_prompts = prompts is not None or prompt_sizes is not None
+    asked = {
+        "equal_counts": flag("equal_counts", equal_counts),
+        "context_parallel": context_parallel != 1,
+        "prompts": shares_prompts,
+    }
+    if len(names := [name for name, given in asked.items() if given]) > 1:
+        raise ValueError(
+            f"{names[0]} and {names[1]} both decide what a rank gets. Leave {names[0]} out, or {names[1]}."
+        )
+    if shares_prompts:
         return _sharing_prompts(problem, prompts_of(prompts, prompt_sizes, problem))
-    indices, offsets = _in_equal_counts(problem) if equal_counts else _in_turns(problem)
+    planner = _in_equal_counts if equal_counts else _in_turns
+    indices, offsets = Blocks(problem).planned(planner) if problem.options.block > 1 else planner(problem)
     return Plan(indices, offsets, len(offsets) - 1, problem)
 
 

@@ -2,13 +2,14 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields
-from typing import Any, Self
+from typing import Any, Literal, Self
 
 from evenbatch._support.checks import MOST_SAMPLES, flag, number, one_of, whole
 from evenbatch._support.types import Budget, Layout, Oversize
 from evenbatch.planning._cost import Cost
 
 MOST_SLOTS = 2**20
+ContextParallel = int | Literal["all"]
 
 
 @dataclass(frozen=True)
@@ -39,6 +40,7 @@ class Options:
     oversize: Oversize = "error"
     min_batches: int = 1
     batches_multiple_of: int = 1
+    context_parallel: ContextParallel = 1
     batch_limit: tuple[float | None, ...] | None = None  # a batch's part of `step_budget`, from `with_turns`
 
     def __post_init__(self) -> None:
@@ -68,6 +70,18 @@ class Options:
                 f"min_batches and batches_multiple_of ask for {least:,} batches on all ranks, and the limit is "
                 f"{MOST_SLOTS:,}. Lower them."
             )
+        if self.context_parallel != "all":
+            self._check_block()
+
+    def _check_block(self) -> None:
+        if isinstance(self.context_parallel, str):
+            raise ValueError(f'context_parallel is {self.context_parallel!r}. Pass a number of ranks, or "all".')
+        vars(self).update(context_parallel=whole("context_parallel", self.context_parallel, least=1))
+        if self.ranks % self.block:
+            raise ValueError(
+                f"context_parallel is {self.block:,}, and there are {self.ranks:,} ranks. Pass a number that divides "
+                'the ranks, or "all".'
+            )
 
     @classmethod
     def among(cls, arguments: Mapping[str, Any], **decided: Any) -> Self:
@@ -82,6 +96,11 @@ class Options:
         """The fewest turns that hold that many batches, and that `plan_step` may take."""
         turns = max(-(-batches // self.ranks), self.min_batches, 1)
         return -(-turns // self.batches_multiple_of) * self.batches_multiple_of
+
+    @property
+    def block(self) -> int:
+        """How many neighbouring ranks may share a sample."""
+        return self.ranks if self.context_parallel == "all" else self.context_parallel
 
     @property
     def batch_budget(self) -> Budget:

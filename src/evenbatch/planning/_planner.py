@@ -5,7 +5,8 @@
 3. Make exactly that many steps' worth of batches, with the epoch's key (the same two, through `_batches`).
 4. Group the batches into steps that are level and fair, and shuffle those (`_fairness`, or `_buckets`).
 
-The ranks matter only in what fairness costs. With `fair` given, 8 × 1 and 2 × 4 take the same steps.
+With `context_parallel`, the same steps plan for blocks of ranks, whose batches are then dealt out (`split/`).
+Otherwise the ranks matter only in what fairness costs. With `fair` given, 8 × 1 and 2 × 4 take the same steps.
 """
 
 from collections.abc import Sequence
@@ -21,11 +22,12 @@ from evenbatch.planning._buckets import spread_buckets
 from evenbatch.planning._cost import Cost
 from evenbatch.planning._fairness import FAIRNESS_MAY_COST
 from evenbatch.planning._items import index_of
-from evenbatch.planning._options import Options
+from evenbatch.planning._options import ContextParallel, Options
 from evenbatch.planning._plan import Plan, Rows
 from evenbatch.planning._problem import Problem, problem_of
 from evenbatch.planning._size_classes import size_classes
 from evenbatch.planning.packed._internal import PackedLayout
+from evenbatch.planning.split._internal import Blocks
 
 
 def plan(
@@ -46,6 +48,7 @@ def plan(
     multiple_of: int | Sequence[int] = 1,
     oversize: Oversize = "error",
     buckets: Labels | None = None,
+    context_parallel: ContextParallel = 1,
 ) -> Plan:
     """Plan one epoch: each sample in one batch, no batch over budget, and a batch for every slot of every step.
 
@@ -73,6 +76,8 @@ def plan(
         multiple_of: A padded length, or a packed row, is rounded up to this and still fits the budget.
         oversize: A sample over the budget is an "error", or is left out ("drop"), or gets a batch "alone".
         buckets: A label for each sample, such as an image's shape. A batch holds one bucket only.
+        context_parallel: Let blocks of this many neighbouring ranks, or "all", share a sample that is over the budget
+            or that the others would wait for. The budget then binds `Plan.pieces`. It needs the packed layout.
     """
     options = Options.among(locals())
     return plan_epoch(problem_of(sizes, options, buckets=buckets), whole("epoch", epoch, least=0))
@@ -94,9 +99,14 @@ def pack(sizes: ArrayLike, capacity: Budget) -> Rows:
 
 def plan_epoch(problem: Problem, epoch: int, served: Flags | None = None) -> Plan:
     """Plan the samples that have not been `served`."""
-    # The batcher holds each sample's class, and is freed before `in_order` needs the most memory.
-    batches, order = _batches_and_order(Batcher(problem, served), problem, epoch)
-    return Plan(*batches.in_order(order), problem.options.slots, problem)
+
+    def batches_for(problem: Problem) -> tuple[Ints, Ints]:
+        # The batcher holds each sample's class, and is freed before `in_order` needs the most memory.
+        batches, order = _batches_and_order(Batcher(problem, served), problem, epoch)
+        return batches.in_order(order)
+
+    indices, offsets = Blocks(problem).planned(batches_for) if problem.options.block > 1 else batches_for(problem)
+    return Plan(indices, offsets, problem.options.slots, problem)
 
 
 def _batches_and_order(batcher: Batcher, problem: Problem, epoch: int) -> tuple[Batches, Ints]:

@@ -11,7 +11,7 @@ from numpy.typing import ArrayLike, NDArray
 from evenbatch._support.checks import array_of, checked_sizes
 from evenbatch._support.errors import OversizeError
 from evenbatch._support.types import Flags, Floats, Ints, Labels
-from evenbatch.planning._dimension import EXACT_BITS, Dimension, dimensions_of
+from evenbatch.planning._dimension import EXACT_BITS, Dimension, are_lengths, dimensions_of
 from evenbatch.planning._labels import label_codes
 from evenbatch.planning._options import Options
 from evenbatch.planning._step_size import with_turns
@@ -54,6 +54,10 @@ def problem_of(
 ) -> Problem:
     given = array_of(sizes)
     table = checked_sizes(given)
+    if buckets is not None and options.context_parallel != 1:
+        raise ValueError(
+            "context_parallel moves pieces between ranks, whatever their buckets. Pass only one of the two."
+        )
     options = with_turns(options, table)
     bits = np.finfo(np.float32).nmant + 1 if given.dtype.kind == "f" and given.itemsize == 4 else EXACT_BITS
     dimensions = dimensions_of(options, table, bits, budget_name)
@@ -76,6 +80,8 @@ def _oversize(table: NDArray[Any], dimensions: Sequence[Dimension], policy: str,
     sample, count = int(over.argmax()), int(over.sum())
     column = int((table[sample] > np.array(rooms)).argmax())
     dimension = dimensions[column]
+    if policy == "error" and dimension.block > 1:
+        raise _over_the_block(table[:, 0], over, dimension)
     if policy == "error":
         where = f" in dimension {column}" if len(dimensions) > 1 else ""
         rounding = f", rounded up to a multiple of {dimension.multiple_of}," if dimension.multiple_of > 1 else ""
@@ -85,12 +91,29 @@ def _oversize(table: NDArray[Any], dimensions: Sequence[Dimension], policy: str,
             f"the size {_plain(table[sample, column])}{where}{rounding} is over the {name} of "
             f"{_plain(dimension.ceiling)} ({count:,} of {len(table):,} samples do not fit; the largest needs "
             f"{_plain(needed)}).",
-            f"Raise the {name}, or "
-            + ('pass oversize="drop" or "alone".' if name == "budget" else "split the sample."),
+            _remedy(name, can_split=not dimension.padded and are_lengths(table)),
         )
     if policy == "drop":
         _log.warning("Dropped %d of %d samples that are over the budget; the first is %d.", count, len(table), sample)
     return over
+
+
+def _remedy(name: str, can_split: bool) -> str:
+    if name != "budget":
+        return f"Raise the {name}, or split the sample."
+    sharing = " Or let several ranks share a sample, with context_parallel." if can_split else ""
+    return f'Raise the budget, or pass oversize="drop" or "alone".{sharing}'
+
+
+def _over_the_block(sizes: NDArray[Any], over: Flags, dimension: Dimension) -> OversizeError:
+    sample, budget = int(over.argmax()), int(dimension.largest) // dimension.block
+    return OversizeError(
+        sample,
+        f"the size {_plain(sizes[sample])} is over what {dimension.block:,} ranks can share with a budget of {budget} "
+        f"({int(over.sum()):,} of {len(sizes):,} samples do not fit; the largest needs a block of "
+        f"{-(-int(sizes.max()) // max(budget, 1)):,} ranks).",
+        'Run on more ranks with a larger context_parallel, raise the budget, or pass oversize="drop".',
+    )
 
 
 def _plain(number: Any) -> str:

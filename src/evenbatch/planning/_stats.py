@@ -28,6 +28,8 @@ class Stats:
         dropped: The samples that were left out for being over the budget.
         empty_slots: The batches with no sample.
         unfairness: The standard deviation of a step's mean size, as a multiple of that under a plain shuffle.
+        keys_sent: With `context_parallel`, the tokens whose keys and values a rank must fetch, in one layer, for each
+            token of the data. A batch's cost is then that of its pieces.
     """
 
     samples: int
@@ -38,6 +40,7 @@ class Stats:
     dropped: int
     empty_slots: int
     unfairness: float | tuple[float, ...] = 0.0
+    keys_sent: float = 0.0
 
 
 @dataclass(frozen=True, eq=False)
@@ -50,6 +53,7 @@ class Usage:
     counts: Ints  # (batches,)
     useful: Floats  # (batches,) the cost of the samples
     batch_costs: Floats  # (batches,) the cost of the batch
+    keys_fetched: int = 0  # by all batches, from other ranks
 
     @property
     def paid(self) -> Floats:

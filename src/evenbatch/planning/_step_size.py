@@ -39,7 +39,13 @@ def with_turns(options: Options, sizes: ArrayLike | None) -> Options:
         slots = turns * options.ranks
         max_samples = options.max_samples if step.samples is None else max(round(step.samples / slots), 1)
         limits = _batch_limits(step_budgets, budgets, slots)
-        return replace(options, accumulate=turns, step_budget=None, batch_limit=limits, max_samples=max_samples)
+        return replace(
+            options,
+            accumulate=turns,
+            step_budget=None,
+            batch_limit=limits if any(limits) else None,
+            max_samples=max_samples,
+        )
 
     fewest = _fewest_turns([*step_budgets, step.samples], [*budgets, options.max_samples], options.ranks)
     undivided = divided(fewest)
@@ -154,7 +160,7 @@ def _loads(dimensions: tuple[Dimension, ...], sample: Floats) -> Floats:
     allowed = sample[(sample <= [dimension.largest for dimension in dimensions]).all(axis=1)]
     return np.array(
         [
-            (dimension.rounded(sizes) if dimension.padded else sizes) / max(dimension.room, 1e-200)
+            (dimension.rounded(sizes) if dimension.padded else sizes) / max(dimension.room * dimension.block, 1e-200)
             for dimension, sizes in zip(dimensions, allowed.T, strict=True)
         ]
     )

@@ -7,7 +7,7 @@ import numpy as np
 from evenbatch._support.random import key_of, permutation
 from evenbatch._support.types import Floats, Ints
 from evenbatch.planning import Plan, Stats
-from evenbatch.planning._internal import Dimension, Problem, usage
+from evenbatch.planning._internal import Problem, Usage, usage, usage_of
 
 _GROUP = 50  # batches that are sorted together, as in the LengthGroupedSampler of transformers
 _TURNS_SHOWN = 12
@@ -64,13 +64,14 @@ def compare(problem: Problem, plan: Plan) -> Comparison:
     padded = replace(dimension, padded=True)
 
     order = plan.indices[permutation(stats.samples, key_of(problem.options.seed, "shuffled"))]
+    grouped = _grouped(problem, order, batch_size)
     methods = [
-        _measured("shuffled", problem, padded, order, offsets),
-        _measured("length-grouped", problem, padded, _grouped(problem, order, batch_size), offsets),
+        _measured("shuffled", problem, usage(problem.sizes, [padded], order, offsets)),
+        _measured("length-grouped", problem, usage(problem.sizes, [padded], grouped, offsets)),
     ]
     if not dimension.padded:  # shows how much of the gain is packing's, and how much the plan's
-        methods.append(_measured("shuffled, packed", problem, dimension, order, offsets))
-    methods.append(_measured("evenbatch", problem, dimension, plan.indices, plan.offsets))
+        methods.append(_measured("shuffled, packed", problem, usage(problem.sizes, [dimension], order, offsets)))
+    methods.append(_measured("evenbatch", problem, usage_of(plan)))
     return Comparison(problem, stats, batch_size, methods)
 
 
@@ -85,8 +86,8 @@ def _grouped(problem: Problem, order: Ints, batch_size: int) -> Ints:
     return grouped
 
 
-def _measured(name: str, problem: Problem, dimension: Dimension, indices: Ints, offsets: Ints) -> Method:
-    used, ranks = usage(problem.sizes, [dimension], indices, offsets), problem.options.ranks
+def _measured(name: str, problem: Problem, used: Usage) -> Method:
+    ranks = problem.options.ranks
     turn_costs = used.turn_costs(ranks)
     shown = np.sort(permutation(len(turn_costs), key_of(problem.options.seed, "shown"))[:_TURNS_SHOWN])
     return Method(

@@ -71,6 +71,11 @@ def notes(comparison: Comparison) -> list[str]:
             f"The batches are those of the first {stats.steps:,} of {comparison.run_steps:,} steps. The sources' "
             "passes and samples are projected from them to the whole run."
         )
+    if stats.keys_sent:
+        sentences.append(
+            f"Long samples are split. In each layer, the ranks fetch the keys of {stats.keys_sent:.2f} tokens for each "
+            "token of the data, which the speed-up does not count. The largest batch is what a rank loads."
+        )
     if stats.dropped:
         sentences.append(f"Left out of every row, as over the budget: {counted(stats.dropped, 'sample')}.")
     if stats.empty_slots:

@@ -21,7 +21,7 @@ from evenbatch.planning.prompts._answers import COST, COUNT, SIZE, Answers, Prom
 from evenbatch.planning.prompts._greedy import fill
 from evenbatch.planning.prompts._local_search import improved
 
-_EFFORT, _LEAST_EFFORT = 300, 1_000_000  # exchanges that a search looks at: for each answer, and in all
+_EFFORT, _EFFORT_AN_ANSWER = 1_500_000, 100  # exchanges that a search looks at
 _LEVEL = 0.99  # Batches this efficient are not worth dividing more prompts for.
 _REPEATED = 0.05  # the share of a repeated prompt's cost that is charged on top of its time, to break near ties
 
@@ -82,14 +82,11 @@ def _fastest(answers: Answers, count: int, ranks: int, unshared: Batcher) -> Int
     def consider(start: Ints) -> float:
         """Keep the start's improvement if it is the best yet. Return its total cost."""
         nonlocal best, least_time
-        owners = improved(answers, start, count, floor, max(_EFFORT * len(start), _LEAST_EFFORT))
+        owners = improved(answers, start, count, floor, _EFFORT + _EFFORT_AN_ANSWER * len(start))
         sizes, costs, counts = answers.batch_loads(owners, count).T
         time = np.sort(costs)[::-ranks].sum() * ranks + _REPEATED * costs.sum()
-        if (
-            sizes.max() <= answers.room
-            and 0 < counts.min() <= counts.max() <= answers.max_samples
-            and time < least_time
-        ):
+        fits = sizes.max() <= answers.room and 0 < counts.min() <= counts.max() <= answers.max_samples
+        if fits and time < least_time:
             best, least_time = owners, time
         return float(costs.sum())
 

@@ -176,7 +176,7 @@ def _mark(
     """Give a unit's answers their new owner, and leave the lists as they are."""
     answer, member = batches.heads[source], pair.members[side, unit]
     while answer >= 0:
-        if answers.prompts[answer] == pair.prompts[side, unit] and (member == answer or member == _WHOLE_PROMPT):
+        if member == answer or (member == _WHOLE_PROMPT and answers.prompts[answer] == pair.prompts[side, unit]):
             owners[answer] = target
         answer = batches.following[answer]
 
