@@ -11,7 +11,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 import evenbatch as eb
-from evenbatch.training import find_budget
+from evenbatch.training import Settings, find_budget, fit
+
+from support.training_jobs import Toy, weights
 
 SIZES = np.random.default_rng(0).lognormal(3, 0.6, 1500).astype(int).clip(2, 100)
 
@@ -82,3 +84,25 @@ def own_loop(room):
             optimizer.step()
             optimizer.zero_grad(set_to_none=False)
     return budget, (tensors.peak - tensors.at_start) / room
+
+
+class Wide(Toy):
+    """A token's activations take a few kB."""
+
+    def __init__(self):
+        super().__init__(samples=600, width=256, dropout=0.1)
+
+
+def fitted(room, **settings):
+    """The result, the weights, and the peak as a share of the `room` that was given."""
+    task, tensors = Wide(), Tensors()
+    with tensors:
+        result = fit(task, Settings(budget="auto", memory=tensors.at_start + room, device="cpu", **settings))
+    return result, weights(task), (tensors.peak - tensors.at_start) / room
+
+
+def on_two_ranks(folder):
+    dist.init_process_group("gloo")
+    room = (1 + dist.get_rank()) << 20  # the rank with less decides
+    shares = [fitted(room, out=folder / str(shard), shard=shard, steps=6)[2] for shard in (False, True)]
+    return own_loop(8 * room), shares

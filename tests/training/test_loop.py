@@ -176,7 +176,7 @@ def test_a_bad_setting_is_named(settings):
     [
         {"oversize": "drop", "budget": 20},
         {"oversize": "alone", "budget": 20},
-        {"layout": "padded", "jitter": 0.5, "multiple_of": 8},
+        {"layout": "padded", "fair": False, "jitter": 0.5, "multiple_of": 8},
         {"shuffle": False, "cost": eb.Cost(per_sample=30), "max_samples": 5},
     ],
 )

@@ -232,7 +232,8 @@ def test_a_stored_run_resumes(tmp_path, name):
     result = fit(task, Settings(budget=64, lr=0.0, out=tmp_path / "run"))
     assert (result.samples, len(history(tmp_path / "run"))) == (30, result.steps)
     assert 0 < len(task.served) < len(eb.BatchSampler(task.sizes, 64, layout="packed"))
-    assert len(task.served) == result.steps - len(history(FIXTURES / name))
+    ranks = {"run-1": 1, "run-2": 2}[name]  # its steps keep their size
+    assert len(task.served) == ranks * (result.steps - len(history(FIXTURES / name)))
     assert all(torch.equal(stored[name], weight) for name, weight in task.model.state_dict().items())
     assert json.loads((tmp_path / "run/settings.json").read_text())["format"] == 3
 

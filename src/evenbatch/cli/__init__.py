@@ -1,7 +1,6 @@
 """The `evenbatch` command."""
 
 import logging
-import re
 import sys
 from itertools import takewhile
 from traceback import print_exception, walk_tb
@@ -11,7 +10,7 @@ import typer
 from typer.core import TyperGroup
 
 import evenbatch
-from evenbatch._support.errors import OversizeError
+from evenbatch._support.errors import OversizeError, is_out_of_memory
 from evenbatch.cli import _check, _demo, _lidar, _lm, _plan, _qa, _speech
 from evenbatch.cli._common import OVERSIZE, is_first_rank
 
@@ -96,8 +95,8 @@ def _message(error: Exception) -> str | None:
         return f"{error.filename}: {error.strerror}. Check the path." if error.filename else str(error)
     if isinstance(error, MemoryError):
         return "there is not enough memory. Use less data, or a larger machine."
-    if isinstance(error, RuntimeError) and re.search("out of memory|can't allocate memory", str(error)):  # PyTorch's
-        return "the device is out of memory. Lower --budget, and raise --accumulate to keep the step's size."
+    if is_out_of_memory(error):
+        return " ".join(getattr(error, "__notes__", ())) or "the device is out of memory. Lower --budget."
     return str(error) if isinstance(error, ValueError | ModuleNotFoundError) and _is_refusal(error) else None
 
 

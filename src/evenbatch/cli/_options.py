@@ -73,6 +73,16 @@ WarmupOption = Annotated[
 ]
 WeightDecayOption = Annotated[float, typer.Option(metavar="X", help="AdamW's, for weights with two axes or more.")]
 ClipOption = Annotated[float, typer.Option(metavar="X", min=0, help="The largest norm of a gradient, or 0 for any.")]
+MemoryOption = Annotated[
+    str | None,
+    typer.Option(
+        metavar="SIZE", help="For --budget auto, what the tensors may take, such as 20GiB. By default all of the GPU."
+    ),
+]
+StepBudgetOption = Annotated[
+    float | None,
+    typer.Option(metavar="B", help="The most that a whole step may occupy, over all ranks. It replaces --accumulate."),
+]
 SaveEveryOption = Annotated[int, typer.Option(metavar="N", help="Steps between checkpoints.")]
 ValidationOption = Annotated[Path | None, typer.Option(metavar="FILE", help="Held-out data, to evaluate on.")]
 EvaluateEveryOption = Annotated[

@@ -1,10 +1,13 @@
 """The flags that every `train` command has."""
 
 import inspect
+import math
 from collections.abc import Callable
 from dataclasses import dataclass, fields
 from functools import wraps
 from typing import Any
+
+import typer
 
 from evenbatch.cli import _options as options
 
@@ -12,6 +15,8 @@ from evenbatch.cli import _options as options
 @dataclass(frozen=True, kw_only=True)
 class TrainingFlags:
     out: options.RunOption
+    memory: options.MemoryOption = None
+    step_budget: options.StepBudgetOption = None
     max_samples: options.MaxSamplesOption = None
     accumulate: options.AccumulateOption = 1
     epochs: options.EpochsOption = None
@@ -39,6 +44,28 @@ class TrainingFlags:
         shared = {field.name: getattr(self, field.name) for field in fields(Settings) if hasattr(self, field.name)}
         shared |= {"precision": self.precision.value, "lr_schedule": self.lr_schedule.value, "clip": self.clip or None}
         return Settings(**shared | of_the_task)
+
+
+def budget_flag(meaning: str, whole: bool = False) -> Any:
+    """A command's `--budget`, for `Annotated[Any, ...]`. Its value is a number, or "auto"."""
+
+    def parse(text: str | float) -> str | float:
+        if str(text).strip().lower() == "auto":
+            return "auto"
+        try:
+            budget = float(text)
+        except ValueError:
+            budget = math.nan
+        if not 0 < budget < math.inf or (whole and budget % 1):
+            raise typer.BadParameter(f"{text!r} is neither auto nor a {'whole ' * whole}number above zero.")
+        return int(budget) if whole else budget
+
+    return typer.Option(parser=parse, metavar="B", help=f"{meaning} auto finds it from the memory.")
+
+
+def fixed_budget(budget: Any) -> Any:
+    """The number, or None if it is yet to be found."""
+    return None if budget == "auto" else budget
 
 
 def with_training_flags(train: Callable[..., None]) -> Callable[..., None]:

@@ -10,10 +10,11 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
 import numpy as np
+from accelerate.utils import recursively_apply
 
 from evenbatch.training._task import Task
 
-_THREADS = 4
+LOADED_AHEAD = 4  # batches, each on a thread
 
 
 def loaded(
@@ -21,11 +22,17 @@ def loaded(
 ) -> Iterator[tuple[list[int], Future[Any]]]:
     """Yield each batch's indices, and its tensors to come. `key` seeds its draws, from its number and its indices."""
     waiting: deque[tuple[list[int], Future[Any]]] = deque()
-    with ThreadPoolExecutor(_THREADS) as pool:
+    with ThreadPoolExecutor(LOADED_AHEAD) as pool:
         for number, indices in enumerate(batches):
             rng = None if key is None else np.random.default_rng(key(number, indices))
             waiting.append((indices, pool.submit(task.batch, indices, rng)))
-            if len(waiting) > _THREADS:
+            if len(waiting) > LOADED_AHEAD:
                 yield waiting.popleft()
         while waiting:
             yield waiting.popleft()
+
+
+def tensor_bytes(batch: Any) -> int:
+    counts: list[int] = []
+    recursively_apply(lambda tensor: counts.append(tensor.nbytes) or tensor, batch)  # type: ignore[func-returns-value]
+    return sum(counts)

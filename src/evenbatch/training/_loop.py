@@ -16,12 +16,11 @@ from torch.optim.lr_scheduler import LRScheduler
 
 from evenbatch._support.random import key_of
 from evenbatch.distributed._internal import gathered, raise_on_all_ranks
-from evenbatch.planning._internal import options_among
-from evenbatch.sampler import BatchSampler, MixtureSampler, Step
+from evenbatch.sampler import Step
+from evenbatch.sampler._internal import IndexSampler
 from evenbatch.training import _resume as resume
 from evenbatch.training._batches import loaded
 from evenbatch.training._checkpoint import Checkpoint
-from evenbatch.training._cost import cost_of
 from evenbatch.training._devices import joined_on
 from evenbatch.training._evaluate import evaluate
 from evenbatch.training._held_out import overlap_of, without
@@ -30,15 +29,16 @@ from evenbatch.training._progress import progress
 from evenbatch.training._record import Record
 from evenbatch.training._result import Result, after_step, is_best, with_best
 from evenbatch.training._run import Run
+from evenbatch.training._sampling import check_layout, sampler_of
 from evenbatch.training._schedule import RunPosition
 from evenbatch.training._settings import Settings
 from evenbatch.training._signals import deferred_signals
-from evenbatch.training._sources import mixture_of, source_metrics, source_tallies
+from evenbatch.training._sources import source_metrics, source_tallies
 from evenbatch.training._task import Task
 from evenbatch.training._update import BatchLoss, Learner
+from evenbatch.training.budget._internal import explaining_out_of_memory
 
 _log = logging.getLogger("evenbatch")
-_Sampler = BatchSampler | MixtureSampler
 _Loading = tuple[list[int], Future[Any]]
 
 
@@ -58,7 +58,7 @@ def fit(
         task: What to train on. Its model may have been through `fully_shard`.
         settings: How to train.
         validation: A task with the same model, to evaluate. Its samples are left out of training, by `sample_key`.
-        optimizer: Replaces AdamW, with its `lr`, `warmup` and `weight_decay`.
+        optimizer: Replaces AdamW, with its `lr`, `lr_schedule`, `warmup` and `weight_decay`.
         schedule: For that optimiser. It is stepped after each update.
     """
     if not len(task.sizes):
@@ -69,8 +69,7 @@ def fit(
         raise ValueError("keep_best is set, and there is nothing to score the model on. Pass validation data.")
     if schedule is not None and optimizer is None:
         raise ValueError("schedule was given without its optimizer. Pass both.")
-    if settings.layout == "packed" and _says_it_pads(task):
-        raise ValueError("layout is 'packed', and the task pads, so its batches would pass the budget. Leave it out.")
+    check_layout(task, settings)
     if settings.evaluate_every and validation is None:
         _log.warning("evaluate_every is set, and there is no validation data, so nothing will be scored.")
     device = joined_on(settings.device)
@@ -82,23 +81,24 @@ def fit(
         if stored is not None:
             record = resume.resumed_record(stored, record, settings)
         task = without(task, record.held_out or ())
-        sampler = _sampler_of(task, settings)
         also_trained_on = len(overlap) if record.held_out is None else 0
 
         with Learner(task, settings, device, optimizer, schedule) as learner, deferred_signals() as signals:
+            sampler, record = sampler_of(task, settings, learner, record)
             learner.replicate()
+            budget = record.found_budget or settings.budget
             keeps_best = settings.keep_best or record.settings.get("keep_best")
             judge = validation if keeps_best else None
-            loop = _Loop(task, settings, sampler, learner, run, signals, validation, judge, also_trained_on)
-            result = loop.begin(record, run.open(stored), on_cpu=device.type == "cpu")
-            return loop.train(result)
+            loop = _Loop(task, settings, budget, sampler, learner, run, signals, validation, judge, also_trained_on)
+            return loop.train(loop.begin(record, run.open(stored)))
 
 
 @dataclass(frozen=True)
 class _Loop:
     task: Task
     settings: Settings
-    sampler: _Sampler
+    budget: Any  # a number, where the settings say "auto"
+    sampler: IndexSampler
     learner: Learner
     run: Run
     signals: list[int]
@@ -106,14 +106,14 @@ class _Loop:
     judge: Task | None  # the validation task, if the run keeps its best model
     also_trained_on: int  # validation samples that a run from before format 3 has trained on from its start
 
-    def begin(self, record: Record, saved: Checkpoint | None, on_cpu: bool) -> Result:
+    def begin(self, record: Record, saved: Checkpoint | None) -> Result:
         """Go to where the run has got to. Whatever it cannot follow is refused before its folder changes."""
         settings, result = self.settings, Result(held_out=len(record.held_out or ()) or None)
         if saved is not None:
             result = resume.resumed_result(saved, record, settings, self.validation)
             self.learner.restore(saved)
             self.sampler.load_state_dict(saved.state["sampler"])
-            resume.check_not_shortened(settings, "epochs", _epoch(self.sampler) + 1)
+            resume.check_not_shortened(settings, "epochs", self.sampler.epoch + 1)
         is_finished = result.steps == _last_step(self.sampler, settings, result.steps)
         starts_keeping_best = self.judge is not None and not record.settings.get("keep_best")
         if is_finished:
@@ -121,7 +121,7 @@ class _Loop:
         else:
             resume.check_can_keep_best(result, self.validation, settings)
             record = resume.with_settings(record, self._described(), result.steps)
-        self.run.begin(record, saved, is_finished, on_cpu)
+        self.run.begin(record, saved, is_finished, on_cpu=self.learner.device.type == "cpu")
 
         if result.held_out:
             _log.info("%d samples are left out of training, as they are validation samples.", result.held_out)
@@ -169,14 +169,14 @@ class _Loop:
         """Return the step's line of the metrics, and whether any rank has been told to stop."""
         losses = self._backward(step, position.step)
         tallies = [*_samples_and_size(self.task, step), len(self.signals)]
-        if self.settings.weights is not None:
+        if not self.sampler.has_epochs:
             batches = [indices for indices, _ in step.batches]
             tallies += source_tallies(self.task, batches, [loss.sample_losses for loss in losses])
         sums = self.learner.sum_over_ranks(losses, tallies)
         metrics = self.learner.update(sums, step.loss_scale(sums.targets, summed=True), position)
 
         samples, size, signals, *by_source = sums.tallies
-        line = {"step": position.step, "epoch": _epoch(self.sampler), **metrics, "samples": int(samples), "size": size}
+        line = {"step": position.step, "epoch": self.sampler.epoch, **metrics, "samples": int(samples), "size": size}
         if by_source:
             line["sources"] = source_metrics(self.sampler, by_source)
         return line, bool(signals)
@@ -186,14 +186,16 @@ class _Loop:
         losses = []
         for turn, (batch, real) in enumerate(zip(batches, step.real, strict=True)):
             self.learner.seed(number, turn * self.sampler.ranks + self.sampler.rank)
-            losses.append(self.learner.backward(batch, real=real, is_last=turn == len(batches) - 1))
+            indices, _ = step.batches[turn]
+            with explaining_out_of_memory(partial(np.take, self.task.sizes, indices, axis=0), self.budget):
+                losses.append(self.learner.backward(batch, real=real, is_last=turn == len(batches) - 1))
         return losses
 
     def _scores(self, step: int) -> dict[str, Any] | None:
         if self.validation is None:
             return None
         how = {name: getattr(self.settings, name) for name in ("max_samples", "device", "precision")}
-        metric = evaluate(self.validation, self.settings.budget, **how)
+        metric = evaluate(self.validation, self.budget, **how)
         if self.also_trained_on:
             metric = metric | {"also_trained_on": self.also_trained_on}
         _log.info("Step %d, validation: %s", step, json.dumps(metric))
@@ -217,63 +219,41 @@ class _Loop:
                 self.run.export(step, self.task.export)
 
 
-def _says_it_pads(task: Task) -> bool:
-    """A task that has not set its `layout` leaves it to the settings."""
-    owners = (task, *(kind for kind in type(task).__mro__ if kind is not Task))
-    return task.layout == "padded" and any("layout" in vars(owner) for owner in owners)
-
-
-def _sampler_of(task: Task, settings: Settings) -> _Sampler:
-    from_task = {"layout": settings.layout or task.layout, "cost": settings.cost or cost_of(task)}
-    options = options_among(vars(settings) | from_task)
-    if settings.weights is not None:
-        return mixture_of(task, settings, options)
-    sampler = BatchSampler(task.sizes, **options, empty="filler")
-    sampler.set_epoch(0)  # from here on it is the loop that moves the epoch
-    if not len(sampler):
-        raise ValueError("Every sample is over the budget, and was dropped. Raise the budget.")
-    return sampler
-
-
-def _epoch(sampler: _Sampler) -> int:
-    return sampler.epoch if isinstance(sampler, BatchSampler) else 0
-
-
-def _last_step(sampler: _Sampler, settings: Settings, taken: int) -> int:
-    later_epochs = math.inf if settings.epochs is None else settings.epochs - _epoch(sampler) - 1
-    left = (sampler.remaining + later_epochs * len(sampler)) / settings.accumulate if later_epochs >= 0 else 0
+def _last_step(sampler: IndexSampler, settings: Settings, taken: int) -> int:
+    later_epochs = math.inf if settings.epochs is None else settings.epochs - sampler.epoch - 1
+    left = (sampler.remaining + later_epochs * len(sampler)) / sampler.accumulate if later_epochs >= 0 else 0
     return int(max(taken, min(taken + left, settings.steps or math.inf)))
 
 
 def _steps(
-    task: Task, sampler: _Sampler, settings: Settings, taken: int, total: int
+    task: Task, sampler: IndexSampler, settings: Settings, taken: int, total: int
 ) -> Iterator[tuple[Step[_Loading], RunPosition]]:
     """Yield each step that is left, with the share of the run that is over before and after it.
 
     That share is counted in epochs where it can be, so the learning rate does not jump when the ranks change.
     """
-    per_epoch = len(sampler) // settings.accumulate
+    per_epoch = len(sampler) // sampler.accumulate
 
     def share(steps: int, position: int) -> float:
         return min(max(steps / (settings.steps or math.inf), position / (per_epoch * (settings.epochs or math.inf))), 1)
 
     while taken < total:
-        position = (_epoch(sampler) + 1) * per_epoch - sampler.remaining // settings.accumulate
+        position = (sampler.epoch + 1) * per_epoch - sampler.remaining // sampler.accumulate
         for step in sampler.steps(loaded(task, sampler, partial(_batch_key, sampler, settings, taken))):
             yield step, RunPosition(taken + 1, total, share(taken, position), share(taken + 1, position + 1))
             taken, position = taken + 1, position + 1
             if taken == total:
                 return
-        if isinstance(sampler, MixtureSampler):
+        if not sampler.has_epochs:
             return
         sampler.set_epoch(sampler.epoch + 1)
 
 
-def _batch_key(sampler: _Sampler, settings: Settings, taken: int, number: int, indices: list[int]) -> int:
+def _batch_key(sampler: IndexSampler, settings: Settings, taken: int, number: int, indices: list[int]) -> int:
     """What seeds a batch's `rng`. It is this rank's batch `number` after `taken` steps."""
-    if isinstance(sampler, BatchSampler):
+    if sampler.has_epochs:
         return key_of(key_of(settings.seed, sampler.epoch), indices[0])
-    steps, turn = divmod(number, settings.accumulate)  # a mixture has no epochs, and serves a sample in many passes
+    steps, turn = divmod(number, sampler.accumulate)  # a mixture has no epochs, and serves a sample in many passes
     return key_of(key_of(settings.seed, taken + steps, turn * sampler.ranks + sampler.rank), indices[0])
 
 

@@ -17,6 +17,8 @@ class Record:
     settings: dict[str, Any]
     changes: list[dict[str, Any]] = field(default_factory=list)  # settings that a resume replaced, and at which step
     held_out: list[int] | None = None  # samples that are not trained on. None if the run began before format 3
+    step_size: dict[str, Any] | None = None  # the options that the size of a step was set with
+    found_budget: float | None = None  # under `budget="auto"`
     model_files: list[str] = field(default_factory=list)
     model_step: int | None = None  # None while the model's files are being replaced
     model_checksums: dict[str, str] = field(default_factory=dict)  # of each of those files, as the run wrote it

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Literal
 
 from evenbatch._support.checks import number, one_of, whole
 from evenbatch._support.types import Budget, Layout, Oversize
@@ -11,6 +12,7 @@ from evenbatch.planning._internal import Options
 from evenbatch.sampler._internal import Weights
 from evenbatch.training._devices import PRECISIONS
 from evenbatch.training._schedule import SCHEDULES
+from evenbatch.training.budget._internal import bytes_in
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -19,10 +21,13 @@ class Settings:
 
     Attributes:
         out: The run's folder. If it holds a checkpoint, training resumes. None keeps nothing.
-        budget: The most that one batch may occupy, in the unit of the task's sizes.
+        budget: The most that one batch may occupy, in the unit of the task's sizes. "auto" finds it from `memory`.
+        memory: For "auto", the most that a process's tensors may take, as in `find_budget`.
+        step_budget: The most that a whole step may occupy, over all ranks. It takes the place of `accumulate`.
         max_samples: The most samples in a batch.
         accumulate: Batches that a rank runs in each step.
         weights: Draw the task's `sources` in these shares, as `evenbatch.MixtureSampler` does. It needs `steps`.
+        by, window: As in `evenbatch.MixtureSampler`, for `weights`.
         lr: AdamW's peak learning rate.
         lr_schedule: After the warm-up, "cosine" falls to a tenth, and "constant" stays at the peak. "wsd" stays there
             too, and then falls to zero over the run's last fifth.
@@ -44,12 +49,16 @@ class Settings:
     """
 
     out: str | os.PathLike[str] | None = None
-    budget: Budget = None
+    budget: Budget | Literal["auto"] = None
+    memory: float | str | None = None
+    step_budget: Budget = None
     max_samples: int | None = None
     accumulate: int = 1
     epochs: int | None = None
     steps: int | None = None
     weights: Weights = None
+    by: str = "size"
+    window: int | None = None
     lr: float = 1e-4
     lr_schedule: str = "cosine"
     warmup: float = 0.05
@@ -72,7 +81,21 @@ class Settings:
     multiple_of: int | Sequence[int] = Options.multiple_of
     oversize: Oversize = Options.oversize
 
+    @property
+    def finds_budget(self) -> bool:
+        """Whether the budget is "auto"."""
+        return isinstance(self.budget, str)
+
     def __post_init__(self) -> None:
+        if self.finds_budget and self.budget != "auto":
+            raise ValueError(f"budget is {self.budget!r}. Pass a number, or 'auto'.")
+        if self.memory is not None:
+            bytes_in(self.memory)
+            if not self.finds_budget:
+                raise ValueError("memory is set, and only a budget of 'auto' reads it. Pass that, or leave memory out.")
+        for name in ("by", "window"):
+            if self.weights is None and getattr(self, name) != getattr(Settings, name):
+                raise ValueError(f"{name} is set, and only a mixture reads it. Pass weights and steps too.")
         if self.weights is not None and (self.steps is None or self.epochs is not None or not self.shuffle):
             raise ValueError("weights makes a shuffled mixture, which has no epochs. Pass steps, and leave epochs out.")
         if self.epochs is None and self.steps is None:

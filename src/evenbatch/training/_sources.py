@@ -7,12 +7,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from evenbatch.sampler import MixtureSampler
-from evenbatch.training._settings import Settings
+from evenbatch.sampler._internal import IndexSampler
 from evenbatch.training._task import Task
 
 
-def mixture_of(task: Task, settings: Settings, options: dict[str, Any]) -> MixtureSampler:
+def sizes_by_source(task: Task) -> dict[str, Any]:
     if not task.sources or sum(task.sources.values()) != len(task.sizes):
         raise ValueError(
             f"weights is set, and the task's sources are {task.sources}. Set them to each source's name and its number "
@@ -23,9 +22,7 @@ def mixture_of(task: Task, settings: Settings, options: dict[str, Any]) -> Mixtu
             f"The source {name!r} has no samples to train on, once any validation samples are left out. Remove it, or "
             "validate on other data."
         )
-    sizes = dict(zip(task.sources, np.split(np.asarray(task.sizes), _ends(task)[:-1]), strict=True))
-    options = {name: value for name, value in options.items() if name != "shuffle"}
-    return MixtureSampler(sizes, steps=settings.steps or 0, weights=settings.weights, **options)
+    return dict(zip(task.sources, np.split(np.asarray(task.sizes), _ends(task)[:-1]), strict=True))
 
 
 def source_tallies(task: Task, batches: Sequence[list[int]], losses: Sequence[Tensor | None]) -> list[float]:
@@ -40,7 +37,7 @@ def source_tallies(task: Task, batches: Sequence[list[int]], losses: Sequence[Te
     return sums.T.ravel().tolist()
 
 
-def source_metrics(sampler: MixtureSampler, sums: Sequence[float]) -> dict[str, dict[str, float | None]]:
+def source_metrics(sampler: IndexSampler, sums: Sequence[float]) -> dict[str, dict[str, float | None]]:
     """Each source's share and passes so far, and its mean loss in this step, from all ranks' tallies."""
     served = sampler.served()
     return {

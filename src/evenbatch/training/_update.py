@@ -65,8 +65,9 @@ class Learner(ExitStack):
         schedule: LRScheduler | None,
     ) -> None:
         super().__init__()
-        self._task, self._model, self._settings, self._device = task, task.model, settings, device
+        self._task, self._model, self._settings, self.device = task, task.model, settings, device
         self._is_sharded = place_model(task, settings, device, optimizer)
+        self.will_replicate = rank_and_ranks()[1] > 1 and not self._is_sharded
         self._parameters = [parameter for parameter in task.model.parameters() if parameter.requires_grad]
         self._has_callers_optimizer = optimizer is not None
         self.optimizer = optimizer or _default_optimizer(self._parameters)
@@ -83,12 +84,12 @@ class Learner(ExitStack):
 
     def replicate(self) -> None:
         """From here on, a whole model's gradients are averaged over the ranks."""
-        if rank_and_ranks()[1] > 1 and not self._is_sharded:
+        if self.will_replicate:
             self._replica = self.enter_context(Replica(self._model, self._loss))
 
     def backward(self, batch: Any, *, real: bool = True, is_last: bool = True) -> BatchLoss:
         """Add a batch's gradient. `is_last` says that it ends the step."""
-        batch = send_to_device(batch, self._device)
+        batch = send_to_device(batch, self.device)
         if self._replica:
             loss, targets = self._replica.backward(batch, real, is_last)
         else:
@@ -102,7 +103,7 @@ class Learner(ExitStack):
         random.seed(key)
         np.random.seed(key % 2**32)  # noqa: NPY002 - transformers masks speech with it
         torch.default_generator.manual_seed(key)
-        if self._device.type == "cuda":
+        if self.device.type == "cuda":
             torch.cuda.manual_seed(key)
 
     def sum_over_ranks(self, batches: Sequence[BatchLoss], tallies: Sequence[float]) -> StepSums:
@@ -149,7 +150,7 @@ class Learner(ExitStack):
         return [local(parameter.grad) for parameter in self._parameters if parameter.grad is not None]
 
     def _loss(self, batch: Any) -> tuple[Tensor, float | Tensor]:
-        with autocast(self._device, self._settings.precision):
+        with autocast(self.device, self._settings.precision):
             return self._task_loss(batch)
 
     def share_buffers(self) -> None:
