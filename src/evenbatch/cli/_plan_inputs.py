@@ -73,7 +73,7 @@ class Measurer:
             fields = {name for record in _first_records(first, None) for name in record}
             if fields & _AUDIO_FIELDS:
                 return self._utterances(shards)
-            if any(fields >= set(kind) for kind in KINDS) or (error.may_be_text and not holds_records(first, None)):
+            if any(fields >= set(kind) for kind in KINDS) or (error.may_be_text and not fields):
                 return self._documents(shards)
             remedy = " To count the length of a text, name its column with --column." if fields else ""
             raise ValueError(f"{error}{remedy}") from None

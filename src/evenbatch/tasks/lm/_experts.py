@@ -43,6 +43,11 @@ class Balancing:
 
     def loss(self, stretches: list[int], targets: list[int]) -> Tensor | int:
         """`stretches` cuts the batch's tokens up, and each stretch's loss counts once for each of its `targets`."""
+        if self._logits and "num_keys" in inspect.signature(self._function).parameters:
+            raise ValueError(
+                f"The balancing loss of {type(self._network).__name__} cannot be taken for each document. To train "
+                "without it, set router_aux_loss_coef to 0 in the model's config."
+            )
         layers, self._logits = [layer.flatten(0, -2).split(stretches) for layer in self._logits or ()], ()
         documents = zip(zip(*layers, strict=True), targets, strict=False)
-        return self.weight * sum(count * self._function(own, *self._counts) for own, count in documents if count)
+        return self.weight * sum(count * self._function(logits, *self._counts) for logits, count in documents if count)
