@@ -1,27 +1,15 @@
 """`eb.plan_step` beside verl's partitioner. It yields a table's heading, then its rows."""
 
 import math
-import runpy
-import sys
 from functools import partial
-from importlib.util import find_spec
 from itertools import count
-from pathlib import Path
-from unittest import mock
 
 import corpora
 import numpy as np
+import verl_peer
 from clock import median_times
 
 import evenbatch as eb
-
-
-def _partitioner():
-    """The function needs only the standard library, so verl is installed without its dependencies, and not imported."""
-    source = Path(find_spec("verl").origin).parent / "utils/seqlen_balancing.py"
-    unused = ("verl", "verl.protocol", "verl.utils", "verl.utils.device", "torch")
-    with mock.patch.dict(sys.modules, dict.fromkeys(unused, mock.MagicMock())):
-        return runpy.run_path(str(source))["get_seqlen_balanced_partitions"]
 
 
 def verl_step(partition, sizes, budget, ranks, only=None):
@@ -42,7 +30,7 @@ def _figures(by_rank, sizes):
 
 def one_step():
     yield "samples, budget, ranks", "method", "batches a rank", "efficiency by turns", "level totals", "time", "÷ ours"
-    partition = _partitioner()
+    partition = verl_peer.functions().get_seqlen_balanced_partitions
     for name, samples, budget, ranks in corpora.ONE_STEP:
         sizes = corpora.step_sizes(name, samples)
         ours = partial(eb.plan_step, sizes, budget, layout="packed", ranks=ranks, cost=corpora.LONG_COST)
