@@ -1,10 +1,11 @@
 """Uneven data in, even batches out."""
 
 from evenbatch.planning import Cost, Plan, Rows, Stats, pack, plan, plan_step
-from evenbatch.sampler import BatchSampler, MixtureSampler, Served, Step, Stream, map
+from evenbatch.sampler import BatchSampler, Chunks, MixtureSampler, Served, Step, Stream, map
 
 __all__ = [
     "BatchSampler",
+    "Chunks",
     "Cost",
     "MixtureSampler",
     "Plan",

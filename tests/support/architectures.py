@@ -13,7 +13,9 @@ from evenbatch.tensors.models import _trial
 
 NAMES = sorted(MODEL_FOR_CAUSAL_LM_MAPPING_NAMES)
 THRESHOLD = 24  # more than the probe's whole row, and less than the longest sample here
-_LENGTHS = re.compile(r"window(_size)?$|chunk_size$|^floor_scale$|^original_max_position|index_topk$|local_attention")
+_LENGTHS = re.compile(
+    r"window(_size)?$|chunk_size$|^floor_scale$|^original_max_position|index_topk$|indexer_budget$|local_attention"
+)
 _FEW = re.compile(r"^(num|n)_(local_|routed_)?experts$|^moe_num_experts$")
 _PICKED = re.compile(r"experts_per_tok|^moe_topk$|^moe_k$|^top_k_experts$")
 _IF_UNSET = {
@@ -29,13 +31,24 @@ _SETTINGS = _IF_UNSET | {
     "decoder_attention_heads": 2,
     "num_kv_shared_layers": 0,
 }
-_SETTINGS |= {"mamba_d_state": 8, "default_language": "en_XX"}
+_SETTINGS |= {"default_language": "en_XX"}
+# The default configs of these lack a kind of layer that their checkpoints have.
+_WITH_CONVOLUTIONS = {"num_hidden_layers": 3, "layer_types": ["conv", "full_attention", "conv"]}
+_REAL_LAYERS = {
+    "lfm2": _WITH_CONVOLUTIONS,
+    "lfm2_moe": _WITH_CONVOLUTIONS,
+    "bamba": {"attn_layer_indices": [1]},
+    "granitemoehybrid": {"num_hidden_layers": 3, "layer_types": ["mamba", "attention", "mamba"]},
+    "jamba": {"attn_layer_period": 4, "attn_layer_offset": 2},
+}
+HYBRIDS = {*_REAL_LAYERS, "qwen3_5", "qwen3_5_moe", "qwen3_next", "qwen4", "lfm3", "nemotron_h", "falcon_h1"}
+HYBRIDS |= {"kimi_linear", "olmo_hybrid", "mamba", "mamba2"}
 
 
-def _shrink(config):
+def shrink(config):
     for name in config.sub_configs:
         if (part := getattr(config, name, None)) is not None:
-            _shrink(part)
+            shrink(part)
     layers = getattr(config, "num_hidden_layers", None)
     kinds = getattr(config, "layer_types", None) or getattr(config, "layers_block_type", None) or [0]
     kept = max(4, 1 + max(kinds.index(kind) for kind in kinds))
@@ -58,9 +71,6 @@ def _shrink(config):
         and not isinstance(getattr(type(config), "num_hidden_layers", 0), property)
     ):
         config.num_hidden_layers = kept
-    if hasattr(config, "mamba_n_heads"):
-        inner = getattr(config, "mamba_d_ssm", None) or config.mamba_expand * config.hidden_size
-        config.mamba_n_heads = inner // config.mamba_d_head
     rotary = getattr(config, "rope_parameters", None) or {}
     for settings in (rotary, *rotary.values()):
         if isinstance(settings, dict) and "original_max_position_embeddings" in settings:
@@ -70,8 +80,8 @@ def _shrink(config):
 def tiny(name):
     """None if its default config does not give a small model that runs."""
     try:
-        config = _trial._narrowed(hf.AutoConfig.for_model(name))
-        _shrink(config)
+        config = _trial._narrowed(hf.AutoConfig.for_model(name, **_REAL_LAYERS.get(name, {})))
+        shrink(config)
         with torch.device("meta"):
             if hf.AutoModelForCausalLM.from_config(copy.deepcopy(config)).num_parameters() > 4e7:
                 return None
@@ -106,6 +116,7 @@ def verdict(name):
     with torch.device("meta"):
         unplaced = type(plain)(copy.deepcopy(plain.config))
     assert _found(unpad(unplaced)) == _found(unpad(copy.deepcopy(plain))), "its miniature is judged otherwise"
+    assert capabilities_of(model).mixers or name not in HYBRIDS, "its config lacks its real layers"
     start, *ends = torch.randint(3, min(99, model.get_input_embeddings().num_embeddings), (79,)).split(
         [7, 4, 45, 9, 14]
     )
@@ -122,8 +133,12 @@ def verdict(name):
     unpad(model)
     seen = []
     model.get_input_embeddings().register_forward_pre_hook(lambda _, inputs: seen.append(len(inputs[0])))
-    for batch, expected in zip(batches, padded, strict=True):
+    unpadded = [torch.cat(alone)] * 2 + [torch.cat([alone[0], *alone[2:]])] * 2
+    for batch, in_batch, by_itself in zip(batches, padded, unpadded, strict=True):
         real = batch["attention_mask"].bool()
-        _assert_close(model(**batch).logits[real], expected[real], "a padded call")
+        # Padding on the left moves a recurrence's chunks, which rounds the plain model's own outputs otherwise.
+        gap = (in_batch[real] - by_itself).abs().max() / by_itself.std()
+        only_rounds = capabilities_of(model).mixers and gap < 2e-3
+        _assert_close(model(**batch).logits[real], by_itself if only_rounds else in_batch[real], "a padded call")
     assert seen[-1] == 1, "the last call did not run flat"
     return "exact"

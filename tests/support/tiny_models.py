@@ -48,6 +48,14 @@ CAUSAL = {
 }
 
 
+class Unflattenable(hf.LlamaForCausalLM):
+    """Its backbone itself mixes the tokens, so no layer can be run apart."""
+
+    def __init__(self, config=None):
+        super().__init__(config or hf.LlamaConfig(**GROUPED))
+        self.model.norm.register_forward_hook(lambda _module, _inputs, hidden: hidden.cumsum(1))
+
+
 def made(build):
     torch.manual_seed(0)
     return (CAUSAL[build] if isinstance(build, str) else build)().eval()

@@ -10,7 +10,18 @@ from torch.utils._pytree import tree_leaves
 
 from evenbatch.tensors import concat, log_probs, pad, padding_free, unpad
 
-from support.tiny_models import CAUSAL, GROUPED, SMALL, WIDE, answers, assert_same, made, on, with_gradients
+from support.tiny_models import (
+    CAUSAL,
+    GROUPED,
+    SMALL,
+    WIDE,
+    Unflattenable,
+    answers,
+    assert_same,
+    made,
+    on,
+    with_gradients,
+)
 
 SERVED = {
     **{name: CAUSAL[name] for name in ("llama", "mistral", "opt", "gemma2", "gpt-oss", "mixtral", "phi3", "llama4")},
@@ -21,7 +32,7 @@ SERVED = {
     "modernbert": lambda: hf.ModernBertModel(hf.ModernBertConfig(**WIDE, local_attention=16, pad_token_id=0)),
 }
 REFUSED = {
-    "convolutions": lambda: hf.Lfm2ForCausalLM(hf.Lfm2Config(**GROUPED, layer_types=["conv", "full_attention"])),
+    "running sum": Unflattenable,
     "its own attention": lambda: hf.BloomForCausalLM(hf.BloomConfig(**SMALL)),
     "one output a row": lambda: hf.BertForSequenceClassification(hf.BertConfig(**WIDE)),
     "encoder and decoder": lambda: hf.T5Model(hf.T5Config(**SMALL)),
@@ -143,7 +154,7 @@ def test_a_model_with_no_weights_yet_is_judged_by_its_architecture():
     with torch.device("meta"):
         large, mixing, model = (
             hf.LlamaForCausalLM(hf.LlamaConfig(num_hidden_layers=2)),
-            REFUSED["convolutions"](),
+            Unflattenable(),
             made("gpt2"),
         )
     assert padding_free(large).device.type == "meta"

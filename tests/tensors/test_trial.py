@@ -39,8 +39,8 @@ def test_a_large_model_with_a_part_that_its_config_lacks_is_tried_itself(large):
 
     layer = large[0].model.layers[1]
     layer.mlp = torch.nn.Sequential(layer.mlp, Running())
-    with pytest.raises(ValueError, match="mixes tokens outside attention"):
-        padding_free(large[0])
+    expected = large[0](**pad(answers())).loss
+    assert_same(padding_free(large[0])(**concat(answers())).loss, expected)
 
 
 def test_a_model_patched_with_kernels_for_a_gpu_is_judged_by_its_architecture():

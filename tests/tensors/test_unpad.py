@@ -9,7 +9,18 @@ import transformers as hf
 from evenbatch.tensors import concat, log_probs, pad, padding_free, unpad
 from evenbatch.tensors._internal import capabilities_of
 
-from support.tiny_models import CAUSAL, GROUPED, WIDE, answers, assert_same, made, on, scored_alone, with_gradients
+from support.tiny_models import (
+    CAUSAL,
+    GROUPED,
+    WIDE,
+    Unflattenable,
+    answers,
+    assert_same,
+    made,
+    on,
+    scored_alone,
+    with_gradients,
+)
 from support.trainer_jobs import tokenizer
 
 ENCODERS = {
@@ -162,7 +173,7 @@ def test_half_precision_does_not_blur_how_a_model_counts_positions(name):
 
 
 def test_a_refused_model_is_left_as_it_was():
-    model = hf.Lfm2ForCausalLM(hf.Lfm2Config(**GROUPED, layer_types=["conv", "full_attention"]))
+    model = made(Unflattenable)
     with pytest.raises(ValueError, match="mixes tokens outside attention"):
         unpad(model)
     assert model.config._attn_implementation == "sdpa"

@@ -4,6 +4,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
+CHECKPOINT = "_gradient_checkpointing_func"  # a layer's attribute, which takes a function and its arguments
+
 
 def attention_of(config: Any) -> str:
     """The name of the attention implementation, such as "sdpa"."""
@@ -22,6 +24,17 @@ def has_replaceable_attention(model: Any) -> bool:
 def has_autocast_inside(model: Any) -> bool:
     """Accelerate puts it there, for `Trainer` too."""
     return hasattr(model, "_original_forward")
+
+
+def image_layout(processor: Any, size: tuple[int, int]) -> tuple[int, Any]:
+    """How many placeholders an image of this height and width gets, and how it is cut into patches or tiles."""
+    tokens = processor._get_num_multimodal_tokens(image_sizes=[size]).num_image_tokens[0]
+    tiling = getattr(processor.image_processor, "get_number_of_image_patches", None)
+    return int(tokens), (size[0] > size[1], tiling and str(tiling(*size, {})))
+
+
+def is_sharded_by_zero3(module: Any) -> bool:
+    return any(hasattr(weight, "ds_id") for weight in module.parameters())
 
 
 @contextmanager

@@ -1,7 +1,7 @@
 """What other layers need of this package, and users do not. It needs transformers."""
 
 from evenbatch.tensors._collate import IGNORED
-from evenbatch.tensors._row import Bounds, FlatRow, common_prefix
+from evenbatch.tensors._row import ROW_KEYWORDS, Bounds, FlatRow, common_prefix
 from evenbatch.tensors._transfers import to_device, to_host
 from evenbatch.tensors.attention._internal import (
     ATTENTION,
@@ -18,25 +18,19 @@ from evenbatch.tensors.models._internal import (
     class_names,
     has_dropout,
     is_causal,
+    is_per_token,
+    media_in,
     model_positions,
     padding_position,
     preparation_of,
+    real_tiles,
     takes_flat_rows,
+    takes_media,
+    tower_weights_per_token,
     transformer_in,
+    trust_with_media,
     unpads,
     will_share_prefixes,
     with_classifier_padding,
+    without_blank_tiles,
 )
-
-sent, is_installed = to_device, takes_flat_rows
-
-
-def setup_of(model: object) -> object:
-    from types import SimpleNamespace
-
-    if (preparation := vars(model).get("_evenbatch")) is None:
-        return None
-    able = preparation.capabilities
-    return SimpleNamespace(
-        **vars(preparation), **vars(able), causal=able.attends_causally, can_share=able.shares_prefixes
-    )

@@ -12,8 +12,8 @@ _Model = TypeVar("_Model", bound=nn.Module)
 def padding_free(model: _Model) -> _Model:
     """Make `model(**concat(samples))` attend within each sample, and return the model. Its other calls are unchanged.
 
-    `model` is a transformers text model with an output for each token. One that mixes tokens in some other way, or
-    places them by something other than `position_ids`, raises a `ValueError` and is left as it was.
+    `model` is a transformers model with an output for each token. Its layers that mix tokens outside attention, such as
+    Mamba's, keep the samples apart too. A model that cannot be made exact raises a `ValueError`, and is left as it was.
     """
     require("train", "transformers")
     from evenbatch.tensors.models._internal import prepare_for_flat_rows
@@ -30,7 +30,7 @@ def unpad(model: _Model, share_prefixes: bool = True) -> _Model:
     left as it was.
 
     Args:
-        model: A text model with any head, or a module that holds one, such as PEFT's, DDP or a `SentenceTransformer`.
+        model: A model with any head, or a module that holds one, such as PEFT's, DDP or a `SentenceTransformer`.
         share_prefixes: In a causal model, compute a beginning that rows have in common once, unless dropout is on.
     """
     require("train", "transformers")

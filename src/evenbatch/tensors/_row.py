@@ -5,7 +5,8 @@ keeps for the second pass. It says nothing of positions, which stay an input of 
 """
 
 import threading
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from itertools import accumulate
 from typing import Any, NamedTuple
 
@@ -15,6 +16,9 @@ from torch import Tensor
 
 from evenbatch._support.types import Ints
 from evenbatch.tensors._transfers import to_device, to_host
+
+# What tells a model of the row. A tower has boundaries of its own under the same names, so it must get none of these.
+ROW_KEYWORDS = ("flat_row", "cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k", "seq_idx", "used_length")
 
 
 class Bounds(NamedTuple):
@@ -36,6 +40,8 @@ class FlatRow:
             prefixes lie in this row. None if no span has such a prefix.
         attend_across_ranks: For prefixes that lie on other ranks. It takes the place of `attend_row`, from a layer's
             inputs and its `AttentionSpec`, since a window decides which keys must be fetched.
+        positions_run_on: Whether the model works out the positions itself, as for one long sample. Its language model
+            must then restart them at each span.
     """
 
     def __init__(
@@ -43,8 +49,10 @@ class FlatRow:
         bounds: Bounds,
         gather_keys: Callable[[Tensor], Tensor] | None = None,
         attend_across_ranks: Callable[[list[Tensor], Any], Tensor] | None = None,
+        positions_run_on: bool = False,
     ) -> None:
-        self._bounds, self._gather_keys, self.attend_across_ranks = bounds, gather_keys, attend_across_ranks
+        self._bounds, self._gather_keys = bounds, gather_keys
+        self.attend_across_ranks, self.positions_run_on = attend_across_ranks, positions_run_on
 
     @classmethod
     def of_lengths(cls, lengths: Sequence[int]) -> "FlatRow":
@@ -65,6 +73,16 @@ class FlatRow:
     def gather_keys(self) -> Callable[[Tensor], Tensor] | None:
         return self._gather_keys
 
+    @property
+    def tokens(self) -> int:
+        """With any filling."""
+        return int(self.bounds.queries[-1])
+
+    def sample_lengths(self) -> list[int]:
+        """Of the spans that are neither empty nor filling."""
+        starts = self.bounds.queries
+        return [length for length in starts[starts <= self.bounds.used].diff().tolist() if length]
+
     def span_numbers(self, tokens: int) -> Tensor:
         """The span of each token."""
         return torch.searchsorted(self.bounds.queries, torch.arange(tokens, device="cpu"), right=True) - 1
@@ -77,9 +95,10 @@ class FlatRow:
 
 
 class _InProgress(threading.local):
-    """The `flat_row` of the call that this thread is in, for what transformers makes with no sight of keywords.
+    """The `flat_row` of the call that this thread is in, for the places that the keyword cannot reach.
 
-    Those are masks and rotary embeddings. Both are made before the layers, so checkpointing never makes them again.
+    Those are masks, rotary embeddings, and a language model beside a tower. All come before the layers, so
+    checkpointing never runs them again. A layer sets it anew for a mixer inside it.
     """
 
     def __init__(self) -> None:
@@ -87,6 +106,15 @@ class _InProgress(threading.local):
 
 
 in_progress = _InProgress()
+
+
+@contextmanager
+def in_row(row: FlatRow | None) -> Iterator[None]:
+    outer, in_progress.row = in_progress.row, row
+    try:
+        yield
+    finally:
+        in_progress.row = outer
 
 
 class Flattening(NamedTuple):

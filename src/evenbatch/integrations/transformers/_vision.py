@@ -1,6 +1,7 @@
 """Level the work of a transformers vision tower across ranks."""
 
-from typing import Any, TypeVar
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -8,83 +9,23 @@ from transformers.modeling_outputs import BaseModelOutputWithPooling
 
 from evenbatch.distributed import Balanced
 from evenbatch.distributed._internal import rank_and_ranks
+from evenbatch.tensors._internal import real_tiles, trust_with_media
 
 _Model = TypeVar("_Model", bound=nn.Module)
+_Item = tuple[Tensor, ...]  # the tower's arguments for one image or video
 _LLAVA_TOWERS = ("clip_vision_model", "siglip_vision_model")
 _QWEN_INPUTS = {"image": ("pixel_values", "image_grid_thw"), "video": ("pixel_values_videos", "video_grid_thw")}
+_HOOK = "_evenbatch_balancing"
 
 
-def balance_vision(model: _Model, group: Any = None) -> _Model:
-    """Level the work of a LLaVA's or a Qwen2.5-VL's vision tower across ranks, and return the model.
-
-    Its loss, gradients and checkpoints are unchanged. In training mode every rank must run the same number of forward
-    passes. In evaluation mode nothing is exchanged, so one rank may generate alone.
-    """
-    known = [module for module in model.modules() if type(module).__name__ in ("LlavaModel", "Qwen2_5_VLModel")]
-    inner: Any = known[0] if len(known) == 1 else None
-    if inner is None or (_is_llava(inner) and inner.config.vision_config.model_type not in _LLAVA_TOWERS):
-        raise ValueError(
-            "balance_vision knows Qwen2.5-VL, and LLaVA with a CLIP or SigLIP tower, but not this "
-            f"{type(model).__name__}. Wrap its encoder in evenbatch.distributed.Balanced."
-        )
-    if not any(isinstance(hook, _Hook) for hook in inner._forward_pre_hooks.values()):
-        inner.register_forward_pre_hook(_Hook(group), with_kwargs=True)
-    return model
+def _take_images(kwargs: dict[str, Any]) -> dict[str, list[_Item]]:
+    pixels = kwargs.pop("pixel_values", None)
+    return {} if pixels is None else {"image": [(image,) for image in pixels.split(1)]}
 
 
-class _Tower(nn.Module):
-    """Gives each image's features, and an empty row for each, which ties a rank with no images into the graph."""
-
-    def __init__(self, model: Any) -> None:
-        super().__init__()
-        self.model = model
-
-    def forward(self, items: list[Any], **choices: Any) -> tuple[list[Tensor], Tensor | None]:
-        if not items:
-            return [], None
-        inputs = [torch.stack(items)] if _is_llava(self.model) else map(torch.cat, zip(*items, strict=True))
-        features = list(self.model.get_image_features(*inputs, return_dict=True, **choices).pooler_output)
-        return features, torch.stack([held[0, :0] for held in features])
-
-
-class _Hook:
-    """Encodes a call's pixels before the model sees them, and hands it the features instead."""
-
-    def __init__(self, group: Any) -> None:
-        self._group = group
-
-    def __call__(self, model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if not model.training or rank_and_ranks(self._group)[1] <= 1:
-            return None
-        if len(args) > 1 or kwargs.get("image_sizes") is not None or kwargs.get("mm_encoder_outputs"):
-            raise ValueError("balance_vision needs pixel_values by keyword, with no image_sizes or mm_encoder_outputs.")
-        kwargs = {**kwargs, "input_ids": args[0]} if args else dict(kwargs)
-        items = _taken_from(kwargs, _is_llava(model))
-        choices = {name: kwargs[name] for name in kwargs if name.startswith("vision_feature")}
-        tower = Balanced(_Tower(model), group=self._group, _rows=True)
-        features, tie = tower([item for held in items.values() for item in held], **choices)
-
-        if features:
-            rest = iter(features)
-            pooled = {kind: [next(rest) for _ in held] for kind, held in items.items()}
-            kwargs["mm_encoder_outputs"] = {
-                kind: BaseModelOutputWithPooling(pooler_output=held) for kind, held in pooled.items()
-            }
-        elif tie is not None:
-            embedded = kwargs.get("inputs_embeds")
-            embedded = model.get_input_embeddings()(kwargs["input_ids"]) if embedded is None else embedded
-            kwargs["inputs_embeds"] = embedded + tie.sum().to(embedded.dtype)
-            if _is_llava(model):  # it refuses to have both
-                kwargs["input_ids"] = None
-        return (), kwargs
-
-
-def _taken_from(kwargs: dict[str, Any], llava: bool) -> dict[str, list[Any]]:
-    """Remove the pixels, and return the items of each kind. Qwen's rows are patches, which its grids group."""
-    if llava:
-        pixels = kwargs.pop("pixel_values", None)
-        return {} if pixels is None else {"image": list(pixels)}
-    items = {}
+def _take_patches(kwargs: dict[str, Any]) -> dict[str, list[_Item]]:
+    """Qwen's rows are patches, which its grids group. The model still needs the grids, for its positions."""
+    items: dict[str, list[_Item]] = {}
     for kind, (pixels_name, grids_name) in _QWEN_INPUTS.items():
         if (pixels := kwargs.pop(pixels_name, None)) is not None and len(pixels):
             grids = kwargs[grids_name]
@@ -92,5 +33,115 @@ def _taken_from(kwargs: dict[str, Any], llava: bool) -> dict[str, list[Any]]:
     return items
 
 
-def _is_llava(model: Any) -> bool:
-    return type(model).__name__ == "LlavaModel"
+def _take_tiles(kwargs: dict[str, Any]) -> dict[str, list[_Item]]:
+    pixels, mask = kwargs.pop("pixel_values", None), kwargs.pop("pixel_attention_mask", None)
+    if pixels is None:
+        return {}
+    pixels, mask = real_tiles(pixels, torch.ones_like(pixels[:, :, 0], dtype=torch.bool) if mask is None else mask)
+    return {"image": list(zip(pixels[0, :, None].split(1), mask[0, :, None].split(1), strict=True))}
+
+
+class _Family(NamedTuple):
+    take_items: Callable[[dict[str, Any]], dict[str, list[_Item]]]  # it removes the pixels from a call's keywords
+    stacks_features: bool = False  # the model wants one tensor, and not one for each image
+
+
+_QWEN = ("qwen2_vl", "qwen2_5_vl", "qwen3_vl", "qwen3_vl_moe", "qwen3_5", "qwen3_5_moe")
+_FAMILIES = {
+    **dict.fromkeys(_QWEN, _Family(_take_patches)),
+    **dict.fromkeys(("smolvlm", "idefics3"), _Family(_take_tiles)),
+    "llava": _Family(_take_images),
+    "gemma3": _Family(_take_images, stacks_features=True),
+}
+
+
+def balance_vision(model: _Model, group: Any = None) -> _Model:
+    """Level the work of a model's vision tower across ranks, and return the model.
+
+    It takes the Qwen-VL family up to Qwen3.5, Gemma 3, SmolVLM, Idefics 3 and LLaVA. The model's loss, gradients and
+    checkpoints are unchanged. In training mode every rank must run the same number of forward passes. In evaluation
+    mode nothing is exchanged, so one rank may generate alone.
+    """
+    encoders = [part for part in model.modules() if hasattr(type(part), "get_image_features")]
+    inner: Any = encoders[-1] if encoders else None
+    kind = getattr(getattr(inner, "config", None), "model_type", None)
+    if kind not in _FAMILIES or (kind == "llava" and inner.config.vision_config.model_type not in _LLAVA_TOWERS):
+        raise ValueError(
+            "balance_vision knows the Qwen-VL family, Gemma 3, SmolVLM, Idefics 3, and LLaVA with a CLIP or SigLIP "
+            f"tower, but not this {type(model).__name__}. Leave it out: attach levels any tower's work in its plan."
+        )
+    if not is_balanced(inner):
+        setattr(inner, _HOOK, inner.register_forward_pre_hook(_Hook(_FAMILIES[kind], group), with_kwargs=True).id)
+        trust_with_media(inner)
+    return model
+
+
+def is_balanced(model: nn.Module) -> bool:
+    return any(_HOOK in vars(part) for part in model.modules())
+
+
+class _Tower(nn.Module):
+    """Gives each image's features, and an empty row for each, which ties a rank with no images into the graph.
+
+    An image's features are the tower's output, and then any that Qwen3-VL adds to its first layers.
+    """
+
+    def __init__(self, model: Any) -> None:
+        super().__init__()
+        self.model = model
+
+    def forward(self, items: list[_Item], **choices: Any) -> tuple[list[tuple[Tensor, ...]], Tensor | None]:
+        if not items:
+            return [], None
+        arguments = map(torch.cat, zip(*items, strict=True))
+        output = self.model.get_image_features(*arguments, return_dict=True, **choices)
+        features = list(zip(output.pooler_output, *(output.get("deepstack_features") or ()), strict=True))
+        return features, torch.stack([torch.cat([part[0, :0] for part in parts]) for parts in features])
+
+
+class _Hook:
+    """Encodes a call's pixels before the model sees them, and hands it the features instead."""
+
+    def __init__(self, family: _Family, group: Any) -> None:
+        self._family, self._group = family, group
+
+    def __call__(self, model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if not model.training or rank_and_ranks(self._group)[1] <= 1:
+            return None
+        if len(args) > 1 or kwargs.get("image_sizes") is not None or kwargs.get("mm_encoder_outputs"):
+            raise ValueError("balance_vision needs pixel_values by keyword, with no image_sizes or mm_encoder_outputs.")
+        kwargs = {**kwargs, "input_ids": args[0]} if args else dict(kwargs)
+        items = self._family.take_items(kwargs)
+        choices = {name: kwargs[name] for name in kwargs if name.startswith("vision_feature")}
+        tower = Balanced(_Tower(model), group=self._group, _rows=True)
+        features, tie = tower([item for of_kind in items.values() for item in of_kind], **choices)
+
+        if features:
+            rest = iter(features)
+            outputs = {kind: self._as_output([next(rest) for _ in of_kind]) for kind, of_kind in items.items()}
+            kwargs["mm_encoder_outputs"] = outputs
+        elif tie is not None:
+            _add_to_embeddings(model, kwargs, tie.sum())
+        return (), kwargs
+
+    def _as_output(self, features: list[tuple[Tensor, ...]]) -> Any:
+        pooled, *deepstack = map(list, zip(*features, strict=True))
+        output = BaseModelOutputWithPooling(
+            pooler_output=torch.stack(pooled) if self._family.stacks_features else pooled
+        )
+        if deepstack:
+            output["deepstack_features"] = deepstack
+        return output
+
+
+def _add_to_embeddings(model: Any, kwargs: dict[str, Any], zero: Tensor) -> None:
+    """For this call only. The model keeps its `input_ids`, and embeds them at the same point as on the other ranks."""
+    if kwargs.get("inputs_embeds") is not None:
+        kwargs["inputs_embeds"] = kwargs["inputs_embeds"] + zero.to(kwargs["inputs_embeds"].dtype)
+        return
+
+    def add(_module: object, _inputs: object, embedded: Tensor) -> Tensor:
+        handle.remove()
+        return embedded + zero.to(embedded.dtype)
+
+    handle = model.get_input_embeddings().register_forward_hook(add)

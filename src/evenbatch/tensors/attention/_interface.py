@@ -11,12 +11,12 @@ import torch
 from torch import Tensor, nn
 from transformers import AttentionInterface, AttentionMaskInterface
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
-from transformers.masking_utils import sdpa_mask
 
 from evenbatch._support.modes import without_cudnn_attention
 from evenbatch.tensors._row import FlatRow, in_progress
 from evenbatch.tensors.attention._backends import choose_backend
 from evenbatch.tensors.attention._kernels import AttentionKind, Kernel
+from evenbatch.tensors.attention._masks import MaskPattern, make_mask
 from evenbatch.tensors.attention._operator import as_operator
 from evenbatch.tensors.attention._spans import AttentionSpec, attend_by_hand, attend_span
 
@@ -34,24 +34,7 @@ class Adjustments(NamedTuple):
 
 def register_attention() -> None:
     AttentionInterface.register(ATTENTION, _attend)
-    AttentionMaskInterface.register(ATTENTION, _mask)
-
-
-class _MaskPattern:
-    """Stands in for a flat row's mask where that is more than causal: a window, chunks, or a model's own function."""
-
-    def __init__(self, recipe: dict[str, Any]) -> None:
-        self.recipe = recipe if recipe.get("use_vmap") else None
-        size = 0 if self.recipe else recipe["local_size"]
-        chunked = size == getattr(recipe["config"], "attention_chunk_size", None)
-        self.window: int = 0 if chunked else size
-        self.chunk: int = size if chunked else 0
-
-
-def _mask(**recipe: Any) -> Tensor | _MaskPattern | None:
-    if in_progress.row is None:
-        return sdpa_mask(**recipe)
-    return _MaskPattern(recipe) if recipe.get("local_size") or recipe.get("use_vmap") else None
+    AttentionMaskInterface.register(ATTENTION, make_mask)
 
 
 def _attend(
@@ -64,8 +47,6 @@ def _attend(
     **options: Any,
 ) -> tuple[Tensor, Tensor | None]:
     """Take (1, heads, tokens, width), and return (1, tokens, heads, width)."""
-    if lengths := options.pop("sample_lengths", None):
-        flat_row = FlatRow.of_lengths(lengths)
     adjustments = getattr(module, ADJUSTMENTS, None) or Adjustments()
     spec, sinks = _spec_of(module, query, options, adjustments), options.get("s_aux")
     if flat_row is None:
@@ -75,7 +56,7 @@ def _attend(
         raise ValueError("its attention takes a mask or a bias over the whole row")
     if len(query) != 1 or query.shape[2] != key.shape[2]:
         raise ValueError(_OTHER_ROW)
-    recipe = attention_mask and attention_mask.recipe
+    custom_mask = attention_mask if attention_mask is not None and attention_mask.is_custom else None
     if attention_mask is not None:
         spec = AttentionSpec(
             spec.causal, spec.scale, spec.dropout, attention_mask.window, attention_mask.chunk, spec.softcap
@@ -87,15 +68,17 @@ def _attend(
     dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else value.dtype
     query, key, value = query.to(dtype), key.to(dtype), value.to(dtype)
     if flat_row.gather_keys is not None:
-        if recipe or not spec.causal:
+        if custom_mask or not spec.causal:
             raise ValueError("its attention is not plainly causal, so samples cannot share a prefix")
         key, value = (flat_row.gather_keys(states.transpose(1, 2)).transpose(1, 2) for states in (key, value))
     inputs = [query, key, value] if sinks is None else [query, key, value, sinks]
     if flat_row.attend_across_ranks is not None:
+        if custom_mask:
+            raise ValueError("Its attention is not plainly causal, so a sample cannot be split over ranks.")
         return flat_row.attend_across_ranks(inputs, spec), None
-    if torch.compiler.is_compiling() and not recipe:
+    if torch.compiler.is_compiling() and not custom_mask:
         return _attend_as_operator(inputs, list(flat_row.bounds), spec), None
-    return attend_row(inputs, list(flat_row.bounds), spec, recipe), None
+    return attend_row(inputs, list(flat_row.bounds), spec, custom_mask), None
 
 
 def _spec_of(module: nn.Module, query: Tensor, options: dict[str, Any], adjustments: Adjustments) -> AttentionSpec:
@@ -125,7 +108,7 @@ def _attend_padded(
 
 
 def attend_row(
-    inputs: list[Tensor], bounds: list[Tensor], spec: AttentionSpec, recipe: dict[str, Any] | None = None
+    inputs: list[Tensor], bounds: list[Tensor], spec: AttentionSpec, custom_mask: MaskPattern | None = None
 ) -> Tensor:
     """`inputs` are the query, key, value and perhaps sinks. The filling of `concat(length=)` gets zeros."""
     query, key, value, *sinks = inputs
@@ -141,11 +124,12 @@ def attend_row(
         spec = spec._replace(window=0, chunk=0)
     if not queries:  # empty, but in the graph
         output = (query @ key.mT.sum(1, keepdim=True) @ value.sum(1, keepdim=True)).transpose(1, 2)
-    elif not (recipe or sinks) and (kernel := _kernel_for(query, key, value, spec)):
+    elif not (custom_mask or sinks) and (kernel := _kernel_for(query, key, value, spec)):
         output = kernel(query, key, value, queries, keys, spec)
     else:
         spans = zip(query.split(queries, 2), key.split(keys, 2), value.split(keys, 2), strict=True)
-        masks = (_model_mask(recipe, *place) for place in zip(starts[:-1][is_real].tolist(), queries, strict=True))
+        places = zip(starts[:-1][is_real].tolist(), queries, strict=True)
+        masks = (None if custom_mask is None else custom_mask.of_span(*place) for place in places)
         with without_cudnn_attention():
             pieces = [
                 attend_span(*span, spec, sinks[0] if sinks else None, mask)
@@ -156,14 +140,6 @@ def attend_row(
 
 
 _attend_as_operator = as_operator(attend_row)
-
-
-def _model_mask(recipe: dict[str, Any] | None, start: int, length: int) -> Tensor | None:
-    """What a model's own mask function gives for one span."""
-    if recipe is None:
-        return None
-    place = {"q_length": length, "kv_length": length, "q_offset": start, "kv_offset": start}
-    return sdpa_mask(**recipe | place | {"allow_is_causal_skip": False, "allow_is_bidirectional_skip": False})
 
 
 def _kernel_for(query: Tensor, key: Tensor, value: Tensor, spec: AttentionSpec) -> Kernel | None:

@@ -12,6 +12,14 @@ _log = logging.getLogger("evenbatch")
 _GENERATING_HEADS = ("CausalLM", "LMHeadModel", "ConditionalGeneration")
 
 
+class PaddingFreeError(ValueError):
+    """A model cannot run on a flat row. `reason` says why, for a caller that has a remedy of its own."""
+
+    def __init__(self, message: str, reason: str = "") -> None:
+        super().__init__(message)
+        self.reason = reason
+
+
 @dataclass(frozen=True)
 class Capabilities:
     """What the probe found."""
@@ -24,6 +32,7 @@ class Capabilities:
     plain_length: float = math.inf  # past it, a token's output depends on its column or on the other rows
     needs_mask_of_ones: bool = False  # given no mask, transformers waits for the device to look for packed samples
     counts_padding: bool = False  # in the positions of a padded call
+    needs_token_types: bool = False  # without them, padding changes whether it is causal, as it does in PaliGemma
 
 
 @dataclass
@@ -35,6 +44,9 @@ class Preparation:
     wants_to_share: bool = False
     told_how_to_share: bool = False
     splits_samples: bool = False  # `distributed.context_parallel` has wrapped it
+    mixers_by_layer: dict[Any, list[Any]] = field(default_factory=dict)
+    exact_media: list[frozenset[str]] = field(default_factory=list)  # each set of inputs' names that has been tried
+    media_faults: dict[frozenset[str], str] = field(default_factory=dict)
 
     def tell_how_to_share(self) -> None:
         if self.capabilities.would_share_on_sdpa and not self.told_how_to_share:

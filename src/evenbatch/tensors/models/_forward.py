@@ -6,51 +6,73 @@ Hooks would not do: PEFT and sentence-transformers call `forward` itself.
 import inspect
 from collections.abc import Callable
 from contextlib import ExitStack
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial, update_wrapper
 from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
-from transformers import PreTrainedModel
 
 from evenbatch._support.private_torch import REPLICATE
 from evenbatch._support.private_transformers import attention_of, set_attention
 from evenbatch.tensors._collate import IGNORED, FlatRowMask
-from evenbatch.tensors._row import FlatRow, in_progress
+from evenbatch.tensors._row import ROW_KEYWORDS, FlatRow, in_progress
 from evenbatch.tensors._transfers import to_device
-from evenbatch.tensors.attention._internal import ATTENTION, register_attention
+from evenbatch.tensors.attention._internal import ATTENTION, MaskPattern, register_attention
 from evenbatch.tensors.models import _fused_head
-from evenbatch.tensors.models._capabilities import Preparation, capabilities_of, preparation_of
-from evenbatch.tensors.models._find import backbone_of, on_flash
-from evenbatch.tensors.models._padded import flatten_call, padded_call
+from evenbatch.tensors.models._capabilities import PaddingFreeError, Preparation, capabilities_of, preparation_of
+from evenbatch.tensors.models._find import backbone_of, on_flash, takes_media, text_path
+from evenbatch.tensors.models._media import check_media, leaving_positions_to_model, media_in, restarted
+from evenbatch.tensors.models._mixers import keep_mixers_wrapped
+from evenbatch.tensors.models._padded import flatten_call, padded_call, say_it_stays_padded
 from evenbatch.tensors.models._padded_heads import head_reads_padding, with_classifier_padding
 from evenbatch.tensors.models._quirks import install_quirks, model_positions, plain_length
 
 _Forward = Callable[..., Any]
 
 
+@dataclass(frozen=True)
+class _Role:
+    """A wrapped model's place among those that the tokens pass through."""
+
+    names: tuple[str, ...]  # the parameters of its `forward`
+    is_backbone: bool  # it has no head
+    is_language_model: bool  # the innermost
+    takes_media: bool
+    checks_media: bool  # the outermost backbone, if it takes them
+
+    @property
+    def places_media(self) -> bool:
+        """Whether it runs the towers, or holds the model that does, before it calls a language model."""
+        return self.takes_media and not self.is_language_model
+
+
 def install(model: Any, undo: ExitStack) -> Preparation:
     """Closing `undo` leaves the model as it was."""
     register_attention()
-    parts = [part for part in model.modules() if isinstance(part, PreTrainedModel)]
+    parts, backbone = text_path(model), backbone_of(model)
     preparation = next(filter(None, map(preparation_of, parts)), Preparation())
     preparation.capabilities = replace(
         preparation.capabilities,
         plain_length=plain_length(model),
         needs_mask_of_ones=any(map(_makes_masks_by_interface, parts)),
     )
-    inside_backbone = set(backbone_of(model).modules())
+    inside_backbone = set(backbone.modules())
     for part in parts:
         if preparation_of(part) is None:
             undo.callback(_unwrap, part, vars(part).get("forward"))
-            _wrap(part, part in inside_backbone)
+            names, media = _parameter_names(part), takes_media(part)
+            is_backbone = part in inside_backbone and "input_ids" in names
+            _wrap(part, _Role(names, is_backbone, part is parts[-1], media, media and part is backbone))
             part._evenbatch = preparation
     install_quirks(model, undo)
     if not on_flash(model):
         for part in parts:
             undo.callback(set_attention, part.config, attention_of(part.config), with_parts=False)
-        model.set_attn_implementation(ATTENTION)
+            if takes_media(model):  # its towers keep their own
+                set_attention(part.config, ATTENTION, with_parts=False)
+        if not takes_media(model):
+            model.set_attn_implementation(ATTENTION)
     return preparation
 
 
@@ -66,15 +88,17 @@ def _is_ready(model: Any) -> bool:
 
 def _makes_masks_by_interface(model: Any) -> bool:
     """Then our own function gets the mask. Any other model would turn it into one over the whole row."""
-    makers = {"create_causal_mask", "create_bidirectional_mask"}
+    makers = {"create_causal_mask", "create_sliding_window_causal_mask", "create_bidirectional_mask"}
     return bool(makers & getattr(inspect.unwrap(type(model).forward), "__globals__", {}).keys())
 
 
-def _wrap(part: Any, inside_backbone: bool) -> None:
+def _parameter_names(part: Any) -> tuple[str, ...]:
     parameters = list(inspect.signature(type(part).forward).parameters.values())[1:]
-    names = tuple(parameter.name for parameter in parameters if parameter.kind == parameter.POSITIONAL_OR_KEYWORD)
-    wrapper = partial(_forward, part, part.forward, names, inside_backbone and "input_ids" in names)
-    part.forward = update_wrapper(wrapper, part.forward, updated=())
+    return tuple(parameter.name for parameter in parameters if parameter.kind == parameter.POSITIONAL_OR_KEYWORD)
+
+
+def _wrap(part: Any, role: _Role) -> None:
+    part.forward = update_wrapper(partial(_forward, part, part.forward, role), part.forward, updated=())
     setattr(part, REPLICATE, _refuse_data_parallel)
 
 
@@ -93,25 +117,25 @@ def _refuse_data_parallel() -> NoReturn:
     )
 
 
-def _forward(
-    model: Any, forward: _Forward, names: tuple[str, ...], is_backbone: bool, /, *args: Any, **kwargs: Any
-) -> Any:
-    """`names` are the parameters of the model's `forward`."""
-    if is_backbone and (cells := kwargs.pop(_fused_head.SCORED_CELLS, None)) is not None:
-        return _fused_head.at_cells(_forward(model, forward, names, is_backbone, *args, **kwargs), cells)
+def _forward(model: Any, forward: _Forward, role: _Role, /, *args: Any, **kwargs: Any) -> Any:
+    if role.is_backbone and (cells := kwargs.pop(_fused_head.SCORED_CELLS, None)) is not None:
+        return _fused_head.at_cells(_forward(model, forward, role, *args, **kwargs), cells)
     as_given = partial(forward, *args, **kwargs)
     if padded_call.stays_padded:
         return as_given()
-    inputs = dict(zip(names[: len(args)], args[: len(names)], strict=True)) | kwargs
-    if "flat_row" in inputs:
-        return _run_flat(model, forward, inputs, is_backbone)
+    inputs = dict(zip(role.names[: len(args)], args[: len(role.names)], strict=True)) | kwargs
+    if (row := inputs.get("flat_row") or in_progress.row) is not None:
+        return _run_flat(model, forward, role, inputs, row)
     if inputs.get("cu_seq_lens_q") is not None:
-        return _run_flat(model, forward, _with_row(model, inputs), is_backbone)
-    if not model._evenbatch.unpads or in_progress.row is not None:
+        inputs, row = _from_concat(model, inputs), FlatRow.of_batch(inputs)
+        if role.places_media and media_in(inputs):
+            inputs, row = leaving_positions_to_model(inputs, row)
+        return _run_flat(model, forward, role, inputs, row)
+    if not model._evenbatch.unpads:
         return as_given()
     with padded_call.keeping_copies():
-        if is_backbone:
-            return _run_padded_backbone(model, forward, as_given, inputs, names)
+        if role.is_backbone:
+            return _run_padded_backbone(model, forward, role, as_given, inputs)
         return _run_padded_head(model, forward, as_given, inputs)
 
 
@@ -127,21 +151,24 @@ def _run_padded_head(model: Any, forward: _Forward, as_given: _Forward, inputs: 
     return as_given()
 
 
-def _run_padded_backbone(
-    model: Any, forward: _Forward, as_given: _Forward, inputs: dict[str, Any], names: tuple[str, ...]
-) -> Any:
-    if _is_ready(model) and (flat := flatten_call(model, names, inputs)):
-        return flat.restore(model, _run_flat(model, forward, flat.inputs, is_backbone=True))
+def _run_padded_backbone(model: Any, forward: _Forward, role: _Role, as_given: _Forward, inputs: dict[str, Any]) -> Any:
+    if _is_ready(model) and (flat := flatten_call(model, role.names, inputs, role.takes_media)):
+        flat_inputs, row = flat.inputs, flat.inputs["flat_row"]
+        if role.places_media and media_in(inputs) and inputs.get("position_ids") is None:
+            flat_inputs, row = leaving_positions_to_model(flat_inputs, row)
+        try:
+            return flat.restore(model, _run_flat(model, forward, role, flat_inputs, row))
+        except PaddingFreeError as refusal:
+            say_it_stays_padded(refusal.reason)
     with padded_call.staying_padded():
         return as_given()
 
 
-def _with_row(model: Any, batch: dict[str, Any]) -> dict[str, Any]:
+def _from_concat(model: Any, batch: dict[str, Any]) -> dict[str, Any]:
     """The inputs for a batch that `concat` made, or a collator like it."""
     mask = batch.pop("attention_mask", None)
     if not (mask is None or isinstance(mask, FlatRowMask)) or batch.get("position_ids") is None:
         raise ValueError("A flat row needs position_ids and no attention_mask. Pass what tensors.concat returns.")
-    batch["flat_row"] = FlatRow.of_batch(batch)
     batch["position_ids"] = model_positions(model, batch.get("input_ids"), batch["position_ids"])
     shifts_labels = model._evenbatch.capabilities.attends_causally and model.get_output_embeddings() is not None
     if shifts_labels and isinstance(batch.get("labels"), Tensor):
@@ -155,25 +182,55 @@ def _without_first_labels(labels: Tensor, bounds: Tensor) -> Tensor:
     return labels.index_fill(1, starts, IGNORED)
 
 
-def _run_flat(model: Any, forward: _Forward, inputs: dict[str, Any], is_backbone: bool) -> Any:
+def _run_flat(model: Any, forward: _Forward, role: _Role, inputs: dict[str, Any], row: FlatRow) -> Any:
     if not _is_ready(model):
         raise ValueError("The model's attention was changed after padding_free. Call padding_free(model) again.")
+    if role.checks_media and media_in(inputs):
+        if row.gather_keys is not None or row.attend_across_ranks is not None:
+            raise ValueError("Samples with images or audio can neither share a prefix nor be split over ranks.")
+        check_media(model, inputs, row, partial(_call_padded, forward), partial(_call_flat, model, forward, role))
+    return _call_flat(model, forward, role, inputs, row)
+
+
+def _call_padded(forward: _Forward, inputs: dict[str, Any]) -> Any:
+    with padded_call.staying_padded():
+        return forward(**inputs)
+
+
+def _call_flat(model: Any, forward: _Forward, role: _Role, inputs: dict[str, Any], row: FlatRow) -> Any:
+    tokens = inputs["input_ids"] if inputs.get("inputs_embeds") is None else inputs["inputs_embeds"]
+    inputs = inputs | {"flat_row": row, "attention_mask": _mask_for(model, role, inputs, row, tokens)}
     if hasattr(model.config.get_text_config(), "use_cache"):
         inputs["use_cache"] = False
-    row, positions, is_filled = inputs["flat_row"], inputs["position_ids"], "used_length" in inputs
-    if is_filled:  # a head's router loss reads the mask, to leave the filling out
-        is_real = torch.arange(positions.shape[-1], device=positions.device)[None] < inputs["used_length"]
-        inputs["attention_mask"] = None if is_backbone else is_real
-    if is_backbone and model._evenbatch.capabilities.needs_mask_of_ones and not on_flash(model):
-        inputs["attention_mask"] = positions.new_ones(1, positions.shape[-1])
-    has_empty_samples = is_filled and on_flash(model) and not torch.compiler.is_compiling()
-    if row.gather_keys is None and (has_empty_samples or inputs.get("cu_seq_lens_q") is None):
-        inputs |= _boundaries(row, positions.device)
+    if role.is_language_model:
+        keep_mixers_wrapped(model._evenbatch)
+        if row.positions_run_on:
+            inputs["position_ids"] = restarted(inputs.get("position_ids"), row, tokens.device)
+    if role.places_media:  # it would hand these to its towers
+        inputs = {name: value for name, value in inputs.items() if name not in ROW_KEYWORDS}
+    else:
+        has_empty_samples = "used_length" in inputs and on_flash(model) and not torch.compiler.is_compiling()
+        if row.gather_keys is None and (has_empty_samples or inputs.get("cu_seq_lens_q") is None):
+            inputs |= _boundaries(row, tokens.device)
     outer, in_progress.row = in_progress.row, row
     try:
         return forward(**inputs)
     finally:
         in_progress.row = outer
+
+
+def _mask_for(model: Any, role: _Role, inputs: dict[str, Any], row: FlatRow, tokens: Tensor) -> Any:
+    capabilities, given = model._evenbatch.capabilities, inputs.get("attention_mask")
+    if isinstance(given, dict | MaskPattern) or (isinstance(given, Tensor) and given.ndim > 2):
+        return given  # an outer model has made it
+    if not role.is_backbone and "used_length" in inputs:  # a head's router loss reads it, to leave the filling out
+        return torch.arange(tokens.shape[1], device=tokens.device)[None] < inputs["used_length"]
+    if not role.is_backbone or on_flash(model) or not (capabilities.needs_mask_of_ones or capabilities.mixers):
+        return None
+    ones = torch.ones(tokens.shape[:2], dtype=torch.int64, device=tokens.device)
+    if capabilities.mixers:
+        ones.flat_row = row  # type: ignore[attr-defined]
+    return ones
 
 
 @torch.compiler.disable  # type: ignore[untyped-decorator]

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from evenbatch.tensors._collate import IGNORED
-from evenbatch.tensors.models._capabilities import capabilities_of
+from evenbatch.tensors.models._capabilities import capabilities_of, is_causal
 from evenbatch.tensors.models._padded import on_host, say_it_stays_padded, uses_cache
 from evenbatch.tensors.models._quirks import classifies_sequences, classifies_tokens
 
@@ -55,7 +55,7 @@ def _how_it_reads_padding(model: Any, inputs: dict[str, Any]) -> str | None:
     labels = inputs["shift_labels"] if are_shifted else inputs.get("labels")
     if isinstance(labels, Tensor) and labels.shape == is_padding.shape:
         is_target = labels != IGNORED
-        shifts = causal and not are_shifted and not classifies_tokens(model)
+        shifts = (causal or is_causal(model)) and not are_shifted and not classifies_tokens(model)
         if (is_target[:, 1:] & is_padding[:, :-1] if shifts else is_target & is_padding).any():
             return "a label is predicted from padding. Set the padding's labels, and each row's first, to -100"
     return None

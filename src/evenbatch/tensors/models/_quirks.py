@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from transformers import masking_utils
 
 from evenbatch._support.private_torch import forward_hooks
 from evenbatch._support.private_transformers import attention_of
@@ -83,6 +84,42 @@ def pool(backbone: Any, hidden: Tensor) -> Tensor:
     if hasattr(backbone, "pooler_activation"):
         return backbone.pooler_activation(backbone.pooler(hidden[:, 0]))
     return backbone.pooler(hidden)
+
+
+def compression_mask(layer: Any, row_mask: Any, hidden: Tensor) -> Tensor:
+    """Qwen4's sparse attention takes counts of tokens for its mask. These are one sample's, in place of the row's."""
+    if not isinstance(row_mask, Tensor) or row_mask.dtype != torch.int64:
+        raise ValueError("its attention takes a mask or a bias over the whole row")
+    return masking_utils.create_compression_mask(config=layer.config, inputs_embeds=hidden, attention_mask=None)
+
+
+def real_tiles(pixels: Tensor, mask: Tensor) -> tuple[Tensor, Tensor]:
+    """SmolVLM and Idefics give each sample as many tiles as the one with the most, by adding blank ones.
+
+    These are the others, as one sample's.
+    """
+    is_real = pixels.flatten(2).any(-1)
+    return (pixels[is_real][None], mask[is_real][None]) if is_real.any() else (pixels[:1, :1], mask[:1, :1])
+
+
+def without_blank_tiles(batch: dict[str, Any]) -> dict[str, Any]:
+    """A flat row's inputs for the towers."""
+    pixels, mask = batch.get("pixel_values"), batch.get("pixel_attention_mask")
+    if not (isinstance(pixels, Tensor) and isinstance(mask, Tensor) and (pixels.ndim, mask.ndim) == (5, 4)):
+        return batch
+    return batch | dict(zip(("pixel_values", "pixel_attention_mask"), real_tiles(pixels, mask), strict=True))
+
+
+def patches_per_token(config: Any) -> float:
+    """How many of a tower's patches or frames make one token of the language model."""
+    tower = getattr(config, "vision_config", None)
+    if tower is None:
+        return 4 if getattr(config, "audio_config", None) is not None else 1
+    if tokens := getattr(config, "mm_tokens_per_image", None):
+        return (tower.image_size // tower.patch_size) ** 2 / tokens
+    names = ("spatial_merge_size", "scale_factor", "pooling_kernel_size")
+    sides = [getattr(owner, name, None) for owner in (config, tower) for name in names]
+    return next(filter(None, sides), 1 / (getattr(config, "downsample_ratio", None) or 1)) ** 2
 
 
 def classifies_sequences(model: Any) -> bool:

@@ -2,19 +2,31 @@
 
 import copy
 import os
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
 
 import torch
+from torch import Tensor
 from torch.distributed.tensor import DTensor
 
 from evenbatch._support.modes import evaluating, without_gradients
 from evenbatch._support.private_torch import children_by_name, is_flattened_by_fsdp
-from evenbatch._support.private_transformers import set_attention, without_zero3
+from evenbatch._support.private_transformers import (
+    has_autocast_inside,
+    is_sharded_by_zero3,
+    set_attention,
+    without_zero3,
+)
 from evenbatch.tensors.models._find import on_flash
 
 _WIDTHS = ("intermediate_size", "ffn_dim", "ffn_hidden_size", "n_inner", "hidden_dim", "_lora_rank")
+_OF_MIXERS = {  # the most that each setting of a recurrent layer keeps
+    re.compile(r"^linear_num_\w*heads$|^indexer_n_heads$|^(mamba_)?n_groups$"): 2,
+    re.compile(r"^mamba_(n|num)_heads$"): 4,
+    re.compile(r"^linear_\w*head_dim$|state_size$|^mamba_d_state$|^(mamba_)?chunk_size$"): 16,
+}
 # The most weights that a CPU tries in a few seconds. Most CPUs have no fast product of 16-bit matrices.
 _MOST_IN_FLOAT32, _MOST_IN_16_BITS = 200_000_000, 4_000_000
 
@@ -26,6 +38,27 @@ def on_trial(model: Any) -> Iterator[Any]:
         tried = _stand_in(model)
         with evaluating(tried):
             yield tried
+
+
+def token_outputs(output: Any) -> Tensor:
+    """The first output that is not a loss."""
+    return next(value for value in output[:] if isinstance(value, Tensor) and value.ndim)
+
+
+def relative_error(result: Tensor, expected: Tensor) -> float:
+    return float((result - expected).float().norm() / expected.float().norm().clamp(min=1e-30))
+
+
+def rounding(model: Any) -> float:
+    """The relative error that its precision may cause."""
+    is_cast = torch.is_autocast_enabled(model.device.type) or has_autocast_inside(model)
+    if is_cast or model.dtype not in (torch.float32, torch.float64):
+        return 0.1
+    return 2e-3 if model.device.type == "cpu" else 2e-2  # a GPU may multiply in TF32
+
+
+def is_close(model: Any, result: Tensor, expected: Tensor) -> bool:
+    return relative_error(result, expected) <= rounding(model)
 
 
 def _stand_in(model: Any) -> Any:
@@ -44,10 +77,8 @@ def _stand_in(model: Any) -> Any:
 def _runs_alone(model: Any) -> bool:
     """It does not if it has no weights yet, needs the other ranks, or has an attention that a trial cannot watch."""
     sharded = any("FSDP" in type(part).__name__ or "FullySharded" in type(part).__name__ for part in model.modules())
-    absent = any(
-        weight.is_meta or isinstance(weight, DTensor) or hasattr(weight, "ds_id") for weight in model.parameters()
-    )
-    return not (sharded or absent or is_flattened_by_fsdp(model) or on_flash(model))
+    absent = any(weight.is_meta or isinstance(weight, DTensor) for weight in model.parameters())
+    return not (sharded or absent or is_sharded_by_zero3(model) or is_flattened_by_fsdp(model) or on_flash(model))
 
 
 def _is_slow_on_a_cpu(model: Any) -> bool:
@@ -69,7 +100,7 @@ def _failure_of(model: Any) -> Exception | None:
     """What a plain call raises, if anything."""
     try:
         with without_gradients(), evaluating(model):
-            model(input_ids=torch.arange(3, device=model.device)[None], return_dict=True)
+            model(input_ids=torch.arange(3, device=model.device)[None], use_cache=False, return_dict=True)
     except Exception as error:  # a model may fail in any way
         return error
     return None
@@ -119,10 +150,37 @@ def _narrowed(config: Any) -> Any:
             setattr(config, name, min(value, 256))
         elif type(value) is int and name in ("pad_token_id", "bos_token_id", "eos_token_id") and value >= 256:
             setattr(config, name, 0)
+        elif type(value) is int:
+            setattr(config, name, min([value, *(most for names, most in _OF_MIXERS.items() if names.search(name))]))
     heads, width = getattr(config, "num_attention_heads", None), getattr(config, "hidden_size", None)
-    if type(heads) is int and type(width) is int and heads > 2:
+    has_other_names = {"num_heads", "embed_dim"} <= vars(config).keys()
+    if type(heads) is int and type(width) is int and heads > 2 and not has_other_names:
         if type(shared := getattr(config, "num_key_value_heads", None)) is int:
             config.num_key_value_heads = 2 if shared == heads else 1
         config.num_attention_heads = 2
         config.hidden_size = 2 * (width // heads if width % (4 * heads) == 0 else 64)
+    elif not hasattr(config, "state_size"):
+        _narrow_tower(config)
+    _narrow_mamba(config)
     return config
+
+
+def _narrow_tower(config: Any) -> None:
+    """Some have other names for their heads and their width."""
+    heads = next((name for name in ("num_heads", "encoder_attention_heads") if name in vars(config)), None)
+    width = next((name for name in ("embed_dim", "d_model", "hidden_size") if name in vars(config)), None)
+    if heads and width and type(count := getattr(config, heads)) is int and count > 2:
+        setattr(config, width, 2 * (getattr(config, width) // count))
+        setattr(config, heads, 2)
+
+
+def _narrow_mamba(config: Any) -> None:
+    """Its heads must add up to its inner width."""
+    if getattr(config, "mamba_d_ssm", None):
+        config.mamba_d_ssm = config.mamba_n_heads * config.mamba_d_head
+    elif hasattr(config, "mamba_n_heads"):
+        config.mamba_d_head = config.mamba_expand * config.hidden_size // config.mamba_n_heads
+    elif hasattr(config, "state_size") and hasattr(config, "expand"):  # it has no attention
+        config.hidden_size = 64
+        if hasattr(config, "num_heads"):
+            config.num_heads, config.head_dim = 4, config.expand * 16

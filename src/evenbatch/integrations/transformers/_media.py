@@ -1,0 +1,130 @@
+"""What a trainer needs for samples with images or audio: their sizes, their towers' cost, and a tower on every rank."""
+
+import copy
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from evenbatch._support.types import Ints
+from evenbatch._support.wrappers import unwrapped
+from evenbatch.integrations.transformers._isolation import trying_collator
+from evenbatch.integrations.transformers._measure import Count, count_records, media_tokens_in
+from evenbatch.integrations.transformers._records import conversation_of, is_conversation, undecoded
+from evenbatch.integrations.transformers._sizes import measured
+from evenbatch.planning import Cost
+from evenbatch.tensors._internal import IGNORED, is_per_token, media_in, takes_media, tower_weights_per_token
+
+_Collate = Callable[[list[Any]], Any]
+
+
+def has_media(trainer: Any) -> bool:
+    """Whether the model takes images or audio, and the collator is to make the tokens."""
+    model, dataset = unwrapped(trainer.model), trainer.train_dataset
+    if not hasattr(model, "base_model_prefix") or model.config.is_encoder_decoder or not model.can_generate():
+        return False
+    return takes_media(model) and not (isinstance(sample := dataset[0], Mapping) and "input_ids" in sample)
+
+
+def media_sizes(trainer: Any, loader: Any, show_progress: bool) -> Ints:
+    """Each sample's tokens, and those of them that a tower computes. The collator has the last word."""
+    config, dataset, collator = unwrapped(trainer.model).config, loader.dataset, trainer.data_collator
+    limit = getattr(collator, "max_length", None) or np.inf
+
+    def collated(sample: Any) -> Count:
+        batch = loader.collate_fn([copy.copy(sample)])
+        ids = batch["input_ids"]
+        ids = ids[batch["attention_mask"].bool()] if isinstance(batch.get("attention_mask"), Tensor) else ids.flatten()
+        return Count(len(ids), media_tokens_in(ids.numpy(), config))
+
+    processor = getattr(collator, "processor", trainer.processing_class)
+    with trying_collator(trainer):
+        if hasattr(processor, "tokenizer") and is_conversation(dataset[0]):
+            return count_records(dataset, processor, lambda index, _: collated(dataset[index]), show_progress, limit)
+        return measured(dataset, collated, show_progress)
+
+
+def tower_cost(model: Any) -> Cost:
+    """Of the tokens that a tower computes, in the unit of `transformer_cost`."""
+    return Cost(linear=tower_weights_per_token(unwrapped(model)))
+
+
+@dataclass
+class _Filler:
+    sample: Any
+    names: frozenset[str]  # of the towers' inputs that it brings
+    ids: Tensor
+
+
+@dataclass
+class WithEveryTower:
+    """A collator whose every batch runs each tower that the training set uses.
+
+    A model skips a tower that has no input. Under FSDP the other ranks then wait for ever, and DDP misses its gradient.
+    So a batch with no image gets the shortest sample that has one, with no labels. The same goes for audio and video.
+    """
+
+    collate: _Collate
+    fillers: list[_Filler] = field(default_factory=list)
+
+    def learn(self, samples: Iterable[Any]) -> None:
+        """Choose the fillers among some samples of the training set. None is needed if all have the same inputs."""
+        shortest: dict[frozenset[str], _Filler] = {}
+        for sample in samples:
+            batch = self.collate([copy.copy(sample)])
+            filler = _Filler(sample, _tower_inputs(batch), _real_ids(batch, 0))
+            if filler.names not in shortest or len(filler.ids) < len(shortest[filler.names].ids):
+                shortest[filler.names] = filler
+        self.fillers = sorted((filler for filler in shortest.values() if filler.names), key=lambda f: len(f.ids))
+
+    def __call__(self, samples: list[Any]) -> Any:
+        if not self.fillers:
+            return self.collate(samples)
+        batch = self.collate(list(map(copy.copy, samples)))  # a collator may change its samples
+        present, added = _tower_inputs(batch), []
+        for filler in self.fillers:
+            if not filler.names <= present:
+                present |= filler.names
+                added.append(filler)
+        if not added:
+            return batch
+        batch = self.collate([*samples, *(copy.copy(filler.sample) for filler in added)])
+        labels = batch.get("labels")
+        if not isinstance(labels, Tensor) or labels.shape != (len(samples) + len(added), batch["input_ids"].shape[1]):
+            raise ValueError(
+                "A batch has no image or audio, so this rank would skip a tower that the others run. Call "
+                "evenbatch.integrations.transformers.balance_vision(trainer.model) before attach, or train on the "
+                "samples that have only text in a run of their own."
+            )
+        rows = list(range(len(labels)))
+        for filler in reversed(added):  # the collator may have sorted them
+            row = next((row for row in reversed(rows) if torch.equal(_real_ids(batch, row), filler.ids)), rows[-1])
+            rows.remove(row)
+            labels[row] = IGNORED
+        return batch
+
+
+def filler_candidates(dataset: Any, sizes: Any) -> list[int]:
+    """The shortest sample with each mix of images, audio and video. `sizes` are those of `media_sizes`, or None."""
+    if not is_conversation(dataset[0]):
+        with_media = [] if sizes is None else np.flatnonzero(sizes[:, 1])
+        return [int(with_media[sizes[with_media, 0].argmin()])] if len(with_media) else []
+    shortest: dict[frozenset[str], int] = {}
+    for index, record in enumerate(undecoded(dataset)):
+        best = shortest.setdefault(kinds := conversation_of(record).kinds(), index)
+        if sizes is not None and sizes[index, 0] < sizes[best, 0]:
+            shortest[kinds] = index
+    return list(shortest.values())
+
+
+def _tower_inputs(batch: Mapping[str, Any]) -> frozenset[str]:
+    shape = batch["input_ids"].shape
+    return frozenset(name for name in media_in(batch) if not is_per_token(name, batch[name], shape))
+
+
+def _real_ids(batch: Mapping[str, Any], row: int) -> Tensor:
+    mask = batch.get("attention_mask")
+    return batch["input_ids"][row][mask[row].bool()] if isinstance(mask, Tensor) else batch["input_ids"][row]
