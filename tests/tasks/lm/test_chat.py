@@ -187,3 +187,27 @@ def test_real_tool_calls_are_targets_and_their_replies_are_not(tokenizer, data, 
         for turn, found in zip(answers, targets_of(finder, record["conversations"]), strict=True):
             said = turn["value"].strip() if turn["from"] == "gpt" else json.loads(turn["value"])["name"]
             assert said in found and len(found) < len(turn["value"]) * 1.5 + 80 and "response>\n" not in found
+
+
+@pytest.mark.parametrize(
+    "names",
+    [
+        pytest.param(["qwen3", "smollm3", "gemma3", "mistral", "llama3_1", "gptoss", "glm4moe", "phi3"], id="some"),
+        pytest.param(list(TEMPLATES), id="all", marks=pytest.mark.long),
+    ],
+)
+def test_a_conversations_targets_do_not_depend_on_those_read_before_it(tokenizer, names):
+    def outcome(finder, messages):
+        try:
+            return list(finder.documents(messages_in(messages), []))
+        except Fault as fault:
+            return fault.problem
+
+    texts = ["A", "two words", " padded ", "a</think>b", "end /no_think", "<think>r</think>c", "x\n\ny", "/think", "é."]
+    rng = np.random.default_rng(0)
+    for name in names:
+        seasoned = under(tokenizer, name)
+        for number in range(14):
+            system, *turns = rng.choice(texts[:2] if number < 2 else texts, 5).tolist()
+            messages = [{"role": "system", "content": system}] * (number % 2) + chat(*turns[: 2 + 2 * (number % 4 < 2)])
+            assert outcome(seasoned, messages) == outcome(Chat(tokenizer), messages), (name, messages)

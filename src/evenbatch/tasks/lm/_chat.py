@@ -16,13 +16,14 @@ from typing import Any
 
 from evenbatch._support.reading.documents import Message, Span, Tools, without
 from evenbatch._support.reading.text import Fault, shown
+from evenbatch.tasks.lm._frames import Frame, Turns, plain_turns
 from evenbatch.tasks.lm._template import ANSWER, OTHER_TEMPLATE, QUESTION, Template
 
 _MARK = re.compile(r"zq(\d+)([a-z]\d*)qz")  # a message's number, and its part. Letters survive any template's escaping.
 _START, _END, _REASONING, _CALL = "s", "e", "r", "c"
 _PIECE = re.compile(r"<[^<>\s]+>|\w+|\S")
 _OPENING = re.compile(r"\s*(?:<\w*think>\s*)?")
-_MOST_PROMPTS = 256
+_MOST_REMEMBERED = 256
 _LOST = 'the answers cannot be found in what the chat template gives. Use "prompt" and "completion".'
 
 
@@ -41,6 +42,7 @@ class Chat:
     def __init__(self, tokenizer: Any) -> None:
         self._tokenizer = tokenizer
         self._prompts: dict[tuple[str, str, bool], str] = {}
+        self._frames: dict[Turns, Frame] = {}
 
     @cached_property
     def template(self) -> Template:
@@ -56,18 +58,32 @@ class Chat:
         document, which ends with it. Anything else that a template leaves out is refused.
         """
         messages = self.template.adapted(messages, tools)
+        turns = plain_turns(messages, tools)
+        if turns and turns in self._frames:
+            text = self.template.text(messages)
+            if targets := self._frames[turns].targets_in(text, messages):
+                yield text, targets
+                return
         wanted = [at for at, message in enumerate(messages) if message.target]
         while wanted:
             outline = self._outline(messages, tools)
             incomplete = _incomplete(messages, outline)
             if answers := [at for at in wanted if at not in incomplete]:
                 text, spans = self._document(messages, tools, outline, answers)
+                if turns and not incomplete and text == outline.text:
+                    self._remember_frame(turns, outline, dict(zip(answers, spans, strict=True)))
                 holes = [
                     hole for at, span in zip(answers, spans, strict=True) for hole in _holes(messages[at], text, span)
                 ]
                 yield text, without(spans, holes) if holes else spans
             wanted = [at for at in wanted if at in incomplete]
-            messages = messages[: max(wanted, default=0) + 1]
+            messages, turns = messages[: max(wanted, default=0) + 1], None
+
+    def _remember_frame(self, turns: Turns, outline: _Outline, targets: dict[int, Span]) -> None:
+        if len(self._frames) < _MOST_REMEMBERED and all(_START in places for places in outline.places):
+            contents = [(places[_START], places[_END]) for places in outline.places]
+            if contents == sorted(contents):  # a template may move a system message
+                self._frames.setdefault(turns, Frame.of(outline.text, contents, targets))
 
     def _document(
         self, messages: list[Message], tools: Tools, outline: _Outline, answers: list[int]
@@ -97,7 +113,7 @@ class Chat:
     def _known_prompt(self, messages: list[Message], at: int, tools: Tools, role: str, gap: str) -> str:
         """The prompt for an answer. It is the same wherever the template puts the same `gap` after the same `role`."""
         if (key := (role, gap, bool(tools))) not in self._prompts:
-            if len(self._prompts) == _MOST_PROMPTS:
+            if len(self._prompts) == _MOST_REMEMBERED:
                 self._prompts.clear()
             self._prompts[key] = self._prompt(messages[:at], tools)
         return self._prompts[key]
