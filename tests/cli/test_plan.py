@@ -117,3 +117,22 @@ def test_a_step_budget_decides_the_batches_in_a_step(cli):
     flags = ("--budget", 2048, "--step-budget", 2**15, "--layout", "packed", "--ranks", 2, "--json")
     result = cli("plan", "sizes.txt", *flags).result
     assert result["accumulate"] == 8 and result["steps"] == pytest.approx(SIZES.sum() / 2**15, abs=1.5)
+
+
+def test_context_parallel_is_shown_beside_whole_samples(cli):
+    sizes = np.minimum(np.random.default_rng(0).lognormal(6, 1.5, 3000).astype(int) + 1, 16_384)
+    np.savetxt("long.txt", sizes, fmt="%d")
+    flags = ("plan", "long.txt", "--budget", 4096, "--ranks", 8, "--layout", "packed", "--quadratic", 0.001)
+    assert "--context-parallel" in cli(*flags).status
+    result = cli(*flags, "--context-parallel", "all", "--json").result
+    options = {"layout": "packed", "ranks": 8, "cost": eb.Cost(quadratic=0.001)}
+    split, whole = (
+        eb.plan(sizes, 4096, context_parallel="all", **options).stats(),
+        eb.plan(sizes, 16_384, **options).stats(),
+    )
+    assert result["keys_sent"] == split.keys_sent > 0 and 'context_parallel="all"' in result["code"]
+    rows = [result["comparison"][name]["step_efficiency"] for name in ("evenbatch", "whole samples")]
+    assert rows == pytest.approx([split.step_efficiency, whole.step_efficiency])
+    assert "whole samples" in cli(*flags, "--context-parallel", 4, "--html", "page.html").out
+    assert "--layout packed" in cli("plan", "long.txt", "--context-parallel", "all").status
+    assert "not a mixture" in cli(*flags, "--context-parallel", 8, "--steps", 5).status

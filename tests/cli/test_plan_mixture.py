@@ -51,3 +51,9 @@ def test_with_no_flags_the_run_is_about_one_pass_over_each(cli):
 )
 def test_a_mistake_gets_one_message(cli, flags, message):
     assert message in cli("plan", *SIZES, *flags).status
+
+
+def test_a_step_budget_is_divided_as_the_sampler_divides_it(cli):
+    flags = ("--steps", 20, "--budget", 512, "--step-budget", 3000, "--ranks", 2, "--layout", "packed", "--json")
+    result = cli("plan", *SIZES, *flags).result
+    assert (result["accumulate"], result["measured_steps"]) == (3, 20) and result["fill"] > 0.98

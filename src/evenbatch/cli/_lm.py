@@ -11,7 +11,7 @@ from evenbatch.cli._common import printable, quieten, report
 from evenbatch.cli._mixtures import WeightsOption, sources_of, weights_by_name
 from evenbatch.cli._reading import ChatOption, IgnoreOption, SeparatorOption, unescaped
 from evenbatch.cli._show import counting
-from evenbatch.cli._train import TrainingFlags, with_training_flags
+from evenbatch.cli._train import TrainingFlags, budget_flag, fixed_budget, with_training_flags
 from evenbatch.tasks._internal import defaults
 
 app = typer.Typer(help="Language models.", no_args_is_help=True)
@@ -23,9 +23,6 @@ _Tokens = Annotated[
 _Model = Annotated[str, typer.Option(metavar="M", help="A hub name, a folder, a finished run, or tiny.")]
 _Tokenizer = Annotated[
     str | None, typer.Option(metavar="NAME", help="For a model that has no tokenizer: a hub name, a folder or bytes.")
-]
-_Budget = Annotated[
-    int | None, typer.Option(metavar="B", min=1, help="Tokens in a batch. By default 4096, or the longest chat.")
 ]
 _Context = Annotated[
     int | None,
@@ -104,7 +101,7 @@ def train(
     ],
     model: _Model,
     context: _Context = None,
-    budget: _Budget = None,
+    budget: Annotated[Any, budget_flag("Tokens in a batch. By default 4096, or the longest chat.", whole=True)] = None,
     weights: WeightsOption = None,
     lr: Annotated[float | None, typer.Option(metavar="X", help="The peak learning rate.")] = None,
     lora: Annotated[
@@ -122,7 +119,8 @@ def train(
     from evenbatch.training._internal import device_named, is_bf16, stored_identity
 
     quieten()
-    if budget and context and context > budget:
+    longest_allowed = fixed_budget(budget)
+    if longest_allowed and context and context > longest_allowed:
         raise ValueError(f"--context {context} does not fit --budget {budget}. Lower the one, or raise the other.")
     sources = sources_of(tokens, weights, grouped=weights is not None)
     settings = flags.settings(
@@ -135,10 +133,10 @@ def train(
     first = next(iter(sources.values()))
     loaded = lm.load(model, tokenizer=tokenizer, tokens=first, seed=flags.seed, lora=lora, dtype=dtype)
     begun = stored_identity(flags.out) or {}
-    cutting = cutting_of(begun, loaded[0], context, budget)
+    cutting = cutting_of(begun, loaded[0], context, longest_allowed)
     files = first if len(sources) == 1 and weights is None else sources
     task = lm.LanguageTask(files, *loaded, recompute=recompute, **cutting)
-    if (longest := int(task.sizes.max())) > settings.budget:
+    if budget != "auto" and (longest := int(task.sizes.max())) > (longest_allowed or settings.budget):
         if budget:
             shorten = "" if begun else f", or --context {budget} to keep only the turns that fit"
             sample = "A sample of this run" if begun else "A chat"
@@ -157,7 +155,7 @@ def evaluate(
     tokens: _Tokens,
     model: _Model,
     context: _Context = None,
-    budget: _Budget = None,
+    budget: Annotated[int, typer.Option(metavar="B", min=1, help="Tokens in a batch.")] = defaults.TOKENS,
     tokenizer: _Tokenizer = None,
     seed: options.SeedOption = 0,
     device: options.DeviceOption = "auto",
@@ -169,7 +167,7 @@ def evaluate(
 
     quieten()
     task = lm.LanguageTask(tokens, *lm.load(model, tokenizer=tokenizer, tokens=tokens, seed=seed), context=context)
-    report(training.evaluate(task, budget or defaults.TOKENS, device=device) | _long_chats(task), as_json)
+    report(training.evaluate(task, budget, device=device) | _long_chats(task), as_json)
 
 
 def _long_chats(task: Any) -> dict[str, int]:

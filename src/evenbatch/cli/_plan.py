@@ -19,6 +19,8 @@ from evenbatch.cli._reading import ChatOption, IgnoreOption, SeparatorOption, un
 from evenbatch.cli._show import counting, guard_page, show, show_mixture
 from evenbatch.planning import Cost
 
+_SHARE = " Or let more ranks share a sample, with --ranks and --context-parallel."
+
 
 def plan(
     file: Annotated[
@@ -29,9 +31,7 @@ def plan(
         ),
     ],
     budget: options.BudgetOption = None,
-    step_budget: Annotated[
-        float | None, typer.Option(metavar="B", help="What a whole step may occupy, in place of --accumulate.")
-    ] = None,
+    step_budget: options.StepBudgetOption = None,
     tokenizer: Annotated[
         str | None, typer.Option(metavar="NAME", help="Count a text's tokens, and not its characters.")
     ] = None,
@@ -47,6 +47,9 @@ def plan(
     layout: options.LayoutOption = options.Layout.padded,
     ranks: options.RanksOption = 1,
     accumulate: options.AccumulateOption = 1,
+    context_parallel: Annotated[
+        str, typer.Option(metavar="N", help="Let blocks of N ranks, or all, share a long sample.")
+    ] = "1",
     seed: options.SeedOption = 0,
     max_samples: options.MaxSamplesOption = None,
     multiple_of: Annotated[
@@ -77,6 +80,8 @@ def plan(
         html, [path for given in file for path in files_under(given) if path != html or path == given], overwrite
     )
     paths = sources_of(file, weights)
+    is_mixture = len(paths) > 1 or weights is not None or steps is not None
+    sharing = _sharing(context_parallel, layout, is_mixture)
     shares = None if weights is None else weights_by_name(weights, paths)
     with counting("Measuring") as count:
         measurer = Measurer(column, counts, tokenizer, unescaped(separator), chat, ignore or (), count)
@@ -94,8 +99,8 @@ def plan(
         "multiple_of": multiple_of,
         "cost": Cost(quadratic=quadratic),
         "oversize": oversize.value,
+        **sharing,
     }
-    is_mixture = len(sources) > 1 or weights is not None or steps is not None
     try:
         if is_mixture:
             sizes = {name: source.sizes for name, source in sources.items()}
@@ -105,7 +110,8 @@ def plan(
             (source,) = sources.values()
             result = show(title, source.sizes, budget, page, as_json, **chosen) | {"column": source.column}
     except OversizeError as error:
-        raise ValueError(f"{_place_of(error.sample, sources)}: {error.problem} {OVERSIZE}") from None
+        remedy = _SHARE if "context_parallel" in error.remedy and not is_mixture else ""
+        raise ValueError(f"{_place_of(error.sample, sources)}: {error.problem} {OVERSIZE}{remedy}") from None
 
     notes = list(dict.fromkeys(note for source in sources.values() for note in source.notes))
     mixture = {"weights": shares, "steps": result["steps"]} if is_mixture else {}
@@ -113,6 +119,19 @@ def plan(
     lead, line = line_of_code(unit, is_whole, budget, result["budget"], chosen | {"context": context}, mixture)
     result |= {"unit": unit, "notes": notes, "code": line}
     report(result, as_json, "\n".join(map(printable, [*notes, "", lead, f"    {line}"])))
+
+
+def _sharing(ranks: str, layout: options.Layout, is_mixture: bool) -> dict[str, int | str]:
+    """The option for `--context-parallel`, or none."""
+    if (block := ranks.strip().lower()) == "1":
+        return {}
+    if block != "all" and not block.isdecimal():
+        raise ValueError(f"--context-parallel is {ranks!r}. Pass a number of ranks, or all.")
+    if is_mixture:
+        raise ValueError("--context-parallel is for an epoch, and not a mixture. Plan one dataset, with no --steps.")
+    if layout is not options.Layout.packed:
+        raise ValueError("--context-parallel lays the pieces of samples end to end. Pass --layout packed.")
+    return {"context_parallel": block if block == "all" else int(block)}
 
 
 def _cut(source: Measured, context: int | None) -> Measured:

@@ -19,7 +19,7 @@ from evenbatch._support.checks import whole
 from evenbatch._support.outputs import OutputFile, guard_file, is_our_page
 from evenbatch.cli._common import printable
 from evenbatch.planning import Plan
-from evenbatch.planning._internal import Options, plan_epoch, problem_of
+from evenbatch.planning._internal import Options, Problem, plan_epoch, problem_of
 from evenbatch.report._internal import Comparison, Drawn, compare, page, summary
 from evenbatch.sampler import MixtureSampler
 from evenbatch.sampler._internal import first_steps
@@ -61,8 +61,22 @@ def show(
     """Print the table, unless the result is wanted `as_json`, and return that result."""
     problem = problem_of(sizes, Options(budget=_budget(budget, sizes, options), **options))
     with progress(_PLANNING):
-        comparison = compare(problem, plan_epoch(problem, 0))
+        plan = plan_epoch(problem, 0)
+        comparison = compare(problem, plan)
+        if problem.options.block > 1 and len(plan):
+            *ordinary, planned = comparison.methods
+            comparison = replace(comparison, methods=[*ordinary, _whole_samples(problem, plan), planned])
     return _shown(title, comparison, html, as_json)
+
+
+def _whole_samples(problem: Problem, plan: Plan) -> Any:
+    """The row of a plan that splits nothing, with the budget that its longest sample would then need."""
+    sizes, options = problem.sizes[np.sort(plan.indices), 0], problem.options
+    longest = float(problem.dimensions[0].rounded(sizes.max(keepdims=True).astype(np.float64))[0])
+    if longest > (problem.dimensions[0].ceiling or longest):
+        options = replace(options, budget=longest, batch_limit=None)
+    unsplit = problem_of(sizes, replace(options, context_parallel=1))
+    return replace(compare(unsplit, plan_epoch(unsplit, 0)).methods[-1], name="whole samples")
 
 
 def show_mixture(
@@ -81,6 +95,9 @@ def show_mixture(
     with progress(_PLANNING):
         steps = steps or max(len(plan_epoch(problem_of(sizes, checked), 0)), 1)
         sampler = MixtureSampler(sources, checked.budget, weights=weights, steps=steps, rank=0, **options)
+        if step_budget := options.get("step_budget"):  # as the sampler has divided it
+            limit = step_budget / (checked.ranks * sampler.accumulate)
+            checked = replace(checked, step_budget=None, accumulate=sampler.accumulate, batch_limit=(limit,))
         indices, offsets = first_steps(sampler, _MOST_PLANNED)
         problem = problem_of(sizes[indices], checked)
         plan = Plan(np.arange(len(indices)), offsets, checked.slots, problem)
