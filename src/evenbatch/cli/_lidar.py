@@ -13,7 +13,7 @@ from evenbatch._support.outputs import guard_file, is_our_page
 from evenbatch.cli import _options as options
 from evenbatch.cli._common import is_first_rank, printable, report
 from evenbatch.cli._show import progress
-from evenbatch.cli._train import TrainingFlags, with_training_flags
+from evenbatch.cli._train import TrainingFlags, budget_flag, with_training_flags
 from evenbatch.tasks._internal import defaults
 
 app = typer.Typer(help="3D boxes in LiDAR scans, with PointPillars and CenterPoint.", no_args_is_help=True)
@@ -22,7 +22,7 @@ app = typer.Typer(help="3D boxes in LiDAR scans, with PointPillars and CenterPoi
 class _LabelZ(StrEnum):
     bottom = "bottom"
     centre = "centre"
-    center = "center"
+    american = "center"
 
 
 def _factor(text: str) -> float:
@@ -109,7 +109,7 @@ def detect(
         raise ValueError(f"--html draws one scan, and {scan} is a folder. Name a scan in it, or leave --html out.")
     if not scan.is_dir() and (out or split or camera_view):
         raise ValueError(f"--out, --split and --camera-view are for a folder, not {scan}. Leave them out.")
-    if out is None and label_z in (_LabelZ.centre, _LabelZ.center):
+    if out is None and label_z in (_LabelZ.centre, _LabelZ.american):
         raise ValueError("--label-z is for the files in --out. A printed box's z is its bottom. Leave it out.")
     loaded = lidar.load(model, config, max_pillars=max_pillars, **_units(intensity_scale, length_scale, z_shift))
     if scan.is_dir():
@@ -175,7 +175,7 @@ def train(
         ),
     ] = None,
     split: _Split = None,
-    budget: _Budget = defaults.PILLARS,
+    budget: Annotated[Any, budget_flag("Pillars in a batch.", whole=False)] = defaults.PILLARS,
     max_samples: options.MaxSamplesOption = defaults.SCANS,
     oversize: options.OversizeOption = options.Oversize.error,
     lr: options.LrOption = 3e-3,

@@ -37,8 +37,8 @@ def load_to_train(
         from_labels = not has_config and (point_range is not None or not _suits_built_in(frames, identity))
     stated = frozenset() if given is None else given._reading.units.stated
     kept = {name: value for name, value in units_in(identity).items() if name not in stated}
-    options = kept | {"frames": frames if from_labels else None, "point_range": point_range, **units}
-    return trainable(load(source, given, seed=seed, to_train=True, **options))
+    labelled, units = frames if from_labels else None, kept | dict(units)
+    return trainable(load(source, given, seed=seed, to_train=True, frames=labelled, point_range=point_range, **units))
 
 
 def _suits_built_in(frames: Sequence[Frame], identity: Mapping[str, Any]) -> bool:

@@ -10,7 +10,7 @@ import sys
 from evenbatch.tasks.lidar import read_config
 
 read_config(), read_config("plain.json")
-assert "mmengine" not in sys.modules
+assert not {"mmengine", "torch"} & sys.modules.keys()
 assert read_config("a.py").classes == ("Car", "Cyclist")
 """
 

@@ -46,7 +46,7 @@ def decode(anchors: Floats, codes: Floats) -> Floats:
 
 def best_anchors(head: ArrayHead, anchors: Anchors, rule: Selection) -> Chosen:
     """Decode the best anchors, and suppress overlaps within each class."""
-    best = reduce(np.maximum, head.logits.T)  # `max` is ten times slower along so short an axis
+    best = reduce(np.maximum, head.logits.T)  # `max` is several times slower along so short an axis
     numbers = best_of(best, rule.least_score, rule.candidates)
     scores, (codes, directions) = scores_of(head.logits[numbers]), head.at(numbers)
     boxes = decode(anchors_at(anchors, head.shape, numbers), codes.astype(float))

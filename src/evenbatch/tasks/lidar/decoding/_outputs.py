@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 from evenbatch._support.types import Floats, Ints
 from evenbatch.tasks.lidar.config._internal import Anchors, Centres
 
+_BLOCKS_A_BOX = 16
 _Array = TypeVar("_Array")  # NumPy's or PyTorch's
 
 
@@ -54,9 +55,11 @@ def scores_of(logits: NDArray[Any]) -> Floats:
 def best_of(logits: NDArray[Any], least_score: float, most: int | None) -> Ints:
     """The places of up to `most` logits whose scores are over `least_score`, best first. Ties go by place."""
     with np.errstate(divide="ignore"):
-        places = np.flatnonzero(logits > float(np.log(least_score) - np.log1p(-least_score)))
-    if most is not None and len(places) > most:
-        values = logits[places]
-        last = np.partition(values, -most)[-most]
-        places = np.concatenate([places[values > last], places[values == last]])[:most]
-    return places[np.argsort(-logits[places], kind="stable")]
+        least = float(np.log(least_score) - np.log1p(-least_score))
+    places = np.flatnonzero(logits > least)
+    if most is not None and len(places) > _BLOCKS_A_BOX * most:
+        # An empty grid has many equal logits, on which `np.partition` is slow. The best blocks' maxima bound the rest.
+        maxima = np.fmax.reduceat(logits, np.arange(0, len(logits), len(logits) // (_BLOCKS_A_BOX * most)))
+        if (bound := -np.sort(-maxima)[most - 1]) > least:
+            places = np.concatenate([np.flatnonzero(logits > bound), np.flatnonzero(logits == bound)[:most]])
+    return places[np.argsort(-logits[places], kind="stable")][:most]

@@ -54,8 +54,8 @@ def fitted_config(config: Config, frames: Sequence[Frame] | None, point_range: S
         listed = (f"{name} of {' × '.join(map(str, size))} m at z = {z - z_shift:.2f}" for name, size, z in classes)
         _log.info("The classes and their anchors come from the labels: %s.", ", ".join(listed))
     grid = config._architecture.grid
-    bounds = ",".join(f"{value:zg}" for value in np.subtract(grid.bounds, [0, 0, z_shift] * 2).round(6))
-    _log.info("The range is %s, in %s × %s cells of %g m.", bounds, grid.shape[2], grid.shape[1], grid.cell[0])
+    shown = ",".join(f"{value:zg}" for value in np.subtract(grid.bounds, [0, 0, z_shift] * 2).round(6))
+    _log.info("The range is %s, in %s × %s cells of %g m.", shown, grid.shape[2], grid.shape[1], grid.cell[0])
     return config
 
 
