@@ -123,6 +123,18 @@ def remove_abandoned_drafts(target: Path) -> None:
                 remove(draft)
 
 
+@contextmanager
+def redirected(descriptor: int, target: int) -> Iterator[None]:
+    """Send what compiled code writes to one file descriptor to another."""
+    original = os.dup(descriptor)
+    os.dup2(target, descriptor)
+    try:
+        yield
+    finally:
+        os.dup2(original, descriptor)
+        os.close(original)
+
+
 def remove(path: Path) -> None:
     if path.is_dir() and not path.is_symlink():
         shutil.rmtree(path)

@@ -3,8 +3,7 @@
 import logging
 import os
 import re
-from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from datetime import timedelta
 from functools import cache
 
@@ -12,6 +11,7 @@ import torch
 import torch.distributed as dist
 
 from evenbatch._support.checks import one_of
+from evenbatch._support.files import redirected
 from evenbatch._support.launch import check_is_alone
 
 PRECISIONS = ("auto", "fp32", "bf16")
@@ -45,7 +45,7 @@ def joined_on(name: str, timeout: timedelta | None = None) -> torch.device:
     if device.type == "cuda":
         torch.cuda.set_device(device)
     if _is_launched() and not dist.is_initialized():
-        with _output_as_errors():
+        with redirected(1, 2):  # Gloo greets on standard output in some releases, which would spoil a command's JSON
             dist.init_process_group("nccl" if device.type == "cuda" else "gloo", timeout=timeout)
     return device
 
@@ -60,18 +60,6 @@ def is_bf16(device: torch.device, precision: str) -> bool:
 def autocast(device: torch.device, precision: str = "auto") -> AbstractContextManager[object]:
     """With "auto", that is bf16 on a GPU that has it, and otherwise float32."""
     return torch.autocast(device.type, torch.bfloat16) if is_bf16(device, precision) else nullcontext()
-
-
-@contextmanager
-def _output_as_errors() -> Iterator[None]:
-    """Gloo greets on standard output in some releases, which would spoil a command's JSON."""
-    output = os.dup(1)
-    os.dup2(2, 1)
-    try:
-        yield
-    finally:
-        os.dup2(output, 1)
-        os.close(output)
 
 
 @cache

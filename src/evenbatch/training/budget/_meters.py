@@ -1,15 +1,19 @@
 """Count the bytes that a process's tensors take on a device. Nothing else here depends on the kind of device."""
 
 import gc
+import os
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, Protocol
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
+
+from evenbatch._support.files import redirected
 
 _USABLE = 0.9  # of what a GPU can give. The rest is for the gaps between the allocator's blocks
 _LIBRARIES = 2**29  # bytes that NCCL and kernels take later, outside PyTorch's allocator
@@ -93,13 +97,23 @@ class _CpuMeter:
         return self._in_use
 
     def peak_of(self, work: Callable[[], object]) -> int:
-        with torch.autograd.profiler.profile(profile_memory=True) as profile:
+        profile = torch.autograd.profiler.profile(profile_memory=True)
+        _silently(profile.__enter__)
+        try:
             work()
+        finally:
+            _silently(lambda: profile.__exit__(None, None, None))
         record: Any = profile.kineto_results
         changes = sorted((event.start_ns(), event.nbytes()) for event in record.events() if event.nbytes())
         totals = self._in_use + np.cumsum([0, *(change for _, change in changes)])
         self._in_use = int(totals[-1])
         return int(totals.max())
+
+
+def _silently(switch: Callable[[], object]) -> None:
+    """The profiler prints a line on standard error whenever it starts or stops."""
+    with Path(os.devnull).open("wb") as nowhere, redirected(2, nowhere.fileno()):
+        switch()
 
 
 def _storage_bytes(tensors: list[Tensor]) -> int:
