@@ -54,6 +54,27 @@ def test_a_datasets_stream_tells_its_split_and_its_shuffles():
     assert states[0] == states[1] != states[2] and not private_datasets.shuffle_states(rows)
 
 
+def test_a_datasets_stream_tells_whether_its_files_can_be_read_apart():
+    table = datasets.Dataset.from_dict({"id": range(8), "other": range(8)})
+    rows = table.to_iterable_dataset(2)
+    apart = [rows, rows.map(dict).filter(bool).shuffle(0).select_columns("id").with_format("torch")]
+    together = [rows.take(3), rows.skip(3), datasets.interleave_datasets([rows, rows]), rows.repeat(2)]
+    together += [rows.map(lambda row, index: row, with_indices=True), split_dataset_by_node(rows, 0, 2)]
+    together += [datasets.IterableDataset.from_generator(table.to_list)]
+    assert all(map(private_datasets.reads_files_apart, apart))
+    assert not any(map(private_datasets.reads_files_apart, together))
+    assert private_datasets.is_arrow(table) and private_datasets.stored_rows(table.select([5, 1])).tolist() == [5, 1]
+
+
+def test_a_worker_can_be_hidden_for_a_while():
+    def collate(_):
+        with private_dataloader.hidden_worker() as worker:
+            hidden = torch.utils.data.get_worker_info()
+        return worker, hidden, torch.utils.data.get_worker_info().id
+
+    assert list(DataLoader([0], num_workers=1, collate_fn=collate)) == [((0, 1), None, 0)]
+
+
 @pytest.mark.filterwarnings("ignore")
 def test_lightnings_loop_tells_where_it_stopped():
     quiet = dict.fromkeys(("logger", "enable_progress_bar", "enable_model_summary", "enable_checkpointing"), False)

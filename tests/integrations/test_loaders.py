@@ -1,5 +1,6 @@
 from itertools import islice
 
+import numpy as np
 import pytest
 import torch
 from accelerate import Accelerator, skip_first_batches
@@ -56,6 +57,8 @@ def test_sharding_twice_raises_and_a_filler_is_marked():
         (data.DataLoader(data.ChainDataset([])), {}, "no list of sizes"),
         (data.DataLoader(EVERY[1:]), {}, "61 sizes for 60 samples"),
         (data.DataLoader(EVERY), {"accumulate": 2}, "the accelerator's is 1"),
+        (data.DataLoader(EVERY), {"context_parallel": 2, "layout": "packed"}, "changes the model too"),
+        (data.DataLoader(EVERY), {"max_passes": 2}, "max_passes needs the sources"),
         (EVERY, {}, "plain DataLoader"),
     ],
 )
@@ -157,3 +160,15 @@ def test_a_step_budget_sets_each_librarys_accumulation():
     trainer.fit(module, lightning.prepare(trainer, loader_jobs.plain(), loader_jobs.SIZES, 60, **options))
     assert module.seen == planned
     assert trainer.global_step == trainer.estimated_stepping_batches == len(planned) / 3
+
+
+def test_buckets_reach_the_plan_and_a_mixture_or_a_stream_refuses_them():
+    def prepared(loader, sizes, **options):
+        return accelerate.prepare(Accelerator(cpu=True), loader, sizes, 60, buckets=np.arange(61) % 3, **options)
+
+    batches = taken(prepared(loader_jobs.plain(), loader_jobs.SIZES))
+    assert served(batches) == EVERY and {len({number % 3 for number in batch}) for batch in batches} == {1}
+    with pytest.raises(ValueError, match="buckets is for one dataset"):
+        prepared(loader_jobs.plain(), {"all": loader_jobs.SIZES}, steps=9)
+    with pytest.raises(ValueError, match="buckets needs the sizes beforehand"):
+        prepared(data.DataLoader(Numbers()), lambda _: 20)

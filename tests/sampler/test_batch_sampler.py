@@ -128,3 +128,13 @@ def test_the_launchers_variables_give_the_shard(monkeypatch):
 def test_a_bad_argument_is_named(options, message):
     with pytest.raises(ValueError, match=message):
         eb.BatchSampler(SIZES, 400, **options)
+
+
+def test_no_batch_mixes_buckets_and_a_resume_on_other_ranks_serves_the_rest():
+    sizes, shapes = np.arange(300) % 17 + 1, [(index % 3, index % 2) for index in range(300)]
+    before = [eb.BatchSampler(sizes, 60, buckets=shapes, rank=rank, ranks=2) for rank in range(2)]
+    after = eb.BatchSampler(sizes, 90, buckets=shapes)
+    after.load_state_dict(before[0].state_dict(consumed=9))
+    batches = [*list(before[0])[:9], *list(before[1])[:9], *after]
+    assert sorted(np.concatenate(batches)) == list(range(300))
+    assert {len({shapes[index] for index in batch}) for batch in batches} == {1}

@@ -3,6 +3,9 @@
 tests/test_private_loader_names.py fails when one of them goes.
 """
 
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 
@@ -30,3 +33,17 @@ class Prefetching:
         """False if the batches come back out of order."""
         fields = self._fields
         return not fields.get("_num_workers") or (fields.get("_in_order", True) and "_rcvd_idx" in fields)
+
+
+@contextmanager
+def hidden_worker() -> Iterator[tuple[int, int]]:
+    """Yield this worker's number and the count of workers. Inside, `get_worker_info` says that this is no worker."""
+    module: Any = sys.modules.get("torch.utils.data._utils.worker")
+    if module is None or (info := module._worker_info) is None:
+        yield 0, 1
+        return
+    module._worker_info = None
+    try:
+        yield info.id, info.num_workers
+    finally:
+        module._worker_info = info

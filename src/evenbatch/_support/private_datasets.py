@@ -1,4 +1,4 @@
-"""The private names of `datasets` streams that evenbatch uses. This does not import that library.
+"""The private names of `datasets` that evenbatch uses. This does not import that library.
 
 tests/test_private_loader_names.py fails when one of them goes.
 """
@@ -7,9 +7,26 @@ import sys
 from collections.abc import Iterator
 from typing import Any
 
+# The stages that give the same samples whether they see all the files, or one at a time.
+_FILE_BY_FILE = {
+    *("ExamplesIterable", "ArrowExamplesIterable", "RebatchedArrowExamplesIterable", "FormattedExamplesIterable"),
+    *("SelectColumnsIterable", "MappedExamplesIterable", "FilteredExamplesIterable"),
+    *("BufferShuffledExamplesIterable", "InterleavedShardsExamplesIterable"),
+}
+
 
 def is_stream(source: Any) -> bool:
     return isinstance(source, getattr(sys.modules.get("datasets"), "IterableDataset", ()))
+
+
+def is_arrow(dataset: Any) -> bool:
+    """A `datasets.Dataset` whose samples are its stored rows, and not what a transform makes of them."""
+    return hasattr(dataset, "column_names") and hasattr(dataset, "_indices") and dataset.format["type"] != "custom"
+
+
+def stored_rows(dataset: Any) -> Any:
+    """Where a shuffle or a selection points. No public call gives this without copying every row."""
+    return slice(None) if dataset._indices is None else dataset._indices.column(0).to_numpy()
 
 
 def split_of(stream: Any) -> tuple[int, int] | None:
@@ -28,6 +45,17 @@ def first_before_split(stream: Any, count: int) -> Any:
 def shuffle_states(stream: Any) -> list[Any]:
     """The random state of each of its shuffle buffers."""
     return [stage.generator.bit_generator.state for stage in _stages(stream) if hasattr(stage, "buffer_size")]
+
+
+def reads_files_apart(stream: Any) -> bool:
+    """Whether it is files that are only mapped, filtered or shuffled, and has not been split or given a state."""
+    if stream._distributed or stream._starting_state_dict or stream.info.builder_name == "generator":
+        return False
+    return all(
+        type(stage).__name__ in _FILE_BY_FILE
+        and not (getattr(stage, "with_indices", False) or getattr(stage, "drop_last_batch", False))
+        for stage in _stages(stream)
+    )
 
 
 def _stages(stream: Any) -> Iterator[Any]:

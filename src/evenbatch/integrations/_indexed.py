@@ -11,9 +11,16 @@ from torch.utils import data
 
 from evenbatch._support.types import Budget
 from evenbatch.integrations._size_check import SizeCheck, sizes_at
-from evenbatch.integrations._source import Batch, Position, worker_options
+from evenbatch.integrations._source import Batch, Position
 from evenbatch.sampler import Served
-from evenbatch.sampler._internal import IndexSampler, check_ranks_agree, is_real, sample_count, sampler_for
+from evenbatch.sampler._internal import (
+    IndexSampler,
+    check_ranks_agree,
+    is_real,
+    sample_count,
+    sampler_for,
+    worker_options,
+)
 
 
 class IndexedSource:

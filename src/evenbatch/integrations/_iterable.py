@@ -12,11 +12,13 @@ import torch
 
 from evenbatch._support.checks import flag
 from evenbatch._support.types import Budget
-from evenbatch.integrations._shares import share_of
+from evenbatch.integrations._shares import Share, shards_of, share_of
 from evenbatch.integrations._size_check import SizeCheck
 from evenbatch.integrations._source import Batch, Position
-from evenbatch.sampler import Served, Stream
+from evenbatch.sampler import Served, Shards, Stream
 from evenbatch.sampler._internal import find_ranks, position_of, size_of
+
+_NEED_SIZES = {"buckets": None, "context_parallel": 1, "max_passes": None}  # each with the value that asks for nothing
 
 
 class IterableSource:
@@ -36,11 +38,13 @@ class IterableSource:
     ) -> None:
         if sizes is not None and not callable(sizes):
             raise TypeError("The dataset is iterable, so it has no list of sizes. Pass size=, a function of a sample.")
-        if options.get("weights") is not None:
-            raise ValueError(
-                "weights needs datasets that can be indexed, with sizes= as a dict. To draw iterables by weight, pass "
-                "them to evenbatch.Stream."
-            )
+        if options.get("weights") is not None and not isinstance(dataset, Mapping):
+            raise ValueError("weights needs several sources. Make the loader's dataset a dict of iterable datasets.")
+        for name, default in _NEED_SIZES.items():
+            if (value := options.pop(name, None)) is not None and (default is None or value != default):
+                raise ValueError(
+                    f"{name} needs the sizes beforehand. Leave it out, or pass a dataset that can be indexed."
+                )
         self._group = find_ranks(options["rank"], options["ranks"], None)
         if self._group.ranks > 1 and not self._group.connected:
             raise ValueError(
@@ -48,19 +52,31 @@ class IterableSource:
             )
         options = {"size": sizes or _input_size, **options}
         self._size = options["size"]
-        self._size_check = size_check
         self._checks_samples = options.get("check_samples", True)
-        sharded = flag("sharded", options.pop("sharded", False))
-        self._share = share_of(plain, dataset, self._size, self._group, sharded)
-        options["collate"] = partial(self._collated, collate)
-        self.sampler: Any = Stream(self._share, budget, **options)
+        self._sharded = flag("sharded", options.pop("sharded", False))
+        self._plain, self._dataset, self._budget = plain, dataset, budget
+        self._options = options | {"collate": partial(_collated, collate, self._size, size_check)}
+        self._build(not_by_shards=set())
+
+    def _build(self, not_by_shards: set[str]) -> None:
+        """Each source is read shard by shard if it can be, so that it resumes on any ranks."""
+        datasets = self._dataset if isinstance(self._dataset, Mapping) else {"": self._dataset}
+        sources = {}
+        for name, dataset in datasets.items():
+            arguments = self._plain, dataset, self._size, self._group, self._sharded
+            shards = None if name in not_by_shards and not isinstance(dataset, Shards) else shards_of(*arguments)
+            sources[name] = share_of(*arguments) if shards is None else shards
+        self._shares = {name: source for name, source in sources.items() if isinstance(source, Share)}
+        self._by_shards = sources.keys() - self._shares.keys()
+        self.sampler: Any = Stream(sources if datasets is self._dataset else sources[""], self._budget, **self._options)
         self.sampler.set_epoch(self.sampler.epoch)  # from here on, the dataset is told each epoch
 
     def steps(self) -> Iterator[tuple[list[Batch], Position]]:
         step: list[Batch] = []
         for number, batch in enumerate(self.sampler):
             if not number and self._checks_samples:
-                self._share.check_first_samples()
+                for share in self._shares.values():
+                    share.check_first_samples()
             step.append(batch if self.sampler.real else replace(batch, samples=0))
             if len(step) == self.sampler.accumulate:
                 yield step, self.position()
@@ -81,16 +97,24 @@ class IterableSource:
     def load(self, saved: Mapping[str, Any]) -> None:
         if "streams" not in saved:
             raise ValueError("The checkpoint was not trained on a stream. Resume with the dataset that it had.")
-        stored = saved["streams"][self._group.rank % len(saved["streams"])]  # the stream refuses other ranks
-        self.sampler.load_state_dict(torch.load(io.BytesIO(base64.b64decode(stored)), weights_only=True))
+        streams = saved["streams"]
+        needed = [streams[self._group.rank]] if len(streams) == self._group.ranks else streams
+        states = [torch.load(io.BytesIO(base64.b64decode(stored)), weights_only=True) for stored in needed]
+        plain = {name for state in states for name, entry in state["sources"].items() if "shards" not in entry}
+        if plain & self._by_shards:  # the run began by reading them as one iterable, so it must go on that way
+            self._build(not_by_shards=plain)
+        self.sampler.load_state_dict(states)
 
-    def _collated(self, collate: Callable[[list[Any]], Any], samples: list[Any]) -> Batch:
-        sizes = list(map(self._size, samples))
-        unchanged = [dict(sample) if type(sample) is dict else sample for sample in samples]  # a collator may pop keys
-        batch = Batch(collate(samples), len(sizes), np.array(sizes, float).reshape(len(sizes), -1))
-        if self._size_check:
-            self._size_check.check_streamed(batch.data, unchanged, sizes)
-        return batch
+
+def _collated(
+    collate: Callable[[list[Any]], Any], size: Callable[[Any], Any], size_check: SizeCheck | None, samples: list[Any]
+) -> Batch:
+    sizes = list(map(size, samples))
+    unchanged = [dict(sample) if type(sample) is dict else sample for sample in samples]  # a collator may pop keys
+    batch = Batch(collate(samples), len(sizes), np.array(sizes, float).reshape(len(sizes), -1))
+    if size_check:
+        size_check.check_streamed(batch.data, unchanged, sizes)
+    return batch
 
 
 def _input_size(sample: Any) -> int:

@@ -1,7 +1,7 @@
 """Refuse a loader whose own choice of samples or batches a plan would undo."""
 
 import copy
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from itertools import chain, islice
 from typing import Any
 
@@ -11,12 +11,17 @@ from torch.utils import data
 from evenbatch._support.keeping import keeping_random_state
 from evenbatch._support.private_accelerate import is_prepared
 from evenbatch._support.types import Ints
+from evenbatch.sampler import Shards
 
 _MOST_RANKS = 8  # whose shares are compared
 
+data.IterableDataset.register(Shards)  # in case they were made before PyTorch was imported
+
 
 def is_iterable(dataset: Any) -> bool:
-    return isinstance(dataset, data.IterableDataset)
+    """An iterable dataset, or a dict of those that are drawn by weight."""
+    sources = dataset.values() if isinstance(dataset, Mapping) and dataset else [dataset]
+    return all(isinstance(source, data.IterableDataset) for source in sources)
 
 
 def check_loader(loader: Any) -> None:
@@ -34,6 +39,15 @@ def check_loader(loader: Any) -> None:
         )
     makes_plain_batches = type(loader.batch_sampler).__iter__ is data.BatchSampler.__iter__
     check_sampler(loader.batch_sampler.sampler if makes_plain_batches else loader.batch_sampler, loader.dataset)
+
+
+def check_samples_stay_whole(options: Mapping[str, Any]) -> None:
+    """For `prepare`, which does not see the model."""
+    if options.get("context_parallel", 1) != 1:
+        raise ValueError(
+            "context_parallel changes the model too, and prepare does not. Build evenbatch.BatchSampler with it, call "
+            "evenbatch.distributed.context_parallel(model, sampler), and loop over sampler.steps(loader)."
+        )
 
 
 def check_dataset(dataset: Any) -> None:

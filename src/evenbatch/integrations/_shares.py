@@ -1,6 +1,7 @@
 """Give each rank its share of an iterable dataset, after checking that all ranks hold the same one."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from functools import partial
 from importlib import import_module
 from typing import Any
 
@@ -8,8 +9,16 @@ from torch.utils import data
 
 from evenbatch._support import private_datasets
 from evenbatch._support.keeping import keeping_random_state
-from evenbatch.integrations._source import worker_options
-from evenbatch.sampler._internal import RankGroup, fingerprint, same_samples, workers_of
+from evenbatch.sampler import Chunks, Shards
+from evenbatch.sampler._internal import (
+    RankGroup,
+    fingerprint,
+    same_samples,
+    shards_of_datasets_stream,
+    unchanged,
+    worker_options,
+    workers_of,
+)
 
 _COMPARED = 32  # of the first samples
 _SIZE = ("size",)  # a key among a sample's fields that none of them has
@@ -20,6 +29,26 @@ _DIFFERENT = (
 _Fields = dict[Any, list[Any]]  # for each field of some samples, what identifies its value in each
 
 
+def shards_of(plain: Any, dataset: Any, size: Callable[[Any], Any], group: RankGroup, sharded: bool) -> Any:
+    """A loader over the dataset's `Shards`, with the workers of `plain`. None if it cannot be read shard by shard."""
+    if isinstance(dataset, Shards):
+        if sharded:
+            raise ValueError(
+                "Shards are dealt to the ranks for you. Give every rank all of them, without sharded=True."
+            )
+        shards: Shards | None = dataset
+    else:
+        stream = dataset.dataset if isinstance(dataset, Chunks) else dataset
+        shards = None if sharded else shards_of_datasets_stream(stream)
+        if not all(group.gathered(shards is not None)) or shards is None:
+            return None
+        if group.ranks > 1:
+            _check_same_stream(stream, size, group, trusted=False)
+        if stream is not dataset:
+            shards = shards.map_shards(partial(Chunks, context=dataset.context))
+    return data.DataLoader(shards, batch_size=None, collate_fn=unchanged, **worker_options(plain))  # type: ignore[arg-type]
+
+
 def share_of(plain: Any, dataset: Any, size: Callable[[Any], Any], group: RankGroup, sharded: bool) -> "Share":
     """This rank's samples, decoded by the workers of `plain`. If they are `sharded`, that is all of the dataset."""
     if group.ranks > 1 and private_datasets.is_stream(dataset):
@@ -27,7 +56,7 @@ def share_of(plain: Any, dataset: Any, size: Callable[[Any], Any], group: RankGr
     if plain.num_workers:
         base = getattr(plain, "base_dataloader", plain)
         kind: Any = type(base) if hasattr(base, "load_state_dict") else data.DataLoader  # torchdata's keeps states
-        dataset = kind(dataset, batch_size=None, collate_fn=_unchanged, **worker_options(plain) | {"pin_memory": False})
+        dataset = kind(dataset, batch_size=None, collate_fn=unchanged, **worker_options(plain) | {"pin_memory": False})
     resumable = hasattr(dataset, "state_dict") and hasattr(dataset, "load_state_dict")
     return (_ResumableShare if resumable else Share)(dataset, size, group, 1 if sharded else group.ranks)
 
@@ -142,7 +171,3 @@ def _by_field(identities: Iterable[dict[Any, Any]]) -> _Fields:
 
 def _varies(values: list[Any]) -> bool:
     return len(set(values)) > 1
-
-
-def _unchanged(sample: Any) -> Any:
-    return sample

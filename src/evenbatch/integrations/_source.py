@@ -9,10 +9,6 @@ from evenbatch._support.types import Floats
 from evenbatch.sampler import Served
 
 Position = Callable[[], dict[str, Any]]  # gives this rank's state at some step, and costs little until it is called
-_WORKER_OPTIONS = (
-    *("num_workers", "pin_memory", "timeout", "worker_init_fn", "multiprocessing_context"),
-    *("generator", "prefetch_factor", "persistent_workers"),
-)
 
 
 @dataclass(frozen=True, eq=False)
@@ -54,8 +50,3 @@ class Source(Protocol):
 
     def load(self, saved: Mapping[str, Any]) -> None:
         """Go to the position of a checkpoint. This may replace `sampler`."""
-
-
-def worker_options(loader: Any) -> dict[str, Any]:
-    """The arguments of a user's `DataLoader` that ours keep."""
-    return {name: getattr(loader, name) for name in _WORKER_OPTIONS}

@@ -15,7 +15,7 @@ from torch import Tensor
 from evenbatch._support.private_accelerate import prepared_models, prepared_optimizers
 from evenbatch._support.types import Budget
 from evenbatch.integrations._loader import Batch, Loader, Sizes
-from evenbatch.integrations._loader_checks import check_loader
+from evenbatch.integrations._loader_checks import check_loader, check_samples_stay_whole
 from evenbatch.integrations._loss_weights import LossWeights
 from evenbatch.integrations._targets import Targets
 
@@ -39,8 +39,8 @@ def prepare(
 
     Args:
         accelerator: Its ranks and `gradient_accumulation_steps` hold, but a `step_budget` sets the latter.
-        loader: A plain `DataLoader`. One over an iterable dataset becomes a stream, which takes `size`, and
-            `sharded=True` if each process has only its own share.
+        loader: A plain `DataLoader`. One over an iterable dataset, `Shards` or a dict of those becomes a stream. That
+            takes `size` and `weights`, and `sharded=True` if each process has only its own share.
         sizes: Each sample's size. A dict makes a mixture, which takes `weights` and `steps`.
         budget: The most that one batch may occupy.
         targets: What the loss is a mean over: "tokens", "samples", "sum", or a function of a batch that gives the
@@ -48,6 +48,7 @@ def prepare(
         options: The sampler's.
     """
     check_loader(loader)
+    check_samples_stay_whole(options)
     _fill_deepspeed_config(accelerator)
     place = {**_data_parallel(accelerator), "accumulate": accelerator.gradient_accumulation_steps}
     planned = Loader(loader, sizes, budget, {"empty": "filler", **options}, "accelerator", **place)  # type: ignore[arg-type]

@@ -17,7 +17,7 @@ from evenbatch._support.private_lightning import FitLoop
 from evenbatch._support.types import Budget
 from evenbatch.integrations._lightning_resume import EpochPart, resume, take_over
 from evenbatch.integrations._loader import Batch, Loader, Sizes, kind_of, with_fixed
-from evenbatch.integrations._loader_checks import check_loader
+from evenbatch.integrations._loader_checks import check_loader, check_samples_stay_whole
 from evenbatch.integrations._loss_weights import LossWeights
 from evenbatch.integrations._targets import Targets
 
@@ -39,8 +39,8 @@ def prepare(
 
     Args:
         trainer: Its ranks and `accumulate_grad_batches` hold, but a `step_budget` sets the latter.
-        loader: A plain `DataLoader`. One over an iterable dataset becomes a stream, which takes `size`, and
-            `sharded=True` if each process has only its own share.
+        loader: A plain `DataLoader`. One over an iterable dataset, `Shards` or a dict of those becomes a stream. That
+            takes `size` and `weights`, and `sharded=True` if each process has only its own share.
         sizes: Each sample's size. A dict makes a mixture, which takes `weights`, and lasts the trainer's `max_steps`.
         budget: The most that one batch may occupy.
         targets: What the loss is a mean over: "tokens", "samples", "sum", or a function of a batch that gives the
@@ -48,6 +48,7 @@ def prepare(
         options: The plan's.
     """
     check_loader(loader)
+    check_samples_stay_whole(options)
     kind, options = kind_of(loader.dataset, sizes), {"empty": "filler", **options}
     if kind == "mixture" and trainer.max_steps < 0:
         if "steps" not in options:

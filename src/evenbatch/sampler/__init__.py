@@ -10,6 +10,6 @@ from evenbatch.sampler._map import map
 from evenbatch.sampler._steps import Step
 from evenbatch.sampler.epoch import BatchSampler
 from evenbatch.sampler.mixture import MixtureSampler
-from evenbatch.sampler.stream import Stream
+from evenbatch.sampler.stream import Shards, Stream
 
-__all__ = ["BatchSampler", "Chunks", "MixtureSampler", "Served", "Step", "Stream", "map"]
+__all__ = ["BatchSampler", "Chunks", "MixtureSampler", "Served", "Shards", "Step", "Stream", "map"]

@@ -9,8 +9,8 @@ from evenbatch.sampler.epoch import BatchSampler
 from evenbatch.sampler.mixture import MixtureSampler
 
 # The options that only one kind takes, each with the value that asks for nothing.
-_OF_MIXTURES = {"weights": None, "by": "size", "window": None}
-_OF_EPOCHS = {"epoch": 0, "shuffle": True}
+_OF_MIXTURES = {"weights": None, "by": "size", "window": None, "max_passes": None}
+_OF_EPOCHS = {"epoch": 0, "shuffle": True, "buckets": None, "context_parallel": 1}
 
 
 def sampler_for(sizes: Any, budget: Budget = None, **options: Any) -> IndexSampler:

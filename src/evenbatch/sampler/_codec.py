@@ -6,17 +6,19 @@ A state is JSON with a kind, a format number and a checksum. Its arrays are text
 import base64
 import hashlib
 import json
+import zlib
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any, Literal
 
 import numpy as np
-from numpy.typing import DTypeLike, NDArray
+from numpy.typing import ArrayLike, DTypeLike, NDArray
 
-from evenbatch._support.types import Flags
+from evenbatch._support.types import Flags, Ints
 
 Kind = Literal["epoch", "mixture", "stream"]
 FORMAT = 2
+_MOST_BYTES = 1 << 30  # of one array, decompressed
 _NAMES = {"epoch": "an epoch's", "mixture": "a mixture's", "stream": "a stream's"}
 # A stream's sources choose what their own states hold, and the recent targets have a checksum of their own.
 _UNCHECKED = ("checksum", "source_states", "recent_targets")
@@ -59,7 +61,7 @@ def decoding() -> Iterator[None]:
     """Whatever goes wrong inside is damage to the state."""
     try:
         yield
-    except (AttributeError, LookupError, TypeError, ValueError) as error:
+    except (AttributeError, LookupError, TypeError, ValueError, zlib.error) as error:
         reason = str(error) if type(error) is ValueError else repr(error)
         raise ValueError(f"state is damaged: {reason}. Pass what state_dict() returned, unchanged.") from None
 
@@ -89,3 +91,24 @@ def flags_in(text: str, count: int | None = None) -> Flags:
 
 def trimmed(flags: Flags) -> Flags:
     return flags[: len(flags) - int(flags[::-1].argmax())] if flags.any() else flags[:0]
+
+
+def compressed(array: NDArray[Any]) -> str:
+    return base64.b64encode(zlib.compress(array.tobytes())).decode()
+
+
+def decompressed(text: str, dtype: DTypeLike) -> NDArray[Any]:
+    stream = zlib.decompressobj()
+    data = stream.decompress(base64.b64decode(text, validate=True), _MOST_BYTES)
+    if not stream.eof:
+        raise ValueError(f"an array is cut short, or is over the limit of {_MOST_BYTES:,} bytes")
+    return np.frombuffer(data, dtype)
+
+
+def compressed_ints(values: ArrayLike) -> str:
+    """Their differences, which repeat where the numbers follow a pattern."""
+    return compressed(np.diff(np.asarray(values, np.int64), prepend=0).astype("<i8"))
+
+
+def ints_in(text: str) -> Ints:
+    return np.cumsum(decompressed(text, "<i8"), dtype=np.int64)

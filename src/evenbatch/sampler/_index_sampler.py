@@ -196,3 +196,8 @@ def is_real(sampler: IndexSampler[Any], turn: int) -> bool:
 def sample_count(sampler: IndexSampler[Any]) -> int:
     """How many sizes the sampler was given, dropped ones included."""
     return sampler._sample_count
+
+
+def group_of(sampler: IndexSampler[Any]) -> Any:
+    """The process group that the sampler was given, or None."""
+    return sampler._group.process_group

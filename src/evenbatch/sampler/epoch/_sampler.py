@@ -8,9 +8,9 @@ from typing import Any, Literal, Self
 from numpy.typing import ArrayLike
 
 from evenbatch._support.checks import one_of, whole
-from evenbatch._support.types import Budget, Layout, Oversize
+from evenbatch._support.types import Budget, Labels, Layout, Oversize
 from evenbatch.planning import Cost, Plan
-from evenbatch.planning._internal import Options, problem_of
+from evenbatch.planning._internal import ContextParallel, Options, problem_of
 from evenbatch.sampler._index_sampler import IndexSampler, check_ranks_agree
 from evenbatch.sampler._interface import check_not_before
 from evenbatch.sampler._lightning import resumed_epoch
@@ -34,6 +34,7 @@ class BatchSampler(IndexSampler[EpochSchedule]):
         ranks: Data-parallel ranks.
         group: The data-parallel process group, to take both from, when that is not the whole world.
         empty: A plan with empty slots is an "error", or they get a "filler": the smallest sample, to weigh zero.
+            With `context_parallel`, they always get one.
     """
 
     def __init__(
@@ -51,17 +52,19 @@ class BatchSampler(IndexSampler[EpochSchedule]):
         epoch: int = 0,
         cost: Cost | Sequence[Cost] | None = None,
         max_samples: int | None = None,
+        buckets: Labels | None = None,
         shuffle: bool = True,
         fair: bool | None = None,
         jitter: float = 0.02,
         multiple_of: int | Sequence[int] = 1,
         oversize: Oversize = "error",
+        context_parallel: ContextParallel = 1,
         empty: Literal["error", "filler"] = "error",
     ) -> None:
-        self._fills = one_of("empty", empty, ("error", "filler")) == "filler"
+        self._fills = one_of("empty", empty, ("error", "filler")) == "filler" or context_parallel != 1
         rank_group = find_ranks(rank, ranks, group)
         epoch = whole("epoch", epoch, least=0)
-        problem = problem_of(sizes, Options.among(locals(), ranks=rank_group.ranks))
+        problem = problem_of(sizes, Options.among(locals(), ranks=rank_group.ranks), buckets=buckets)
         self._samples = Samples(problem)
         super().__init__(problem.options, rank_group, self._planned(epoch), len(self._samples))
         self._loaded: EpochSchedule | None = None

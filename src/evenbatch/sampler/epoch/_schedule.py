@@ -9,7 +9,7 @@ import numpy as np
 
 from evenbatch._support.types import Flags
 from evenbatch.planning import Plan
-from evenbatch.planning._internal import Problem, plan_epoch
+from evenbatch.planning._internal import Problem, filler_of, plan_epoch
 from evenbatch.sampler._interface import Served
 from evenbatch.sampler.epoch._state import Saved, StateWriter, fingerprint_of
 
@@ -51,7 +51,7 @@ class EpochSchedule:
 
     def batch(self, number: int) -> list[int]:
         first, end = self._bounds(number)
-        return self.plan.indices[first:end].tolist() or [self.samples.filler]
+        return self.plan.indices[first:end].tolist() or [self._filler(number)]
 
     def is_real(self, number: int) -> bool:
         first, end = self._bounds(number)
@@ -65,6 +65,10 @@ class EpochSchedule:
 
     def facts(self) -> dict[str, Any]:
         return {"epoch": self.epoch, "plan": self._digest, "position": self.start}
+
+    def _filler(self, number: int) -> int:
+        shared = filler_of(self.plan, *divmod(self.start * self.plan.slots + number, self.plan.slots))
+        return self.samples.filler if shared is None else shared
 
     def _bounds(self, number: int) -> list[int]:
         batch = self.start * self.plan.slots + number

@@ -5,9 +5,11 @@ rounding to whole samples leaves over is owed in the next window. The amount is 
 is carried over. A window is a function of the settings and the progress at its start.
 
 A window is served in any order, so one that held the end of a source's pass would mix it with the next pass. It
-therefore stops short of that end, and the next window, which crosses it, is as short as we can afford.
+therefore stops short of that end, and the next window, which crosses it, is as short as we can afford. The same
+goes for the point at which a source reaches `max_passes`.
 """
 
+import logging
 import math
 from collections.abc import Sequence
 from dataclasses import replace
@@ -19,16 +21,19 @@ from evenbatch._support.types import Floats
 from evenbatch.planning import Plan
 from evenbatch.planning._internal import Batcher, Options, Problem, plan_epoch, problem_of, with_even_shares
 from evenbatch.sampler._weights import Stages
+from evenbatch.sampler.mixture._passes import among, steps_until_empty
 from evenbatch.sampler.mixture._shuffle import shuffled
 from evenbatch.sampler.mixture._sources import Source
 from evenbatch.sampler.mixture._state import Cursor, Progress
 from evenbatch.sampler.mixture._window import Drawn, MixtureWindow
 
+_log = logging.getLogger("evenbatch")
 MOST_IN_WINDOW = 1 << 24  # samples
 _USUAL = 1 << 18  # samples in a window
 _ENOUGH, _MOST = 32, 4096  # steps in a default window
 _PADDED_STEPS, _PADDED_BATCHES = 8, 256  # the least in a default window, for batches of like sizes
 _BETWEEN_PASS_ENDS = {"padded": 48, "packed": 16}  # the fewest batches that pay for stopping at each end
+_SURE_SHARE = 0.99  # of the steps that the sources' totals would last
 _FILLS = (0.997, 0.97, 0.9, 0.75)  # to try, of what a trial found that the steps can hold
 
 
@@ -43,7 +48,11 @@ class _Extent(NamedTuple):
 
 
 class Mixer:
-    def __init__(self, sources: list[Source], options: Options, stages: Stages, by: str, window: int | None) -> None:
+    def __init__(
+        self, sources: list[Source], options: Options, stages: Stages, by: str, window: int | None, ends: list[float]
+    ) -> None:
+        self.ends = ends  # the position at which each source drops out
+        self._announced: set[str] = set()  # the sources that have
         self.sources, self.options, self.stages, self.by, self._window = sources, options, stages, by, window
         self._planned = replace(options, oversize="alone")  # what is dropped never reaches the planner
         dimensions = problem_of(sources[0].sizes[:1], self._planned).dimensions
@@ -63,7 +72,7 @@ class Mixer:
 
     def window(self, start: Progress) -> MixtureWindow:
         named_shares, steps_in_stage = self.stages.at(start.step)
-        shares = tuple(named_shares.values())
+        shares = self._shares_left(start, list(named_shares.values()))
         start = _at_shares(start, shares)
         if shares not in self._extents:
             self._extents[shares] = self._extent(shares)
@@ -74,6 +83,27 @@ class Mixer:
         steps = int(min(len(plan), steps_in_stage))
         return MixtureWindow(start, steps, plan, np.concatenate(indices)[plan.indices], drawn)
 
+    def most_steps(self) -> float:
+        """The steps that `max_passes` is sure to leave samples for. No step holds more than `_estimate` says."""
+        passes = np.array(self.ends, float) / [len(source.sizes) for source in self.sources]
+        if all(np.isinf(passes[np.flatnonzero(list(shares.values()))]).any() for shares in self.stages.shares):
+            return math.inf
+        amounts = np.multiply(passes, self._totals, out=np.zeros(len(passes)), where=self._totals > 0)
+        steps = steps_until_empty(self.stages, amounts, lambda shares: self._estimate(shares)[1] * self.options.slots)
+        return steps if steps == math.inf else int(steps * _SURE_SHARE)
+
+    def _shares_left(self, start: Progress, shares: list[float]) -> tuple[float, ...]:
+        has_samples = [cursor.first < end for cursor, end in zip(start.cursors, self.ends, strict=True)]
+        for source, share, goes_on in zip(self.sources, shares, has_samples, strict=True):
+            if share and not goes_on and source.name not in self._announced:
+                self._announced.add(source.name)
+                _log.warning(
+                    "%r has reached max_passes by step %d, and drops out of the mixture.", source.name, start.step
+                )
+        if not any(left := among(shares, has_samples)):
+            raise _used_up()
+        return left
+
     def _whole_steps(self, start: Progress, extent: _Extent) -> tuple[list[Drawn], Plan, Problem]:
         """Draw and plan as much as fills a window's steps, with a sample for every slot."""
         fills = (1.0, *_FILLS) if extent.in_step else _FILLS
@@ -82,12 +112,18 @@ class Mixer:
         for fill in fills:  # one step too many would leave all the steps of a short window part-full
             if (steps, fill) != (extent.steps, fills[0]):
                 drawn = self._draw_steps(start.cursors, extent, steps, fill)
+            if fill != 1:
+                drawn = self._made_up(start.cursors, drawn, extent.amount * steps / extent.steps * fill)
             plan, problem = self._plan(drawn, start.step)
             if len(plan) <= steps * (2 - fill) or steps >= _ENOUGH:
                 break
         if len(plan.indices) < len(plan) * plan.slots:
             drawn = self._draw(start.cursors, extent.amount * steps / extent.steps * fill, len(plan) * plan.slots)
             plan, problem = self._plan(drawn, start.step)
+        if len(plan.indices) < max(len(plan), 1) * plan.slots and all(
+            part.ends or not len(part.kept) for part in drawn
+        ):
+            raise _used_up()
         return drawn, plan, problem
 
     def _draw_steps(self, cursors: list[Cursor], extent: _Extent, steps: int, fill: float) -> list[Drawn]:
@@ -95,6 +131,16 @@ class Mixer:
         if fill == 1:  # by count, since each source's rounding would miss it
             return self._soonest(cursors, amount, steps * extent.in_step)
         return self._draw(cursors, amount * fill, self.options.slots)
+
+    def _made_up(self, cursors: list[Cursor], drawn: list[Drawn], amount: float) -> list[Drawn]:
+        """Where sources have ended, the others give what that leaves of the amount."""
+        ended = 0
+        while ended < (ended := sum(part.ends for part in drawn)):
+            going_on = math.fsum(cursor.share for cursor, part in zip(cursors, drawn, strict=True) if not part.ends)
+            given = math.fsum(part.amounts.sum() for part in drawn if part.ends)
+            if going_on:
+                drawn = self._draw(cursors, max((amount - given) / going_on, amount), self.options.slots)
+        return drawn
 
     def _steps_within_passes(self, extent: _Extent, cursors: list[Cursor], drawn: list[Drawn]) -> int:
         """The whole steps before a source begins its next pass, or else those of a window that crosses into it."""
@@ -105,6 +151,9 @@ class Mixer:
             if len(upcoming.kept) and upcoming.positions[-1] >= next_pass:
                 due = upcoming.due[np.searchsorted(upcoming.positions[upcoming.kept], next_pass)]
                 steps = min(steps, int(due / extent.amount * extent.steps))
+        for upcoming in drawn:
+            if upcoming.ends:
+                steps = min(steps, int(upcoming.due.max(initial=0) / extent.amount * extent.steps))
         return max(steps, min(extent.crossing, extent.steps))
 
     def _plan(self, drawn: list[Drawn], step: int) -> tuple[Plan, Problem]:
@@ -154,7 +203,7 @@ class Mixer:
         """A trial shows how much of a batch is lost to padding or gaps."""
         steps, in_batch = self._estimate(shares)
         batches = steps * self.options.slots
-        drawn = self._draw([Cursor(share=share) for share in shares], max(batches, 64) * in_batch, 1)
+        drawn = self._draw([Cursor(share=share) for share in shares], max(batches, 64) * in_batch, 1, endless=True)
         alone = replace(self._planned, ranks=1, accumulate=1)
         trial = problem_of(np.concatenate([source.sizes for source in drawn]), alone)
         if in_step := _equal_in_batch(trial) * self.options.slots:
@@ -168,29 +217,33 @@ class Mixer:
             crossing = int(max(self._least_pass, lengths[kept_apart].min() / _ENOUGH))
         return _Extent(steps, amount, kept_apart.tolist(), crossing, in_step)
 
-    def _draw(self, cursors: list[Cursor], amount: float, least: int) -> list[Drawn]:
+    def _draw(self, cursors: list[Cursor], amount: float, least: int, endless: bool = False) -> list[Drawn]:
         """The samples that are due within `amount`, or else the `least` that are due first."""
-        drawn = [self._next(number, cursor, amount) for number, cursor in enumerate(cursors)]
-        return drawn if sum(len(source.kept) for source in drawn) >= least else self._soonest(cursors, amount, least)
+        drawn = [self._next(number, cursor, amount, endless) for number, cursor in enumerate(cursors)]
+        return drawn if sum(len(part.kept) for part in drawn) >= least else self._soonest(cursors, amount, least)
 
     def _soonest(self, cursors: list[Cursor], amount: float, count: int) -> list[Drawn]:
-        """The `count` samples that are due first. `amount` is a guess at when the last is."""
+        """The `count` samples that are due first, or all that are left. `amount` is a guess at when the last is."""
         counts: list[int] = []
         while sum(counts) < count:
             amount *= 2
             drawn = [self._next(number, cursor, amount) for number, cursor in enumerate(cursors)]
-            counts = [len(source.kept) for source in drawn]
+            counts = [len(part.kept) for part in drawn]
+            if all(part.ends or not cursor.share for part, cursor in zip(drawn, cursors, strict=True)):
+                break
         soonest = np.argsort(np.concatenate([source.due for source in drawn]), kind="stable")[:count]
         taken = np.bincount(np.repeat(np.arange(len(drawn)), counts)[soonest], minlength=len(drawn))
         return [source.first(first) for source, first in zip(drawn, taken.tolist(), strict=True)]
 
-    def _next(self, number: int, cursor: Cursor, amount: float) -> Drawn:
+    def _next(self, number: int, cursor: Cursor, amount: float, endless: bool = False) -> Drawn:
+        end = math.inf if endless else self.ends[number]
         source, wanted = self.sources[number], max(cursor.share * amount + cursor.owed, 0)
         count = int(1.03 * wanted / self._totals[number] * len(source.sizes)) + 16 if cursor.share else 0
         while True:
             positions = cursor.next_positions(count)
+            positions = positions[positions < end]
             indices = shuffled(self.options.seed, source.name, len(source.sizes), positions)
-            sizes, kept = np.column_stack([column[indices] for column in source.sizes.T]), np.arange(count)
+            sizes, kept = np.column_stack([column[indices] for column in source.sizes.T]), np.arange(len(positions))
             if source.kept < len(source.sizes):
                 kept = np.flatnonzero((sizes <= self._largest).all(axis=1))
                 indices, sizes = indices[kept], sizes[kept]
@@ -198,7 +251,15 @@ class Mixer:
             due = (np.cumsum(amounts) - amounts / 2 - cursor.owed) / max(cursor.share, 1e-200)
             if (taken := int(np.searchsorted(due, amount, side="right"))) < len(kept) or not count:
                 return Drawn(positions, kept, indices, sizes, amounts, due).first(taken)
+            if len(positions) < count:
+                return Drawn(positions, kept, indices, sizes, amounts, due, ends=True)
             count *= 2
+
+
+def _used_up() -> RuntimeError:
+    return RuntimeError(
+        "Every source that has a weight has reached max_passes, and steps are left. Raise max_passes, or lower steps."
+    )
 
 
 def _at_shares(start: Progress, shares: Sequence[float]) -> Progress:

@@ -17,6 +17,7 @@ from evenbatch.sampler._loops import Loop
 from evenbatch.sampler._ranks import find_ranks
 from evenbatch.sampler._weights import Weights, stages_of
 from evenbatch.sampler.mixture._mixer import Mixer
+from evenbatch.sampler.mixture._passes import MaxPasses, ends_of
 from evenbatch.sampler.mixture._schedule import MixtureSchedule, resumed
 from evenbatch.sampler.mixture._sources import sources_of, typical_sizes
 from evenbatch.sampler.mixture._state import Cursor, Progress, read_state
@@ -30,7 +31,8 @@ class MixtureSampler(IndexSampler[MixtureSchedule]):
     >>> len(list(sampler)), round(sampler.served()["code"].share, 2)
     (100, 0.25)
 
-    It takes the options of `evenbatch.BatchSampler`, but for `epoch` and `shuffle`, and these. No slot is ever empty.
+    It takes the options of `evenbatch.BatchSampler`, but for `epoch`, `shuffle` and `buckets`, and these. No slot is
+    ever empty.
 
     Args:
         sizes: Each source's name and its sizes, which may be a memory map. They are not copied, so do not change them.
@@ -40,6 +42,8 @@ class MixtureSampler(IndexSampler[MixtureSchedule]):
         by: Whether weights are shares of the summed "size", in the first dimension, or of the "samples".
         window: The most steps that are planned at a time. By default about 260,000 samples' worth. A window stops
             short of the end of a source's pass.
+        max_passes: A number, or a dict with one for some sources. A source that reaches it drops out, and the others
+            keep their ratios.
     """
 
     has_epochs = False
@@ -53,6 +57,7 @@ class MixtureSampler(IndexSampler[MixtureSchedule]):
         weights: Weights = None,
         by: Literal["size", "samples"] = "size",
         window: int | None = None,
+        max_passes: MaxPasses = None,
         layout: Layout | Sequence[Layout] = "padded",
         rank: int | None = None,
         ranks: int | None = None,
@@ -81,7 +86,12 @@ class MixtureSampler(IndexSampler[MixtureSchedule]):
         if step_budget is not None:
             options = with_turns(options, typical_sizes(sources, stages, by))
         self._steps = whole("steps", steps, least=1, most=sys.maxsize // options.accumulate)
-        self._mixer = Mixer(sources, options, stages, by, window)
+        self._mixer = Mixer(sources, options, stages, by, window, ends_of(max_passes, sources))
+        if self._steps > (most := self._mixer.most_steps()):
+            raise ValueError(
+                f"steps is {self._steps:,}, but under max_passes the sources may run out after {most:,}. Train for "
+                f"{most:,} steps or fewer, or raise max_passes."
+            )
         schedule = MixtureSchedule(self._mixer, self._steps, Progress(0, [Cursor()] * len(sources)))
         super().__init__(options, rank_group, schedule, sum(len(source.sizes) for source in sources))
         self._finished: MixtureSchedule | None = None  # one that a loop has served to its end

@@ -50,6 +50,7 @@ class MixtureSchedule:
         return {
             "steps": self._end,
             "weights": mixer.stages,
+            "max_passes": mixer.ends,
             "position": self.start,
             "plan": digest.hexdigest(),
             "sizes": [source.fingerprint for source in mixer.sources],

@@ -22,9 +22,12 @@ class Drawn(NamedTuple):
     sizes: NDArray[Any]
     amounts: Floats
     due: Floats  # the window's amount at which each is drawn
+    ends: bool = False  # they are all that `max_passes` leaves of the source
 
     def first(self, count: int) -> "Drawn":
-        parts: list[Any] = [column[:count] for column in self[1:]]
+        if self.ends and count == len(self.kept):
+            return self
+        parts: list[Any] = [column[:count] for column in (self.kept, self.indices, self.sizes, self.amounts, self.due)]
         return Drawn(self.positions[: self.kept[count - 1] + 1 if count else 0], *parts)
 
 

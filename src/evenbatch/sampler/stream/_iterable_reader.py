@@ -53,13 +53,17 @@ class IterableReader(SourceReader):
         self._snapshots = [snapshot for snapshot in self._snapshots if snapshot.position >= oldest.position]
         return {"saved_at": oldest.position, "sizes": _hash(self.sizes), "contents": self._contents()}, oldest.state
 
-    def restore(self, entry: Mapping[str, Any], source_state: Any, check_samples: bool) -> None:
+    def check_entry(self, entry: Mapping[str, Any]) -> None:
+        if "shards" in entry:
+            raise ValueError(f"{self.label} is a plain iterable, and the state is of Shards. Resume with those.")
+
+    def restore(self, entry: Mapping[str, Any], source_state: Any) -> None:
         positions = positions_in(entry, "held")
 
         def are_saved(samples: list[Any], sizes: list[Any]) -> bool:
             if self.read != entry["read"] or _hash(sizes) != entry["sizes"]:
                 return False
-            contents = entry.get("contents") if check_samples else None
+            contents = entry.get("contents") if self.check_samples else None
             return not contents or share_a_field(contents, field_hashes(_spread(samples)))
 
         if entry["ended"] and not len(positions):

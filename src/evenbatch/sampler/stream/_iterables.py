@@ -8,6 +8,10 @@ from typing import Any
 from evenbatch._support import private_datasets
 
 _DEEPEST = 16  # wrappers
+_WORKER_OPTIONS = (
+    *("num_workers", "pin_memory", "timeout", "worker_init_fn", "multiprocessing_context"),
+    *("generator", "prefetch_factor", "persistent_workers"),
+)
 
 
 def tell_epoch(source: Any, epoch: int) -> None:
@@ -42,6 +46,11 @@ def workers_of(source: Any) -> int:
         return 1
     iterable = isinstance(source.dataset, sys.modules["torch.utils.data"].IterableDataset)
     return max(source.num_workers, 1) if iterable else 1
+
+
+def worker_options(loader: Any) -> dict[str, Any]:
+    """The arguments of a user's `DataLoader` that ours keep."""
+    return {name: getattr(loader, name) for name in _WORKER_OPTIONS}
 
 
 def in_own_memory(source: Any) -> Iterator[Any]:

@@ -1,6 +1,7 @@
 """Refuse a stream whose ranks, or whose loader's workers, would each serve the same samples."""
 
 from collections.abc import Mapping
+from typing import Any
 
 from evenbatch.sampler._ranks import RankGroup
 from evenbatch.sampler.stream._fingerprint import same_samples
@@ -72,3 +73,15 @@ class OverlapCheck:
                     "would overlap, and miss samples. Pass shuffle the same seed on every rank."
                 )
         self._shuffles_checked = True
+
+
+def check_same_shards(facts_of_ranks: list[dict[str, dict[str, Any]]]) -> None:
+    """Each rank gives the `shared_facts` of each source. Shards are dealt with no communication, so all must agree."""
+    for rank, sources in enumerate(facts_of_ranks):
+        for label, facts in facts_of_ranks[0].items():
+            if differing := [name for name, value in facts.items() if sources.get(label, {}).get(name) != value]:
+                raise ValueError(
+                    f"Ranks 0 and {rank} differ in the {differing[0]} of the shards of {label}, so samples would be "
+                    "repeated and missed. Give every rank all the shards, in one order such as sorted(files), and one "
+                    "seed. If the samples are changed at random, pass check_samples=False."
+                )

@@ -17,13 +17,12 @@ from evenbatch.planning._internal import Options, check_step_size, plan_one_rank
 from evenbatch.sampler._ranks import RankGroup
 from evenbatch.sampler._weights import Stages
 from evenbatch.sampler.stream._fair_queue import FairQueue
-from evenbatch.sampler.stream._overlap import Fingerprints, OverlapCheck
+from evenbatch.sampler.stream._overlap import Fingerprints, OverlapCheck, check_same_shards
 from evenbatch.sampler.stream._reader import SourceReader
 from evenbatch.sampler.stream._selection import Selection, select, selection_of, sizes_of
-from evenbatch.sampler.stream._state import WindowRecord, positions_in
+from evenbatch.sampler.stream._state import UNREAD_SOURCE, WindowRecord, positions_in
 
 _log = logging.getLogger("evenbatch")
-_NEW_SOURCE = {"share": -1.0, "clock": 0.0, "taken": 0}  # in place of the entry that a state lacks
 
 
 class _Report(NamedTuple):
@@ -36,6 +35,7 @@ class _Report(NamedTuple):
     has_filler: bool
     replayed: bool  # it has made the saved window again
     fingerprints: Fingerprints
+    shared_facts: dict[str, dict[str, Any]]  # of each source, the first time that the ranks meet
 
 
 @dataclass(eq=False)
@@ -60,11 +60,12 @@ class StreamPlanner:
         steps: int,
         options: Options,
         group: RankGroup,
-        check_samples: bool,
     ) -> None:
         self._readers, self._stages, self._by, self._steps = readers, stages, by, steps
         self._options, self._group = options, group
-        self._overlap = OverlapCheck(readers, group) if check_samples else None
+        compared = {name: reader for name, reader in readers.items() if reader.must_be_divided and reader.check_samples}
+        self._overlap = OverlapCheck(compared, group) if compared else None
+        self._shards_compared = False
         self.epoch, self.sets_epochs = 0, False
         self.filler: list[Any] = []
         self._step_size_checked = False
@@ -115,10 +116,10 @@ class StreamPlanner:
 
     def _restored(self, state: Mapping[str, Any]) -> Selection:
         """Have the readers hold what they held, and select the saved window's samples among those."""
-        entries = [state["sources"].get(name, _NEW_SOURCE) for name in self._readers]
+        entries = [state["sources"].get(name, UNREAD_SOURCE) for name in self._readers]
         for (name, reader), entry in zip(self._readers.items(), entries, strict=True):
-            if entry is not _NEW_SOURCE:
-                reader.restore(entry, state["source_states"][name], check_samples=self._overlap is not None)
+            if entry is not UNREAD_SOURCE:
+                reader.restore(entry, state["source_states"][name])
         readers = list(self._readers.values())
         counts = [min(entry["taken"], len(reader.samples)) for entry, reader in zip(entries, readers, strict=True)]
         queue = FairQueue(state["by"], [entry["share"] for entry in entries], [entry["clock"] for entry in entries])
@@ -190,7 +191,9 @@ class StreamPlanner:
         self._announce_ended()
         position = (self.epoch, step, batches, self._options.accumulate)
         needed, samples = selection.batcher.count, sum(selection.counts)
-        return _Report(position, needed, samples, last, bool(self.filler), replayed, fingerprints)
+        compares = self._group.connected and not self._shards_compared
+        facts = {reader.label: reader.shared_facts() for reader in self._readers.values() if compares}
+        return _Report(position, needed, samples, last, bool(self.filler), replayed, fingerprints, facts)
 
     def _exchange(self, report: _Report) -> list[_Report]:
         reports = self._group.gathered(report)
@@ -202,6 +205,8 @@ class StreamPlanner:
                 "The ranks are not at the same place in their streams. Give all the same window and accumulate, and "
                 "load states that were saved at the same step."
             )
+        check_same_shards([other.shared_facts for other in reports])
+        self._shards_compared = True
         if self._overlap:
             self._overlap.check_ranks([other.fingerprints for other in reports])
         return reports

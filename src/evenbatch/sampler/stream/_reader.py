@@ -109,6 +109,9 @@ class Reader:
         """The least load in memory, and its sample."""
         return (float(self.loads.min()), self.samples[int(self.loads.argmin())]) if self.samples else None
 
+    def _name_of(self, position: int) -> str:
+        return f"{self.label}[{position}]"
+
     def _open(self) -> Iterator[Any]:
         return in_own_memory(self.source)
 
@@ -135,13 +138,13 @@ class Reader:
             for sample in samples:
                 sizes.append(self._size(sample))
         except Exception as error:
-            error.add_note(f"This came from taking the size of {self.label}[{self.read + len(sizes)}].")
+            error.add_note(f"This came from taking the size of {self._name_of(self.read + len(sizes))}.")
             raise
         self.read, self.ended = self.read + len(samples), len(samples) < count
         self.fingerprints += map(fingerprint, samples[: self._most_fingerprints - len(self.fingerprints)])
         return self._checked(samples, sizes, np.arange(self.read - len(samples), self.read))
 
-    def _hold(self, samples: list[Any], sizes: list[Any], positions: Ints, served: Flags) -> None:
+    def _hold(self, samples: list[Any], sizes: Any, positions: Ints, served: Flags) -> None:
         """Samples that were `served` before a resume need not fit the budget."""
         self._append([self._checked(samples, sizes, positions, served)])
 
@@ -162,7 +165,7 @@ class Reader:
         over = problem.over if served is None or problem.over is None else problem.over & ~served
         if over is not None and over.any() and self._options.oversize != "alone":
             first = int(over.argmax())
-            fault = f"{self.label}[{positions[first]}]: {over_budget(problem, first)}"
+            fault = f"{self._name_of(positions[first])}: {over_budget(problem, first)}"
             if self._options.oversize == "error":
                 raise ValueError(f"{fault} {OVERSIZE_REMEDY}")
             before, self._dropped = self._dropped, self._dropped + int(over.sum())
@@ -188,14 +191,17 @@ class Reader:
             except (TypeError, ValueError) as error:
                 said = error.problem if isinstance(error, SampleError) else str(error).replace("sizes[0]", "the size")
                 kind = TypeError if isinstance(error, TypeError) else ValueError
-                raise kind(f"{self.label}[{position}]: {said}") from None
+                raise kind(f"{self._name_of(position)}: {said}") from None
             if dimensions != shape or np.shape(size) != np.shape(sizes[0]):
-                raise ValueError(f"{self.label}[{position}]: the size is {size!r}. Give every size the same shape.")
+                raise ValueError(f"{self._name_of(position)}: the size is {size!r}. Give every size the same shape.")
         return problem_of(sizes, self._lenient)
 
 
 class SourceReader(Reader, ABC):
     """The reader of one source of a stream, which can come back to what it held."""
+
+    must_be_divided = True  # among the ranks and the workers, by the user
+    check_samples = True  # whether to compare what is read again with what was read before
 
     @abstractmethod
     def begin(self, epoch: int) -> None:
@@ -203,6 +209,14 @@ class SourceReader(Reader, ABC):
 
     def tell_epoch(self, epoch: int) -> None:
         """Pass the user's `set_epoch` on to the source."""
+
+    def shared_facts(self) -> dict[str, Any]:
+        """What must be the same on every rank, if the stream itself divides this source among them."""
+        return {}
+
+    def shared_lengths(self) -> dict[str, int]:
+        """The length of each shard that this rank shares with others, and has read to its end."""
+        return {}
 
     def begin_window(self) -> None:
         """Called before each window's samples are read."""
@@ -212,5 +226,9 @@ class SourceReader(Reader, ABC):
         """What `restore` needs to read the samples from position `first` on: JSON, and the source's own state."""
 
     @abstractmethod
-    def restore(self, entry: Mapping[str, Any], source_state: Any, check_samples: bool) -> None:
+    def check_entry(self, entry: Mapping[str, Any]) -> None:
+        """Refuse a state's entry that was saved for another kind of source."""
+
+    @abstractmethod
+    def restore(self, entry: Mapping[str, Any], source_state: Any) -> None:
         """After `begin`, hold what a state's entry says was held, and go on from where it had read to."""

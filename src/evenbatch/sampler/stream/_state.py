@@ -16,6 +16,17 @@ from evenbatch.sampler._codec import check_checksum, check_header, decoding, fla
 from evenbatch.sampler.stream._reader import SourceReader
 from evenbatch.sampler.stream._selection import Selection
 
+# The entry of a source that no window has read. No stage has its share, so no window is made again from it.
+UNREAD_SOURCE = {
+    "first": 0,
+    "read": 0,
+    "ended": False,
+    "held": "",
+    "waiting": "",
+    "taken": 0,
+    "share": -1.0,
+    "clock": 0.0,
+}
 _NEVER = np.iinfo(np.int64).max  # the step that serves a sample which was read beyond the window
 
 

@@ -20,9 +20,10 @@ from evenbatch.sampler._ranks import find_ranks
 from evenbatch.sampler._steps import Step, StepWeight
 from evenbatch.sampler._weights import Weights, check_names, stages_of
 from evenbatch.sampler.stream._iterable_reader import IterableReader
+from evenbatch.sampler.stream._other_ranks import state_of_rank
 from evenbatch.sampler.stream._planner import StreamPlanner, StreamWindow
 from evenbatch.sampler.stream._reader import MOST_WINDOW, SourceReader, check_arguments, check_iterable
-from evenbatch.sampler.stream._state import check_state
+from evenbatch.sampler.stream._shard_reader import ShardReader, shards_in
 
 _log = logging.getLogger("evenbatch")
 _LEAST_PADDED_BLEND = 64  # batches in a window. Fewer would pad one source's samples to the size of another's.
@@ -39,7 +40,7 @@ class Stream(Sampler):
     It takes the options of `evenbatch.BatchSampler`, and these:
 
     Args:
-        samples: This rank's own share of the samples, or a dict of such iterables.
+        samples: This rank's own share of the samples, or `Shards` with all of them, or a dict of either.
         size: Gives a sample's size. By default it is the length of a text, of ids or of frames.
         collate: Turns a list of samples into a batch.
         weights: For a dict, as in `evenbatch.MixtureSampler`. By default they are equal. A source that ends drops out.
@@ -96,10 +97,14 @@ class Stream(Sampler):
         self._readers: dict[str, SourceReader] = {}
         for name, source in sources.items():
             check_iterable(label := f"samples[{name!r}]" if sources is samples else "samples", source)
-            self._readers[name] = IterableReader(label, source, size, options, steps * options.accumulate)
+            arguments = label, source, size, options, steps * options.accumulate
+            reader = (
+                ShardReader(*arguments, name=name, rank=self.rank) if shards_in(source) else IterableReader(*arguments)
+            )
+            reader.check_samples = flag("check_samples", check_samples)
+            self._readers[name] = reader
         stages = stages_of(dict.fromkeys(sources, 1) if weights is None else weights, list(sources))
-        check_samples = flag("check_samples", check_samples)
-        self._planner = StreamPlanner(self._readers, stages, by, steps, options, self._group, check_samples)
+        self._planner = StreamPlanner(self._readers, stages, by, steps, options, self._group)
         self._window: StreamWindow | None = None
         self._loaded: dict[str, Any] | None = None  # a state from which the sources have yet to be read
         self._real, self._loaded_epoch = True, 0
@@ -156,30 +161,27 @@ class Stream(Sampler):
         """This rank's position after the whole steps that it has handed out. It holds no sample."""
         return position_of(self)()
 
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Go on from a state that this rank saved. The sources are read again when the next batch is asked for."""
-        check_state(state)
-        if state["ranks"] != self.ranks:
-            raise ValueError(
-                f"state was saved on {state['ranks']} ranks, and there are {self.ranks}, so each has another share of "
-                f"the samples. Resume on {state['ranks']}, or start the stream again."
-            )
-        if state["rank"] != self.rank:
-            raise ValueError(
-                f"state is rank {state['rank']}'s, and this is rank {self.rank}. Save and load one a rank."
-            )
+    def load_state_dict(self, state: Mapping[str, Any] | Sequence[Mapping[str, Any]]) -> None:
+        """Go on from a saved position. The sources are read again when the next batch is asked for.
+
+        Args:
+            state: This rank's, or a list with every rank's. `Shards` need the list to resume on other ranks.
+        """
+        state = state_of_rank(state, self._readers, self.rank, self.ranks)
         if state["sources"] and state["sources"].keys().isdisjoint(self._readers):
             raise ValueError(
                 f"state is of the sources {list(state['sources'])}, and these are {list(self._readers)}. Keep each "
                 "source's name."
             )
+        for name in state["sources"].keys() & self._readers.keys():
+            self._readers[name].check_entry(state["sources"][name])
         if gone := sorted(state["sources"].keys() - self._readers.keys()):
             _log.warning("The sources %s are gone, and their positions are forgotten. A weight of 0 keeps them.", gone)
         self._recent_targets.load(state)
         self._planner.sets_epochs, self._loaded_epoch = state["sets_epochs"], state["epoch"]
         self._begin(state["epoch"], state["step"] + state["done"])
         self._loaded = sealed("stream", state) if state["sources"] else None
-        self._after_end = state.get("after_end", False)
+        self._after_end, self._lengths = state.get("after_end", False), state.get("lengths", {})
 
     @property
     def _step(self) -> int:
@@ -189,6 +191,7 @@ class Stream(Sampler):
     def _begin(self, epoch: int, step: int) -> None:
         self._first_step, self._ended = step, False
         self._after_end = False  # the state that was loaded was saved after the end of the epoch before this
+        self._lengths: dict[str, Any] = {}  # of shared shards in that epoch, which a resume on other ranks may need
         self._is_finished_epoch = False  # `set_epoch` then named that one, of which nothing is left
         self._window = self._loaded = None
         self._planner.begin(epoch)
@@ -209,6 +212,7 @@ class Stream(Sampler):
             if window is None or window.served == len(window.batches):
                 if window and window.last:
                     self._ended = True
+                    self._lengths = {name: reader.shared_lengths() for name, reader in self._readers.items()}
                     return
                 self._advance()
                 continue
@@ -252,5 +256,7 @@ def _position(stream: Stream) -> Callable[[], dict[str, Any]]:
         "source_states": {},
         "after_end": stream._ended or stream._after_end,
     }
+    if any(stream._lengths.values()):
+        unread["lengths"] = stream._lengths
     fields = stream._planner.fields(stream._step) | {"epoch": stream.epoch + stream._ended}
     return partial(sealed, "stream", fields | unread)
