@@ -22,6 +22,7 @@ _SEQ_TO_SEQ = auto.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING_NAMES
 _WITH_AUDIO = {name: kind for name, kind in _SEQ_TO_SEQ.items() if "audio" in name}
 CLASSES = _WITH_AUDIO | auto.MODEL_FOR_MULTIMODAL_LM_MAPPING_NAMES | auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
 _GIVEN = {"gemma4": {"vision_config": {}, "text_config": {"use_bidirectional_attention": "vision"}}}
+_GIVEN |= {name: {"image_grid_pinpoints": [[56, 56], [112, 56]]} for name in ("llava_next", "llava_onevision")}
 
 
 def _fit_together(config):
@@ -29,6 +30,11 @@ def _fit_together(config):
     for name in list(vars(config)):
         if kind := re.fullmatch(r"(image|video|audio)_token_(id|index)", name):
             setattr(config, name, _PLACEHOLDERS[kind[1]])
+    rotary = getattr(text, "rope_parameters", None) or {}
+    if config.model_type.startswith("glm") and "mrope_section" not in rotary and "rope_type" in rotary:
+        width = getattr(text, "head_dim", None) or text.hidden_size // text.num_attention_heads
+        pairs = int(width * rotary.get("partial_rotary_factor", 1)) // 2
+        rotary["mrope_section"] = [pairs // 4, pairs // 4, pairs // 2]
     towers = [getattr(config, name, None) for name in config.sub_configs]
     for part in (config, *(tower for tower in towers if tower is not None and tower is not text)):
         _shrink_tower(part, text.hidden_size)
@@ -44,7 +50,7 @@ def _shrink_tower(config, text_width):
     settings = vars(config)
     small = {"out_hidden_size": text_width, "projection_dim": text_width, "depth": 2, "encoder_layers": 2}
     small |= {"fullatt_block_indexes": [1], "deepstack_visual_indexes": [0], "max_source_positions": 16}
-    small |= {"position_embedding_size": 16, "window_size": 112}
+    small |= {"position_embedding_size": 16} | ({"window_size": 112} if "fullatt_block_indexes" in settings else {})
     for name in settings.keys() & small.keys():
         setattr(config, name, small[name])
     if settings.get("image_size") and (patch := settings.get("patch_size")):
@@ -134,6 +140,8 @@ class Family:
         item = {"pixel_values": self._noise(1, 3, 4 * patch, 4 * patch)}
         if "pixel_attention_mask" in self.takes:
             return {"pixel_values": item["pixel_values"][None]}
+        if hasattr(self.config, "image_grid_pinpoints"):  # the whole image, and then its tiles
+            return {"pixel_values": self._noise(1, 3, 3, 56, 56), "image_sizes": torch.tensor([[112, 56]])}
         needs_sizes = tower.model_type == "pixtral"
         return item | ({"image_sizes": torch.tensor([[4 * patch] * 2])} if needs_sizes else {})
 

@@ -1,6 +1,7 @@
 """Level the work of a transformers vision tower across ranks."""
 
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeVar
 
 import torch
@@ -80,6 +81,11 @@ def is_balanced(model: nn.Module) -> bool:
     return any(_HOOK in vars(part) for part in model.modules())
 
 
+@dataclass
+class _Features(BaseModelOutputWithPooling):  # type: ignore[misc]
+    deepstack_features: list[list[Tensor]] | None = None
+
+
 class _Tower(nn.Module):
     """Gives each image's features, and an empty row for each, which ties a rank with no images into the graph.
 
@@ -90,13 +96,14 @@ class _Tower(nn.Module):
         super().__init__()
         self.model = model
 
-    def forward(self, items: list[_Item], **choices: Any) -> tuple[list[tuple[Tensor, ...]], Tensor | None]:
+    def forward(self, items: list[_Item], **choices: Any) -> dict[str, Any]:
         if not items:
-            return [], None
+            return {"features": [], "tie": None}
         arguments = map(torch.cat, zip(*items, strict=True))
         output = self.model.get_image_features(*arguments, return_dict=True, **choices)
         features = list(zip(output.pooler_output, *(output.get("deepstack_features") or ()), strict=True))
-        return features, torch.stack([torch.cat([part[0, :0] for part in parts]) for parts in features])
+        tie = torch.stack([torch.cat([part[0, :0] for part in parts]) for parts in features])
+        return {"features": features, "tie": tie}
 
 
 class _Hook:
@@ -114,7 +121,7 @@ class _Hook:
         items = self._family.take_items(kwargs)
         choices = {name: kwargs[name] for name in kwargs if name.startswith("vision_feature")}
         tower = Balanced(_Tower(model), group=self._group, _rows=True)
-        features, tie = tower([item for of_kind in items.values() for item in of_kind], **choices)
+        features, tie = tower([item for of_kind in items.values() for item in of_kind], **choices).values()
 
         if features:
             rest = iter(features)
@@ -126,12 +133,8 @@ class _Hook:
 
     def _as_output(self, features: list[tuple[Tensor, ...]]) -> Any:
         pooled, *deepstack = map(list, zip(*features, strict=True))
-        output = BaseModelOutputWithPooling(
-            pooler_output=torch.stack(pooled) if self._family.stacks_features else pooled
-        )
-        if deepstack:
-            output["deepstack_features"] = deepstack
-        return output
+        pooler_output = torch.stack(pooled) if self._family.stacks_features else pooled
+        return _Features(pooler_output=pooler_output, deepstack_features=deepstack or None)  # type: ignore[call-arg]
 
 
 def _add_to_embeddings(model: Any, kwargs: dict[str, Any], zero: Tensor) -> None:
