@@ -1,7 +1,7 @@
 """Uneven data in, even batches out."""
 
 from evenbatch.planning import Cost, Plan, Rows, Stats, pack, plan, plan_step
-from evenbatch.sampler import BatchSampler, Chunks, MixtureSampler, Served, Step, Stream, map
+from evenbatch.sampler import BatchSampler, Chunks, MixtureSampler, Served, Shards, Step, Stream, map
 
 __all__ = [
     "BatchSampler",
@@ -11,6 +11,7 @@ __all__ = [
     "Plan",
     "Rows",
     "Served",
+    "Shards",
     "Stats",
     "Step",
     "Stream",
