@@ -130,3 +130,7 @@ def test_a_broken_json_list_names_its_line(read, monkeypatch, text, line):
     monkeypatch.setattr(records, "BLOCK", 2)
     with pytest.raises(ValueError, match=f"line {line}: this is not valid JSON"):
         read(text)
+
+
+def test_one_indented_object_is_one_record(read):
+    assert read(json.dumps(RECORDS[0], indent=1)) == [("line 1", RECORDS[0])]

@@ -75,7 +75,9 @@ class Measurer:
                 return self._utterances(shards)
             if any(fields >= set(kind) for kind in KINDS) or (error.may_be_text and not fields):
                 return self._documents(shards)
-            remedy = " To count the length of a text, name its column with --column." if fields else ""
+            remedy = " To count the length of a text, name its column with --column."
+            if not fields:
+                remedy = r" If it is plain text, pass --separator '\n'." if stored_format(first).is_text else ""
             raise ValueError(f"{error}{remedy}") from None
 
     def _stored(self, shards: list[Path]) -> Measured:

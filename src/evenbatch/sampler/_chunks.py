@@ -239,7 +239,8 @@ def _can_be_indexed(dataset: Any) -> bool:
 
 def _is_plain_arrow(dataset: Any) -> bool:
     """Whether it is a `datasets.Dataset` that gives its stored `input_ids` as lists."""
-    if not isinstance(dataset, getattr(sys.modules.get("datasets"), "Dataset", ())) or dataset.format["type"]:
+    is_table = isinstance(dataset, getattr(sys.modules.get("datasets"), "Dataset", ()))
+    if not is_table or dataset.format["type"]:
         return False
     has_ids = "input_ids" in dataset.format["columns"]
     return has_ids and is_list_of_numbers(dataset.data.schema.field("input_ids").type)

@@ -13,7 +13,7 @@ CHECKED_FIELDS = frozenset({"labels", "attention_mask", "position_ids", *_TARGET
 
 def token_count(document: Any, name: str) -> int:
     """A document is a dict with `input_ids`, or else those ids alone. `name` is what an error calls it."""
-    ids = document.get("input_ids") if isinstance(document, Mapping) else document
+    ids: Any = document.get("input_ids") if isinstance(document, Mapping) else document
     if not _is_sequence(ids) or (len(ids) and (_is_sequence(ids[0]) or isinstance(ids[0], str | Mapping))):
         has = f"has the fields {list(document)}" if isinstance(document, Mapping) else f"is a {type(document).__name__}"
         raise TypeError(f'{name} {has}. Tokenize it first, into a dict whose "input_ids" are one list of numbers.')

@@ -52,7 +52,7 @@ class Numbers:
         try:
             self._values.fromlist(list(map(float, cells)))
         except ValueError:
-            self._values.fromlist(list(map(self._one, map(bare, cells), places)))
+            self._values.fromlist(list(map(self._parsed, map(bare, cells), places)))
 
     def finished(self) -> Floats:
         if self._comma and (self._point or not self._comma_is_decimal):
@@ -64,7 +64,7 @@ class Numbers:
                 raise self._ambiguous(*self._point)
         return values
 
-    def _one(self, cell: str, place: int) -> float:
+    def _parsed(self, cell: str, place: int) -> float:
         if _DECIMAL_COMMA.fullmatch(cell):
             self._comma = self._comma or (cell, place)
             self._comma_is_decimal |= not _COULD_BE_THOUSANDS.fullmatch(cell)

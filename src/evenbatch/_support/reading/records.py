@@ -15,6 +15,7 @@ from evenbatch._support.reading.text import BLOCK, LONGEST_LINE, Fault, Stream, 
 _RECORDS = "one object a line, or one list"
 _DECODER = json.JSONDecoder()
 _SPACE = re.compile(r"[\s\ufeff]*")
+_INDENTED_OBJECT = re.compile(r'\{ *\n\s*"')
 _LONGEST_WORD = 16  # of JSON's own, such as -Infinity or an escaped letter
 
 
@@ -65,6 +66,8 @@ def json_records(text: io.TextIOWrapper, head: str = "") -> tuple[Iterator[tuple
     head += text.read(BLOCK)
     if head.lstrip().startswith("[") and not _is_lines_of_lists(head):
         return enumerate(_JsonList(text, head), 1), "item"
+    if _INDENTED_OBJECT.match(head):
+        return enumerate([document_of(blocks_of(text, head))], 1), "line"
     lines = enumerate(lines_of(blocks_of(text, head)), 1)
     return ((number, _parsed(line, number)) for number, line in lines if not line.isspace()), "line"
 

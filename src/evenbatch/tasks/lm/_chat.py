@@ -229,17 +229,17 @@ def _holes(answer: Message, text: str, span: Span) -> Iterator[Span]:
 def _agreed(text: str, start: int, expected: str, with_spaces: bool = False) -> int:
     """The place up to which `text`, from `start`, has the same words and tags as `expected`."""
     end, reached = start, 0
-    for found, wanted in zip(_PIECE.finditer(text, start), _PIECE.finditer(expected), strict=False):
-        if found[0] != wanted[0]:
+    for piece, wanted in zip(_PIECE.finditer(text, start), _PIECE.finditer(expected), strict=False):
+        if piece[0] != wanted[0]:
             break
-        end, reached = found.end(), wanted.end()
+        end, reached = piece.end(), wanted.end()
     spaces = expected[reached:].removesuffix(expected[reached:].lstrip()) * with_spaces
     return end + _alike(spaces, text[end : end + len(spaces)])
 
 
-def _alike(one: str, other: str) -> int:
+def _alike(first: str, second: str) -> int:
     """The length of their common beginning."""
-    return sum(takewhile(bool, map(str.__eq__, one, other)))
+    return sum(takewhile(bool, map(str.__eq__, first, second)))
 
 
 def _carried_over(spans: list[Span], text: str, real: str) -> list[Span]:
@@ -249,7 +249,8 @@ def _carried_over(spans: list[Span], text: str, real: str) -> list[Span]:
     changes = SequenceMatcher(None, pieces[0], pieces[1]).get_opcodes()
 
     def moved(place: int, is_end: bool) -> int:
-        kind, first, _, start, stop = changes[bisect_right(changes, place - is_end, key=lambda one: old[one[1]]) - 1]
+        number = bisect_right(changes, place - is_end, key=lambda change: old[change[1]]) - 1
+        kind, first, _, start, stop = changes[number]
         return new[start] + place - old[first] if kind == "equal" else new[stop if is_end else start]
 
     return [(moved(start, False), moved(end, True)) for start, end in spans]

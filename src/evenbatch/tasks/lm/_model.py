@@ -94,6 +94,6 @@ def _tiny(tokenizer: Any, largest_id: int, seed: int) -> Any:
 def _check_causal(model: Any, name: Source) -> None:
     """transformers will put a causal head on an encoder, which would then be shown the tokens it must predict."""
     with torch.no_grad():
-        one, other = (model(input_ids=torch.tensor([[5, 6, last]])).logits[0, 0] for last in (7, 8))
-    if (one - other).norm() > (1e-5 if model.dtype == torch.float32 else 2e-2) * one.norm():
+        first, second = (model(input_ids=torch.tensor([[5, 6, last]])).logits[0, 0] for last in (7, 8))
+    if (first - second).norm() > (1e-5 if model.dtype == torch.float32 else 2e-2) * first.norm():
         raise ValueError(f"{name} is not a causal model: a token sees those after it. Pass one such as GPT-2 or Llama.")

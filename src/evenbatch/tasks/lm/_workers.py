@@ -13,7 +13,8 @@ from typing import Any, TypeVar
 
 _MOST_WORKERS = 16  # one process reads and writes for all, and cannot feed more
 _LEAST_TASKS = 8  # that are worth starting processes for
-_Task, _Result = TypeVar("_Task"), TypeVar("_Result")
+_Task = TypeVar("_Task")
+_Result = TypeVar("_Result")
 _function: Any = None  # in a worker
 
 

@@ -51,7 +51,8 @@ def read_columnar(stream: Stream, choice: Choice) -> Table:
             for name, column in zip(parts, batch.columns, strict=True):
                 parts[name].append(_sizes_in(column, name, rows + 1))
             rows += len(batch)
-    return Table(chosen[0], [np.concatenate(parts[name] or [[]]) for name in chosen], "row", range(1, rows + 1))
+    columns = [np.concatenate(parts[name] or [np.empty(0)]) for name in chosen]
+    return Table(chosen[0], columns, "row", range(1, rows + 1))
 
 
 def _sizes_in(column: Any, name: str, first_row: int) -> NDArray[Any]:
