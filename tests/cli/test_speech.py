@@ -124,3 +124,30 @@ def test_weights_blend_corpora_by_their_seconds(cli):
     short, long = result["sources"]["short.json"], result["sources"]["long.json"]
     assert long["share"] == pytest.approx(0.75, abs=0.04) and min(short["loss"], long["loss"]) > 0
     assert round(3 * short["passes"] + 2 * long["passes"]) == result["samples"]  # the longest is left out
+
+
+def test_a_corpus_with_no_texts_is_labelled_and_then_trained_on_with_speeds_and_noise(cli):
+    Path("calls").mkdir()
+    soundfile.write("calls/a.wav", tones("abc cab ba" * 4), 16_000)
+    Path("calls/wav.scp").write_text("a a.wav")
+    Path("calls/segments").write_text("u1 a 0 1\nu2 a 1 4")
+    model = ["--model", parakeet(Path("model"))]
+    printed = cli("speech", "transcribe", "calls/wav.scp", *model, "--json").result["transcripts"]
+    assert list(printed) == ["calls/a.wav#t=0.000,1.000", "calls/a.wav#t=1.000,4.000"]
+    assert cli("speech", "transcribe", "calls", *model).out.startswith("calls/a.wav\t")
+    assert cli("speech", "transcribe", "calls", *model, "--out", "m.json", "--json").result["utterances"] == 2
+    assert [utterance.text for utterance in speech.read_utterances("m.json")] == list(printed.values())
+    assert "is an input" in cli("speech", "transcribe", "m.json", *model, "--out", "m.json").status
+    assert "Name the recordings" in cli("speech", "transcribe", "m.json", *model, "--subtitles", "out").status
+
+    train = ["speech", "train", "m.json", *model, "--out", "run", "--speeds", "0.75,1", "--skip-unusable", "--json"]
+    assert "Pass --budget 4 to train on them, or --max-duration 2.249 " in cli(*train, "--budget", 3).status
+    assert "Pass that too" in cli(*train, "--snr", 5).status
+    assert "in --validation too" in cli(*train, "--noise", "calls/a.wav", "--validation", "m.json").status
+    assert cli(*train, "--budget", 4, "--noise", "white", "--snr", 5).result["samples"] == 4
+
+
+def test_what_is_no_corpus_is_sent_to_the_command_that_makes_one(cli):
+    Path("test.tsv").write_text("client_id\tpath\tsentence\n1\ta.mp3\tHello")
+    assert "speech manifest . --tsv test.tsv" in cli("speech", "evaluate", "test.tsv", "--model", "none").status
+    assert "is a recording" in cli("speech", "evaluate", "a.wav", "--model", "none").status

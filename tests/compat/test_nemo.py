@@ -1,4 +1,5 @@
 import math
+import random
 from collections import Counter
 from types import SimpleNamespace
 
@@ -94,7 +95,7 @@ def test_a_loader_gives_each_utterances_audio_and_tokens_padded(tmp_path):
     ("options", "expected"),
     [
         ({}, "it's cafe and co"),
-        ({"parser": "base"}, "it's  caf co"),
+        ({"parser": "base", "unk_index": 26}, "it'sz  cafzz co"),
         ({"normalize": False, "unk_index": 26}, "zt'sz  zafzz co"),
     ],
 )
@@ -119,7 +120,8 @@ def test_filters_and_several_manifests(tmp_path):
 
 
 @pytest.mark.parametrize(
-    "options", [{"trim": True}, {"int_values": True}, {"augmentor": 1}, {"channel_selector": [0]}, {"parser": "de"}]
+    "options",
+    [{"trim": True}, {"int_values": True}, {"augmentor": {"impulse": {}}}, {"channel_selector": [0]}, {"parser": "de"}],
 )
 def test_an_unsupported_argument_is_refused_by_name(tmp_path, options):
     with pytest.raises(ValueError, match=next(iter(options))):
@@ -170,3 +172,64 @@ def test_a_tarred_set_is_shared_among_ranks_and_workers(tmp_path, caplog):
     torch.manual_seed(0)
     first, second = (tarred_texts(tmp_path, shuffle_n=4) for _ in range(2))
     assert first != second and sorted(first) == sorted(every)
+
+
+def test_a_config_gives_a_dataset_and_its_sampler_and_letters_with_no_label_are_refused(tmp_path):
+    path = manifest_of(tmp_path, ["a", "ab", "abc", "abca", "abcab"])
+    config = {"manifest_filepath": str(path), "labels": LABELS, "sample_rate": 8000, "max_duration": 0.45}
+    config |= {"batch_size": 2, "shuffle": False, "randomization_factor": 0, "num_workers": 4}
+    dataset = nemo.get_char_dataset(config)
+    ranks = [SimpleNamespace(global_rank=rank, world_size=2) for rank in range(2)]
+    served = [sorted(batch) for model in ranks for batch in nemo.get_semi_sorted_batch_sampler(model, dataset, config)]
+    assert sorted(served) == [[0, 1], [2, 3]] and dataset[1][1] == 1600
+
+    nemo.write_manifest(path, [{"audio_filepath": "0.wav", "text": "A b"}])
+    with pytest.raises(ValueError, match=r"such as A, .*normalize_transcripts"):
+        nemo.get_char_dataset(config)
+    assert nemo.get_char_dataset(config | {"normalize_transcripts": True})[0][2].tolist() == [1, 0, 2]
+
+
+def test_the_error_rate_is_the_edit_distance_over_the_references_length():
+    def distance(first, second):
+        row = list(range(len(second) + 1))
+        for count, item in enumerate(first, 1):
+            above, row = row, [count]
+            for at, other in enumerate(second):
+                row.append(min(above[at] + (item != other), above[at + 1] + 1, row[-1] + 1))
+        return row[-1]
+
+    rng = np.random.default_rng(0)
+    for _ in range(40):
+        heard, said = (["".join(rng.choice(list("aA \t"), rng.integers(9))) for _ in range(4)] for _ in range(2))
+        for use_cer, split in ((False, str.split), (True, list)):
+            edits = sum(map(distance, map(split, heard), map(split, said)))
+            assert nemo.word_error_rate(heard, said, use_cer) == edits / sum(len(split(text)) for text in said)
+    assert nemo.word_error_rate(["a"], [" "]) == nemo.word_error_rate([], []) == math.inf
+
+
+def test_an_augmentor_changes_the_audio_as_nemos_does(tmp_path):
+    path, clean = manifest_of(tmp_path, ["aaaaa"]), tones("aaaaa")
+    soundfile.write(tmp_path / "hum.wav", tones("c" * 20), 16_000)
+    nemo.write_manifest(tmp_path / "noise.json", [{"audio_filepath": "hum.wav", "duration": 2, "text": ""}])
+
+    def drawn(augmentor, count=1):
+        dataset = nemo.AudioToCharDataset(path, LABELS, 16_000, augmentor=augmentor)
+        random.seed(0)
+        items = [dataset[0] for _ in range(count)]
+        assert all(len(audio) == length and audio.dtype == torch.float32 for audio, length, _, _ in items)
+        return [item[0].numpy() for item in items]
+
+    def level(samples):
+        return 20 * np.log10(np.std(samples))
+
+    speed = nemo.AudioAugmentor([(0.9, nemo.SpeedPerturbation(16_000, "kaiser_fast", 1, 1.5, num_rates=3))])
+    lengths = list(map(len, drawn(speed, 20)))
+    assert set(lengths) == {8000, 10_000, 12_000} and speed.max_augmentation_length(8000) == 12_000
+    assert list(map(len, drawn(speed, 20))) == lengths
+    (audio,) = drawn({"gain": {"prob": 1, "min_gain_dbfs": -6, "max_gain_dbfs": -6}})
+    assert level(audio) - level(clean) == pytest.approx(-6, abs=0.01)
+    (audio,) = drawn({"white_noise": {"prob": 1, "min_level": -30, "max_level": -29}, "gain": {"prob": 0}})
+    assert level(audio - clean) == pytest.approx(-30, abs=0.2)
+    noise = {"prob": 1, "manifest_path": str(tmp_path / "noise.json"), "min_snr_db": 12, "max_snr_db": 12}
+    (audio,) = drawn(nemo.process_augmentations({"noise": noise}))
+    assert level(clean) - level(audio - clean) == pytest.approx(12, abs=0.05)

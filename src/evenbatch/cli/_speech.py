@@ -1,6 +1,7 @@
 """`evenbatch speech`. Each command imports the task itself, as that takes seconds and may not be installed."""
 
 import math
+from collections.abc import Iterator
 from dataclasses import asdict
 from enum import StrEnum
 from functools import partial
@@ -15,7 +16,7 @@ from evenbatch.cli import _options as options
 from evenbatch.cli._common import is_first_rank, quieten, report
 from evenbatch.cli._mixtures import WeightsOption, weights_of
 from evenbatch.cli._show import progress
-from evenbatch.cli._train import TrainingFlags, with_training_flags
+from evenbatch.cli._train import TrainingFlags, budget_flag, fixed_budget, with_training_flags
 from evenbatch.tasks._internal import defaults
 
 app = typer.Typer(help="Speech recognition with CTC models.", no_args_is_help=True)
@@ -41,7 +42,8 @@ class _Subtitles(StrEnum):
 _Manifests = Annotated[
     list[Path],
     typer.Argument(
-        metavar="CORPUS...", help="NeMo manifests, tarred or not, Lhotse cuts, Kaldi folders or metadata.csv folders."
+        metavar="CORPUS...",
+        help="NeMo manifests, Lhotse cuts, Parquet files, or Kaldi, datasets or metadata.csv folders.",
     ),
 ]
 _Channel = Annotated[int | None, typer.Option(metavar="N", help="The channel to read, from 0. By default their mean.")]
@@ -77,7 +79,7 @@ def train(
     flags: TrainingFlags,
     manifests: _Manifests,
     model: options.ModelOption,
-    budget: _Budget = defaults.TRAINING_SECONDS,
+    budget: Annotated[Any, budget_flag("Seconds of audio in a batch.", whole=False)] = defaults.TRAINING_SECONDS,
     weights: WeightsOption = None,
     lr: options.LrOption = 5e-5,
     min_duration: Annotated[float | None, typer.Option(metavar="S", help="Leave out shorter utterances.")] = None,
@@ -90,6 +92,18 @@ def train(
     skip_unusable: Annotated[
         bool, typer.Option("--skip-unusable", help="Leave out what the model cannot spell, or has too few frames for.")
     ] = False,
+    speeds: Annotated[
+        str, typer.Option(metavar="S,S...", help="Train on each utterance at each of these, such as 0.9,1,1.1.")
+    ] = "1",
+    noise: Annotated[
+        str | None, typer.Option(metavar="PATH", help="Add noise from a recording, a folder or a corpus, or white.")
+    ] = None,
+    snr: Annotated[
+        str | None, typer.Option(metavar="LOW,HIGH", help="Speech over noise, in dB. By default 10,30.")
+    ] = None,
+    noise_probability: Annotated[
+        float | None, typer.Option(metavar="P", help="The chance that an utterance gets noise. By default 0.5.")
+    ] = None,
     empty: _EmptyOption = _Empty.refuse,
     channel: _Channel = None,
     allow_damage: _AllowDamage = False,
@@ -103,6 +117,8 @@ def train(
     quieten()
     shares = None if weights is None else weights_of(weights, manifests)
     settings = flags.settings(budget=budget, lr=lr, weights=shares)
+    augmentation = speech.Augmentation(**_augmentation_options(speeds, noise, snr, noise_probability))
+    seconds = fixed_budget(budget) or math.inf
     read = partial(speech.read_utterances, channel=channel, allow_damage=allow_damage)
     sources = {name: read(path) for name, path in zip(shares or (), manifests, strict=False)}
     utterances = list(chain.from_iterable(sources.values())) or read(manifests)
@@ -111,8 +127,9 @@ def train(
     if (stored := stored_identity(flags.out)) and not stored.get("spelt in full"):  # an earlier release began the run
         kind, skip_unusable = StoredRunTask, True
         empty = _Empty.silence if empty is _Empty.refuse else empty
-        max_duration = min(max_duration or budget, budget)
-    _check_budget(utterances, budget, max_duration)
+        max_duration = min(max_duration or seconds, seconds)
+    _check_budget(utterances, seconds, max_duration, min(augmentation.speeds))
+    _check_noise(augmentation._recordings, held_out or [])
     texts = [utterance.text for utterance in utterances]
     loaded = speech.load(model, texts=texts, vocabulary=vocabulary.value, seed=flags.seed)
     task = kind(
@@ -123,25 +140,58 @@ def train(
         train_convolutions=train_convolutions,
         empty=empty.value,
         skip_unusable=skip_unusable,
+        augmentation=augmentation,
     )
     scoring = speech.TranscriptionTask(held_out, *loaded, empty=empty.value) if held_out else None
     result = training.fit(task, settings, validation=scoring)
-    hours = (sum(one.duration for one in utterances) - float(task.sizes.sum())) / 3600
-    left_out = {"utterances": len(utterances) - len(task.sizes), "hours": round(abs(hours), 9)}
+    hours = (
+        sum(utterance.duration for utterance in utterances) - sum(utterance.duration for utterance in task.utterances)
+    ) / 3600
+    left_out = {"utterances": len(utterances) - len(task.utterances), "hours": round(abs(hours), 9)}
     report({**asdict(result), "left_out": left_out}, flags.as_json)
 
 
-def _check_budget(utterances: list[Any], budget: float, max_duration: float | None) -> None:
+def _augmentation_options(speeds: str, noise: str | None, snr: str | None, probability: float | None) -> dict[str, Any]:
+    chosen: dict[str, Any] = {"speeds": _numbers("--speeds", speeds), "noise": noise}
+    if noise is None and (snr, probability) != (None, None):
+        raise ValueError("--snr and --noise-probability set how --noise is added. Pass that too, or leave them out.")
+    if snr is not None:
+        levels = _numbers("--snr", snr)
+        chosen["snr"] = levels * 2 if len(levels) == 1 else levels
+    if probability is not None:
+        chosen["noise_probability"] = probability
+    return chosen
+
+
+def _numbers(flag: str, text: str) -> list[float]:
+    try:
+        return [float(part) for part in text.split(",")]
+    except ValueError:
+        raise ValueError(f"{flag} is {text!r}. Pass numbers with commas between them.") from None
+
+
+def _check_budget(utterances: list[Any], budget: float, max_duration: float | None, slowest: float) -> None:
     from evenbatch.tasks.speech._internal import named
 
-    oversize = [utterance for utterance in utterances if 0 < budget < utterance.duration <= (max_duration or math.inf)]
-    if oversize:
+    slowest = min(slowest, 1)  # an utterance may have to keep its own speed
+    kept = [utterance for utterance in utterances if utterance.duration <= (max_duration or math.inf)]
+    if oversize := [utterance for utterance in kept if 0 < budget < utterance.duration / slowest]:
         longest = max(oversize, key=lambda utterance: utterance.duration)
+        slowed = f" at a speed of {slowest:g}" * (slowest < 1)
+        limit = budget if slowest == 1 else (math.ceil(1000 * budget * slowest) - 1) / 1000
         raise ValueError(
-            f"{len(oversize):,} of {len(utterances):,} utterances are longer than the budget of {budget:g} s. The "
-            f"longest is {named(longest)}. Pass --budget {math.ceil(longest.duration)} to train on them, or "
-            f"--max-duration {budget:g} to leave them out."
+            f"{len(oversize):,} of {len(utterances):,} utterances are longer than the budget of {budget:g} s{slowed}. "
+            f"The longest is {named(longest)}. Pass --budget {math.ceil(longest.duration / slowest)} to train on "
+            f"them, or --max-duration {limit:g} to leave them out."
         )
+
+
+def _check_noise(noise: list[Any], held_out: list[Any]) -> None:
+    from evenbatch.tasks.speech._internal import audio_key
+
+    held_out_keys = set(map(audio_key, held_out)) if noise else set()
+    if shared := [recording for recording in noise if held_out_keys and audio_key(recording) in held_out_keys]:
+        raise ValueError(f"--noise has {shared[0].path}, which is in --validation too. Remove it from the noise.")
 
 
 @app.command()
@@ -177,8 +227,9 @@ def evaluate(
 
 @app.command()
 def transcribe(
-    audio: Annotated[list[str], typer.Argument(metavar="PATH...", help="Audio or video of any length, or folders.")],
+    audio: Annotated[list[str], typer.Argument(metavar="PATH...", help="Audio or video, folders, or corpora.")],
     model: options.ModelOption,
+    out: Annotated[Path | None, typer.Option(metavar="FILE", help="Write a manifest with the transcripts.")] = None,
     budget: _Budget = defaults.SECONDS,
     timestamps: Annotated[bool, typer.Option("--timestamps", help="Give each word's times and confidence.")] = False,
     subtitles: Annotated[Path | None, typer.Option(metavar="FOLDER", help="Write each file's subtitles here.")] = None,
@@ -191,35 +242,43 @@ def transcribe(
     device: options.DeviceOption = "auto",
     as_json: options.JsonOption = False,
 ) -> None:
-    """Print each file's path and transcript, in the order given."""
+    """Print each file's or utterance's transcript, in the order given, or write them as a manifest."""
     from evenbatch.tasks import speech
-    from evenbatch.tasks.speech._internal import audio_files, subtitle_names
+    from evenbatch.tasks.speech import _internal as internal
 
     quieten()
-    files = audio_files(audio)
+    items, corpora = internal.expand(audio, channel, allow_damage, prefer_corpus=out is not None)
+    labels = list(map(internal.label_of, items))
+    inputs = partial(internal.inputs_of, items, corpora, channel, model)
+    output = out and guard_file(out, "speech transcribe", inputs=inputs(), overwrite=overwrite)
     if subtitles:
-        names = dict(zip(files, map(Path.as_posix, subtitle_names(files, subtitle_format.value)), strict=True))
-        output = guard_folder(
-            subtitles, "speech transcribe", names.values(), inputs=[model, *files], overwrite=overwrite
-        )
-    found = speech.transcribe_words(
-        files, *speech.load(model), budget=budget, device=device, channel=channel, allow_damage=allow_damage
-    )
-    heard = [(path, one) for path, one in zip(files, found, strict=True) if not one.error]
-    failed = {path: one.error for path, one in zip(files, found, strict=True) if one.error}
-    result: dict[str, Any] = {"transcripts": {path: one.text for path, one in heard}, "failed": failed}
-    if timestamps or subtitles:
-        result["words"] = {path: list(map(asdict, one.words)) for path, one in heard}
-    lines = []
-    for path, one in heard:
-        lines.append(f"{path}\t{one.text}")
-        lines += [f"\t{w.start:.2f}\t{w.end:.2f}\t{w.confidence:.2f}\t{w.word}" for w in one.words if timestamps]
-    if lines or as_json:
-        report(result, as_json, "\n".join(lines))
+        if corpora:
+            raise ValueError(f"{corpora[0]} is a corpus, and --subtitles are of whole files. Name the recordings.")
+        names = dict(zip(labels, map(Path.as_posix, internal.subtitle_names(labels, subtitle_format)), strict=True))
+        folder = guard_folder(subtitles, "speech transcribe", names.values(), inputs=inputs(), overwrite=overwrite)
+    utterances = list(internal.utterances_of(items, channel, allow_damage))
+    transcripts = internal.transcripts_of(utterances, speech.load(model), budget, device)
+    labelled = list(zip(labels, transcripts, strict=True))
+    heard = [(label, transcript) for label, transcript in labelled if not transcript.error]
+    failed = {label: transcript.error for label, transcript in labelled if transcript.error}
+    if output:
+        if is_first_rank():
+            internal.write_labels(output, utterances, transcripts, timestamps)
+        counts = {"utterances": len(heard), "empty": sum(not transcript.text for _, transcript in heard)}
+        report({**counts, "failed": failed} if as_json else counts, as_json)
+    elif heard or as_json:
+        result: dict[str, Any] = {"transcripts": {label: transcript.text for label, transcript in heard}}
+        if timestamps or subtitles:
+            result["words"] = {label: list(map(asdict, transcript.words)) for label, transcript in heard}
+        report({**result, "failed": failed}, as_json, "\n".join(_transcript_lines(heard, timestamps)))
     if subtitles and is_first_rank():
-        cues = {names[path]: speech.subtitles(transcript, subtitle_format.value) for path, transcript in heard}
-        output.write((name, text.encode()) for name, text in cues.items())
-    if failed:
-        raise ValueError(
-            "\n".join([f"{len(failed):,} of {len(set(files)):,} files were not transcribed.", *failed.values()])
-        )
+        cues = {names[label]: speech.subtitles(transcript, subtitle_format.value) for label, transcript in heard}
+        folder.write((name, text.encode()) for name, text in cues.items())
+    internal.raise_failures(transcripts)
+
+
+def _transcript_lines(heard: list[tuple[str, Any]], timestamps: bool) -> Iterator[str]:
+    for label, transcript in heard:
+        yield f"{label}\t{transcript.text}"
+        for word in transcript.words if timestamps else ():
+            yield f"\t{word.start:.2f}\t{word.end:.2f}\t{word.confidence:.2f}\t{word.word}"

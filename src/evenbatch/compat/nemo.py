@@ -1,7 +1,8 @@
 """NeMo's semi-sorted sampler, datasets and manifests. docs/migrating.md lists what differs."""
 
 import logging
-from collections.abc import Callable, Iterable, Iterator, Sequence
+import math
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from numbers import Integral
@@ -12,6 +13,7 @@ from typing import Any
 
 import evenbatch.tasks.speech._internal as speech  # isort: skip - first, so that a missing package names its extra
 
+import jiwer
 import numpy as np
 import torch
 from torch import Tensor
@@ -21,17 +23,34 @@ from torch.utils.data import Dataset, DistributedSampler, IterableDataset, get_w
 from evenbatch._support.checks import checked_sizes, number, one_of, whole
 from evenbatch._support.random import key_of
 from evenbatch._support.types import Source
-from evenbatch.compat._lacking import Partial, lacking
+from evenbatch.compat._lacking import lacking
+from evenbatch.compat._perturbations import (
+    AudioAugmentor,
+    GainPerturbation,
+    NoisePerturbation,
+    SpeedPerturbation,
+    WhiteNoisePerturbation,
+    process_augmentations,
+)
 from evenbatch.compat._refuse import refuse
-from evenbatch.sampler._internal import Draws, find_place
+from evenbatch.sampler._internal import Draws, find_ranks
 
 __all__ = [
+    "AudioAugmentor",
     "AudioToBPEDataset",
     "AudioToCharDataset",
+    "GainPerturbation",
+    "NoisePerturbation",
     "SemiSortBatchSampler",
+    "SpeedPerturbation",
     "TarredAudioToCharDataset",
+    "WhiteNoisePerturbation",
     "_speech_collate_fn",
+    "get_char_dataset",
+    "get_semi_sorted_batch_sampler",
+    "process_augmentations",
     "read_manifest",
+    "word_error_rate",
     "write_manifest",
 ]
 
@@ -44,6 +63,21 @@ __getattr__ = lacking(
 
 _log = logging.getLogger("evenbatch")
 
+# From a config's keys to the arguments that they set.
+_DATASET_KEYS = {
+    **{key: key for key in ("manifest_filepath", "labels", "sample_rate", "int_values", "parser", "channel_selector")},
+    **{key: key for key in ("min_duration", "max_duration", "max_utts", "blank_index", "unk_index")},
+    "return_sample_id": "return_sample_id",
+    "normalize_transcripts": "normalize",
+    "trim_silence": "trim",
+}
+_SAMPLER_KEYS = {
+    "shuffle": "batch_shuffle",
+    "drop_last": "drop_last",
+    "randomization_factor": "randomization_factor",
+    "semi_sort_sampler_seed": "seed",
+}
+
 
 def read_manifest(manifest: Source) -> list[dict[str, Any]]:
     """Return a manifest's records, with their fields as written. No audio is opened."""
@@ -55,7 +89,7 @@ def write_manifest(output_path: Source, target_manifest: list[dict[str, Any]], e
     speech.write_records(Path(output_path), target_manifest, ensure_ascii)
 
 
-class SemiSortBatchSampler(Partial, DistributedSampler[list[int]]):
+class SemiSortBatchSampler(DistributedSampler[list[int]]):
     """Batches of like duration, after noise of ± `randomization_factor` × the durations' range ÷ 2.
 
     Each loop has new noise and a new order, with or without `set_epoch`. A peek at one batch changes nothing.
@@ -72,7 +106,7 @@ class SemiSortBatchSampler(Partial, DistributedSampler[list[int]]):
         randomization_factor: float | None = None,
         seed: int = 42,
     ) -> None:
-        place = find_place(whole("global_rank", global_rank, least=0), whole("world_size", world_size, least=1), None)
+        place = find_ranks(whole("global_rank", global_rank, least=0), whole("world_size", world_size, least=1), None)
         self.rank, self.num_replicas, self.epoch, self.seed = place.rank, place.ranks, 0, whole("seed", seed)
         self.durations = checked_sizes(np.asarray(durations, float))[:, 0]
         self.micro_batch_size = whole("batch_size", batch_size, least=1)
@@ -123,6 +157,8 @@ class _Collection(list[_Sample]):
 class _Items:
     """What the datasets share. An item is the audio, its length, the tokens, their count and perhaps its index."""
 
+    _augmentor: AudioAugmentor | None
+
     def _hold(
         self,
         utterances: list[speech.Utterance],
@@ -145,7 +181,8 @@ class _Items:
         if np.ndim(index):
             return [self._item(int(one)) for one in index]
         processor = self.manifest_processor
-        audio = torch.from_numpy(speech.audio_of(self._utterances[index], self._rate))
+        samples = speech.audio_of(self._utterances[index], self._rate)
+        audio = torch.from_numpy(self._augmentor._apply(samples, self._rate) if self._augmentor else samples)
         ids = [processor.bos_id, *processor.collection[index].text_tokens, processor.eos_id]
         tokens = torch.tensor([token for token in ids if token is not None], dtype=torch.int64)
         item = audio, torch.tensor(len(audio)), tokens, torch.tensor(len(tokens))
@@ -162,7 +199,7 @@ class _Items:
     _collate_fn = collate_fn
 
 
-class AudioToCharDataset(Partial, _Items, Dataset[Any]):
+class AudioToCharDataset(_Items, Dataset[Any]):
     """An item is the audio, its length, the tokens, their count and, if asked for, the item's index."""
 
     def __init__(
@@ -187,7 +224,8 @@ class AudioToCharDataset(Partial, _Items, Dataset[Any]):
         channel_selector: object = None,
         manifest_parse_func: object = None,
     ) -> None:
-        _refuse(self, int_values, augmentor, trim, manifest_parse_func)
+        _refuse(self, int_values, trim, manifest_parse_func)
+        self._augmentor = process_augmentations(augmentor)
         kept = _utterances(manifest_filepath, min_duration, max_duration, max_utts, _channel(self, channel_selector))
         tokens = _characters(kept, labels, parser, normalize, unk_index, blank_index)
         self._hold(kept, tokens, sample_rate, return_sample_id, bos_id=bos_id, eos_id=eos_id, pad_id=pad_id)
@@ -197,7 +235,7 @@ class AudioToCharDataset(Partial, _Items, Dataset[Any]):
         return self._item(index)
 
 
-class AudioToBPEDataset(Partial, _Items, Dataset[Any]):
+class AudioToBPEDataset(_Items, Dataset[Any]):
     """As `AudioToCharDataset`, with the tokens of NeMo's `tokenizer.text_to_ids`, or of a transformers tokenizer."""
 
     def __init__(
@@ -216,7 +254,8 @@ class AudioToBPEDataset(Partial, _Items, Dataset[Any]):
         channel_selector: object = None,
         manifest_parse_func: object = None,
     ) -> None:
-        _refuse(self, int_values, augmentor, trim, manifest_parse_func)
+        _refuse(self, int_values, trim, manifest_parse_func)
+        self._augmentor = process_augmentations(augmentor)
         if hasattr(tokenizer, "tokenizers_dict"):
             raise ValueError("AudioToBPEDataset does not support an aggregate tokenizer. Pass one language's.")
         kept = _utterances(manifest_filepath, min_duration, max_duration, max_utts, _channel(self, channel_selector))
@@ -262,9 +301,10 @@ class TarredAudioToCharDataset(_Items, IterableDataset[Any]):
         return_sample_id: bool = False,
         manifest_parse_func: object = None,
     ) -> None:
-        _refuse(self, int_values, augmentor, trim, manifest_parse_func)
+        _refuse(self, int_values, trim, manifest_parse_func)
+        self._augmentor = process_augmentations(augmentor)
         ranks = whole("world_size", world_size, least=0) or 1
-        place = find_place(whole("global_rank", global_rank, least=0), ranks, None)
+        place = find_ranks(whole("global_rank", global_rank, least=0), ranks, None)
         scattered = one_of("shard_strategy", shard_strategy, ("scatter", "replicate")) == "scatter"
         self._rank, self._reach = (place.rank, ranks) if scattered else (0, 1), whole("shuffle_n", shuffle_n, least=0)
         patterns = [audio_tar_filepaths] if isinstance(audio_tar_filepaths, str | PathLike) else audio_tar_filepaths
@@ -282,9 +322,41 @@ class TarredAudioToCharDataset(_Items, IterableDataset[Any]):
         return map(self._item, speech.served(self._utterances, self._rank, worker, self._reach, seed))
 
 
-def _refuse(dataset: _Items, int_values: bool, augmentor: object, trim: bool, manifest_parse_func: object) -> None:
-    unsupported = {"int_values": int_values, "augmentor": augmentor, "trim": trim}
-    refuse(type(dataset).__name__, unsupported | {"manifest_parse_func": manifest_parse_func})
+def get_char_dataset(config: Mapping[str, Any], augmentor: object = None) -> AudioToCharDataset:
+    """Make the dataset that a config's section describes, such as `train_ds`. As in NeMo, it ignores other keys."""
+    if missing := [key for key in ("manifest_filepath", "labels", "sample_rate") if config.get(key) is None]:
+        raise ValueError(f"config has no {missing[0]}. Add it.")
+    arguments = {argument: config[key] for key, argument in _DATASET_KEYS.items() if key in config}
+    arguments.setdefault("normalize", False)
+    return AudioToCharDataset(**arguments, augmentor=augmentor)
+
+
+def get_semi_sorted_batch_sampler(model: Any, dataset: Any, config: Mapping[str, Any]) -> SemiSortBatchSampler:
+    """Make a dataset's sampler from a config's section. Of `model`, only `global_rank` and `world_size` are read."""
+    if isinstance(dataset, IterableDataset) or not hasattr(dataset, "manifest_processor"):
+        raise ValueError(f"dataset is a {type(dataset).__name__}. Pass an AudioToCharDataset or an AudioToBPEDataset.")
+    durations = [sample.duration for sample in dataset.manifest_processor.collection.data]
+    arguments = {argument: config[key] for key, argument in _SAMPLER_KEYS.items() if key in config}
+    return SemiSortBatchSampler(model.global_rank, model.world_size, durations, config["batch_size"], **arguments)
+
+
+def word_error_rate(hypotheses: Sequence[str], references: Sequence[str], use_cer: bool = False) -> float:
+    """Return the errors in all the texts, as a share of the references' words or characters. With none, infinity."""
+    if isinstance(hypotheses, str) or isinstance(references, str):
+        raise TypeError("hypotheses or references is one string. Pass a list of them.")
+    if len(hypotheses) != len(references):
+        raise ValueError(f"There are {len(hypotheses)} hypotheses and {len(references)} references. Give each one.")
+
+    def split(texts: list[str]) -> list[list[str]]:
+        return [list(text) if use_cer else text.split() for text in texts]
+
+    if not any(split(list(references))):
+        return math.inf
+    return jiwer.wer(list(references), list(hypotheses), split, split)  # type: ignore[arg-type]
+
+
+def _refuse(dataset: _Items, int_values: bool, trim: bool, manifest_parse_func: object) -> None:
+    refuse(type(dataset).__name__, {"int_values": int_values, "trim": trim, "manifest_parse_func": manifest_parse_func})
 
 
 def _channel(dataset: _Items, selector: object) -> int | None:

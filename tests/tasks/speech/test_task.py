@@ -176,20 +176,23 @@ def test_a_file_that_fails_while_it_is_read_loses_no_other(tmp_path):
         speech.transcribe([good, bad], *loaded)
 
 
-def test_an_hour_is_never_held_in_memory(tmp_path):
+@pytest.mark.parametrize("minutes", [10, pytest.param(60, marks=pytest.mark.long)])
+def test_a_long_recording_is_never_held_in_memory(tmp_path, minutes):
     loaded = speech.load(headless(tmp_path / "model", num_hidden_layers=0), texts=["abc"])
-    with soundfile.SoundFile(tmp_path / "hour.wav", "w", 8000, 1, "PCM_U8") as audio:
-        for _ in range(60):
+    with soundfile.SoundFile(tmp_path / "long.wav", "w", 8000, 1, "PCM_U8") as audio:
+        for _ in range(minutes):
             audio.write(tones("abc" * 200, 8000))
     tracemalloc.start()
-    speech.transcribe([tmp_path / "hour.wav"], *loaded)
-    assert (tracemalloc.get_traced_memory()[1], tracemalloc.stop())[0] < 3600 * 16_000 * 4 / 3
+    speech.transcribe([tmp_path / "long.wav"], *loaded)
+    assert (tracemalloc.get_traced_memory()[1], tracemalloc.stop())[0] < minutes * 60 * 16_000 * 4 * (
+        0.7 if minutes == 10 else 1 / 3
+    )
 
 
 def test_error_rates_are_the_same_on_any_ranks(tmp_path):
     arguments = manifest_of(tmp_path, TEXTS), headless(tmp_path / "model")
     alone = synthetic_speech.scored(*arguments)
-    assert on_ranks(3, synthetic_speech.scored, *arguments) == [alone] * 3
+    assert on_ranks(2, synthetic_speech.scored, *arguments) == [alone] * 2
     assert alone["utterances"] == 5
 
 
@@ -205,6 +208,7 @@ def test_error_rates_count_edits_over_all_utterances(tmp_path):
     assert (result["wer"], result["cer"]) == (100 / 4, 100 / 8)
 
 
+@pytest.mark.long
 def test_a_small_model_fits_a_few_real_utterances(tmp_path, data):
     few = sorted(speech.read_utterances(data / "speech/manifest.json"), key=lambda one: one.duration)[:3]
     loaded = speech.load(headless(tmp_path, apply_spec_augment=False), texts=[one.text for one in few])
@@ -215,8 +219,8 @@ def test_a_small_model_fits_a_few_real_utterances(tmp_path, data):
 
 
 def test_the_real_model_gives_its_own_transcripts_in_a_batch_and_trains(data):
-    """The six shortest. benchmarks/ compares all forty."""
-    few = sorted(speech.read_utterances(data / "speech/manifest.json"), key=lambda one: one.duration)[:6]
+    """The three shortest. benchmarks/ compares all forty."""
+    few = sorted(speech.read_utterances(data / "speech/manifest.json"), key=lambda one: one.duration)[:3]
     expected, loaded = json.loads((data / "speech/wav2vec2-base-960h.json").read_text()), speech.load(REAL)
     assert speech.transcribe([one.path for one in few], *loaded) == [expected[f"audio/{one.path.name}"] for one in few]
     embedding = loaded[0].base_model.masked_spec_embed

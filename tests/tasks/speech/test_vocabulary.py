@@ -129,6 +129,8 @@ def test_one_word_that_cannot_be_spelt_in_a_large_corpus_is_refused_or_its_utter
         ("a (cab) [a cab] a < b", "a cab a cab a < b"),
         ("cab,bac a.b.c. a...b “a”'b", "cab bac a b c a b a'b"),
         ("3.5, 1,000 at 10:30. -4 .5 1-2", "3.5 1,000 at 10:30 -4 .5 1 2"),
+        ("\u2018a cab\u2019 'b, c!' 'a cab' c'b", "a cab b c 'a cab' c'b"),
+        ("\uff21\uff42 c", "ab c"),
         ("图书,馆", "图书馆"),
     ],
 )

@@ -4,7 +4,9 @@ from evenbatch._support.extras import require
 
 require("speech", "torch", "accelerate", "transformers", "av", "soundfile", "soxr", "jiwer")
 
+from evenbatch.tasks.speech._augmentation import Augmentation
 from evenbatch.tasks.speech._corpora import Found, make_manifest, read_utterances
+from evenbatch.tasks.speech._labelling import pseudo_label
 from evenbatch.tasks.speech._model import load
 from evenbatch.tasks.speech._subtitles import subtitles
 from evenbatch.tasks.speech._task import SpeechTask
@@ -12,6 +14,7 @@ from evenbatch.tasks.speech._transcribe import Transcript, TranscriptionTask, Wo
 from evenbatch.tasks.speech._utterance import Utterance
 
 __all__ = [
+    "Augmentation",
     "Found",
     "SpeechTask",
     "Transcript",
@@ -20,6 +23,7 @@ __all__ = [
     "Word",
     "load",
     "make_manifest",
+    "pseudo_label",
     "read_utterances",
     "subtitles",
     "transcribe",

@@ -23,6 +23,7 @@ from evenbatch.tasks.speech._spoken import (
     plain,
     splits_words,
     tags_in,
+    without_quotes,
     without_tags,
 )
 
@@ -132,6 +133,8 @@ class Alphabet:
 
     def _spelt(self, text: str) -> list[Spelling]:
         text = without_tags(unicodedata.normalize("NFC", text), self._whole)
+        if not self._has(","):  # a model that writes punctuation may write quotation marks too
+            text = without_quotes(text)
         if self._phonemes and self._tokenizer.do_phonemize:
             text = self._tokenizer.phonemize(text.lower())
         return [self._spelling(word) for word in text.split()]
@@ -163,6 +166,9 @@ class Alphabet:
             return " "
         cases = [letter, letter.translate(APOSTROPHES), letter.upper(), plain(letter), plain(letter).upper()]
         cases.append(letter.casefold())
+        if unicodedata.east_asian_width(letter) == "F" and letter.isalnum():  # as typed among Chinese or Japanese
+            narrow = unicodedata.normalize("NFKC", letter)
+            cases += [narrow, narrow.upper(), narrow.lower()]
         decomposed = (unicodedata.normalize("NFD", form) for form in cases)  # a vocabulary may be of Hangul's parts
         return next(filter(self._has, [*cases, *decomposed]), None)
 

@@ -36,5 +36,11 @@ def tokenized(texts: list[str], labels: Sequence[str], unknown: int, blank: int)
         [part for word in text.split(" ") for part in [" ", *([word] if word in ids else word)]][1:] for text in texts
     ]
     if lacking := Counter(part for parts in pieces for part in parts if part not in ids):
+        if unknown == blank and (spoken := [part for part, _ in lacking.most_common() if part.isalnum()]):
+            raise ValueError(
+                f"The transcripts have letters or digits that are not labels, such as {' '.join(spoken[:12])}, so "
+                "their words would be learnt without them. Add them to labels, pass normalize=True if only their case "
+                "differs (normalize_transcripts in a config), or pass an unk_index."
+            )
         _log.warning("Characters with no label, and their counts: %s", dict(lacking.most_common(30)))
     return [[token for part in parts if (token := ids.get(part, unknown)) != blank] for parts in pieces]

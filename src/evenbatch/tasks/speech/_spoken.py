@@ -11,6 +11,8 @@ APOSTROPHES = str.maketrans("\u2019\u02bc", "''")
 _READ_ALOUD = "%&@#\u2030\u00a7\u066a"  # which Unicode counts as punctuation
 _ENDS_A_WORD = re.compile(r"[,.;:!?\u2026\u00a1\u00bf\u00ab\u00bb\u201c\u201d\u201e\u060c\u061b\u061f\u0964]")
 _BRACKETED = re.compile(r"\[[^][]{1,80}\]|<[^<>]{1,80}>|\{[^{}]{1,80}\}|\([^()]{1,80}\)|\+\+\w{1,80}\+\+")
+# 'em and boys' might pass for a pair, so straight marks count only where the second follows punctuation.
+_QUOTED = re.compile(r"(?<!\w)(?:\u2018(.{1,500}?)\u2019|'(\w.{0,500}?[,.;!?])')(?!\w)")
 _EVENT = re.compile(
     r"\b(?:nois[ey]s?|laugh(?:s|ter|ing)?|cough(?:s|ing)?|sighs?|breath(?:s|ing)?|music|applause|silence|pause"
     r"|inaudible|unintelligible|indistinct|crosstalk|clears throat|lip ?smack)\b",
@@ -50,6 +52,11 @@ def without_tags(text: str, kept: Container[str] = ()) -> str:
     return _BRACKETED.sub(lambda match: " " if _is_tag(match[0]) and match[0].lower() not in kept else match[0], text)
 
 
+def without_quotes(text: str) -> str:
+    """Single quotation marks, which would otherwise be learnt as apostrophes."""
+    return _QUOTED.sub(lambda match: match[1] or match[2], text)
+
+
 def _is_tag(bracketed: str) -> bool:
     """A phrase in brackets is read aloud, as is a word in parentheses, unless it names a sound."""
     words = bracketed[1:-1].split()
@@ -60,7 +67,7 @@ def _is_tag(bracketed: str) -> bool:
 
 def spoken(text: str) -> str:
     """In lower case, with no tags, and no punctuation but apostrophes and the marks in numbers."""
-    text = plain(without_tags(text))
+    text = plain(without_quotes(without_tags(text)))
     marks = {match.start() for match in NUMBER_MARK.finditer(text)}
 
     def written(at: int, letter: str) -> str:

@@ -1,5 +1,6 @@
 """Fine-tune a CTC model."""
 
+import logging
 from collections import Counter
 from collections.abc import Hashable, Mapping, Sequence
 from copy import copy
@@ -9,6 +10,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn.functional import ctc_loss
 
@@ -16,12 +18,14 @@ from evenbatch._support.types import Layout
 from evenbatch.tasks._pretrained import short_name
 from evenbatch.tasks.speech._acoustics import Acoustics
 from evenbatch.tasks.speech._alphabet import Alphabet
+from evenbatch.tasks.speech._augmentation import Augmentation, at_speed
 from evenbatch.tasks.speech._silence import with_transcripts
 from evenbatch.tasks.speech._utterance import Utterance, audio_key, audio_of, named, utterances_digest, within, without
 from evenbatch.tasks.speech._vocabulary import alphabet_of
 from evenbatch.training import Task
-from evenbatch.training._internal import mean_loss
+from evenbatch.training._internal import digest_of, mean_loss
 
+_log = logging.getLogger("evenbatch")
 _Batch = tuple[list[Tensor], list[Tensor]]
 _SKIP = "--skip-unusable to leave those utterances out. In Python, that is skip_unusable=True"
 
@@ -37,6 +41,7 @@ class SpeechTask(Task):
         train_convolutions: Also train the convolutions that read the waveform, which are otherwise frozen.
         empty: What becomes of an utterance with sound and no transcript: "refuse", "silence" or "skip".
         skip_unusable: Leave out, and do not refuse, utterances that the model cannot spell or has too few frames for.
+        augmentation: Changes of speed, and noise. Each speed of an utterance is a sample, with a size of its own.
     """
 
     model: Any
@@ -56,7 +61,10 @@ class SpeechTask(Task):
         train_convolutions: bool = False,
         empty: str = "refuse",
         skip_unusable: bool = False,
+        augmentation: Augmentation | None = None,
     ) -> None:
+        self._augmentation = augmentation or Augmentation()
+        self._augmentation_identity = self._augmentation._identity()  # which opens the noise, before any work
         self.model, self._acoustics, self._tokenizer = model, Acoustics(model, extractor).prepared(), tokenizer
         if not train_convolutions and hasattr(model, "freeze_feature_encoder"):
             model.freeze_feature_encoder()
@@ -82,17 +90,21 @@ class SpeechTask(Task):
         self._labels = [ids for ids, left_out in zip(labels, crowded, strict=True) if not left_out]
         if not any(map(len, self._labels)):
             raise ValueError("No utterance with a transcript is left. Check the durations and the model's characters.")
-        self.sizes = np.array([one.duration for one in self.utterances])
+        usable = ~np.array(crowded)
+        self._speeds = self._speeds_that_fit(durations[usable], np.array(needed)[usable])
+        self.sizes = (durations[usable, None] / self._speeds).ravel()
+        self._copies = self._speeds.shape[1]
         if sources is not None:
             kept = set(map(id, self.utterances))
             self.sources = {
-                name: sum(id(utterance) in kept for utterance in source) for name, source in sources.items()
+                name: self._copies * sum(id(utterance) in kept for utterance in source)
+                for name, source in sources.items()
             }
         self.layout, self.cost = self._acoustics.layout, self._acoustics.cost
 
     def batch(self, indices: list[int], rng: np.random.Generator | None) -> _Batch:
-        inputs = [self._acoustics.inputs(audio_of(self.utterances[index], self._acoustics.rate)) for index in indices]
-        return inputs, [torch.from_numpy(self._labels[index]).long() for index in indices]
+        inputs = [self._acoustics.inputs(self._audio(index, rng)) for index in indices]
+        return inputs, [torch.from_numpy(self._labels[index // self._copies]).long() for index in indices]
 
     def loss(self, batch: _Batch) -> tuple[Tensor, int]:
         losses, counts = self._losses(batch), [max(len(labels), 1) for labels in batch[1]]  # silence is one target
@@ -108,15 +120,31 @@ class SpeechTask(Task):
         return mean_loss(results)
 
     def identity(self) -> dict[str, Any]:
-        identity = {"data": utterances_digest(self.utterances), "model": short_name(self.model)}
-        return identity | {"spelt in full": self._spelt_in_full}
+        identity: dict[str, Any] = {"data": utterances_digest(self.utterances), "model": short_name(self.model)}
+        if self._augmentation_identity:  # a stored run with no entry for it would take any
+            data = digest_of([identity["data"], self._augmentation_identity])
+            identity = {"augmentation": self._augmentation_identity, **identity, "data": data}
+        return identity | {"spelt in full": self._spelt_in_full, "augmentation": self._augmentation_identity}
 
     def sample_key(self, index: int) -> Hashable:
-        return audio_key(self.utterances[index])
+        return audio_key(self.utterances[index // self._copies])
 
     def export(self, folder: Path) -> None:
         for part in (self.model, self._acoustics.extractor, self._tokenizer):
             part.save_pretrained(folder)
+
+    def _speeds_that_fit(self, durations: NDArray[np.float64], frames: NDArray[np.int64]) -> NDArray[np.float64]:
+        """(utterances, speeds). An utterance keeps its own speed where another would leave too few `frames`."""
+        speeds = self._augmentation.speeds
+        fits = np.column_stack([self._acoustics.frames(durations / speed) >= frames for speed in speeds])
+        if not fits.all():
+            _log.info("%d samples keep their own speed, as a higher one leaves too few frames.", (~fits).sum())
+        return np.where(fits, speeds, 1.0)
+
+    def _audio(self, index: int, rng: np.random.Generator | None) -> NDArray[np.float32]:
+        rate = self._acoustics.rate
+        samples = at_speed(audio_of(self.utterances[index // self._copies], rate), float(self._speeds.flat[index]))
+        return samples if rng is None else self._augmentation._with_noise(samples, rate, rng)
 
     def _losses(self, batch: _Batch) -> Tensor:
         logits, labels = self._acoustics.logits(batch[0]), batch[1]

@@ -10,7 +10,6 @@ from collections import Counter
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import groupby
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import jiwer
@@ -18,12 +17,12 @@ import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor
 
-from evenbatch._support.checks import whole
-from evenbatch._support.types import Layout, Source
+from evenbatch._support.types import Layout
 from evenbatch.tasks import _defaults
 from evenbatch.tasks._pretrained import check_trained
 from evenbatch.tasks.speech._acoustics import Acoustics
-from evenbatch.tasks.speech._audio import Recording, seconds_in
+from evenbatch.tasks.speech._corpora import raise_unreadable
+from evenbatch.tasks.speech._inputs import Audio, utterances_of
 from evenbatch.tasks.speech._silence import with_transcripts
 from evenbatch.tasks.speech._spoken import plain
 from evenbatch.tasks.speech._utterance import Utterance, audio_key, audio_of, utterances_digest
@@ -183,7 +182,7 @@ class _Listening(TranscriptionTask):
 
 
 def transcribe(
-    files: Sequence[Source],
+    files: Sequence[Audio],
     model: Any,
     extractor: Any,
     tokenizer: Any,
@@ -193,20 +192,25 @@ def transcribe(
     channel: int | None = None,
     allow_damage: bool = False,
 ) -> list[str]:
-    """Return each audio file's transcript, in order. It does not depend on `budget`, or on the other files.
+    """Return each recording's transcript, in order. It does not depend on `budget`, or on the other recordings.
 
-    `channel` is the one to read, from 0. By default they are averaged. With `allow_damage`, parts that cannot be
-    decoded are taken for silence, and not refused.
+    Args:
+        files: Each is a path, an `Utterance`, or a pair of samples and their rate, such as `soundfile.read` returns.
+            Samples are an array or a tensor. Of two axes, the shorter is the channels. A dict with `array` and
+            `sampling_rate` works too.
+        model: A transformers CTC model. It, `extractor` and `tokenizer` are as from `load`.
+        channel: The one to read, from 0. By default they are averaged.
+        allow_damage: Take parts that cannot be decoded for silence, and do not refuse them.
     """
-    opened = _opened(files, channel, allow_damage)
-    _raise_first(one for one in opened if isinstance(one, str))
-    found = _heard(opened, (model, extractor, tokenizer), budget, device)
-    _raise_first(one.error for one in found if one.error)
-    return [one.text for one in found]
+    utterances = list(utterances_of(files, channel, allow_damage))
+    raise_unreadable([utterance for utterance in utterances if isinstance(utterance, str)])
+    transcripts = transcripts_of(utterances, (model, extractor, tokenizer), budget, device)
+    raise_unreadable([transcript.error for transcript in transcripts if transcript.error])
+    return [transcript.text for transcript in transcripts]
 
 
 def transcribe_words(
-    files: Sequence[Source],
+    files: Sequence[Audio],
     model: Any,
     extractor: Any,
     tokenizer: Any,
@@ -217,33 +221,17 @@ def transcribe_words(
     allow_damage: bool = False,
 ) -> list[Transcript]:
     """As `transcribe`, with each word's times. A file that cannot be read raises nothing: look at its `error`."""
-    return _heard(_opened(files, channel, allow_damage), (model, extractor, tokenizer), budget, device)
+    utterances = list(utterances_of(files, channel, allow_damage))
+    return transcripts_of(utterances, (model, extractor, tokenizer), budget, device)
 
 
-def _raise_first(errors: Iterator[str]) -> None:
-    if error := next(errors, None):
-        raise ValueError(error)
-
-
-def _opened(files: Sequence[Source], channel: int | None, allow_damage: bool) -> list[Utterance | str]:
-    """Each file as an utterance, or the reason that it cannot be read."""
-    if isinstance(files, str | Path):
-        raise TypeError(f"files is {files!r}. Pass a list of paths.")
-    channel = None if channel is None else whole("channel", channel, least=0)
-    found: list[Utterance | str] = []
-    for path in map(Path, files):
-        try:
-            length = seconds_in(Recording(path), channel)
-            found.append(Utterance(path, 0, length, "", _channel=channel, _allow_damage=allow_damage))
-        except ValueError as error:
-            found.append(str(error))
-    return found
-
-
-def _heard(opened: list[Utterance | str], loaded: tuple[Any, Any, Any], budget: float, device: str) -> list[Transcript]:
-    task = _Listening([one for one in opened if not isinstance(one, str)], *loaded, empty="silence")
-    found = task.transcripts(predictions(task, budget, None, device))
-    return [Transcript("", [], one) if isinstance(one, str) else next(found) for one in opened]
+def transcripts_of(
+    utterances: Sequence[Utterance | str], loaded: tuple[Any, Any, Any], budget: float, device: str
+) -> list[Transcript]:
+    """A string stands for audio that cannot be read, and is the reason."""
+    task = _Listening([item for item in utterances if not isinstance(item, str)], *loaded, empty="silence")
+    transcripts = task.transcripts(predictions(task, budget, None, device))
+    return [Transcript("", [], item) if isinstance(item, str) else next(transcripts) for item in utterances]
 
 
 def _windows(utterance: int, duration: float, frame_rate: float) -> list[_Window]:

@@ -2,14 +2,15 @@
 
 import logging
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from evenbatch.tasks.speech._audio import Recording, samples_of
+from evenbatch.tasks.speech._audio import Recording, mono_at, samples_of
 from evenbatch.training._internal import digest_of
 
 _log = logging.getLogger("evenbatch")
@@ -19,7 +20,8 @@ _log = logging.getLogger("evenbatch")
 class Utterance:
     """`duration` seconds of a file, from `offset` on. Made by `read_utterances`.
 
-    The `path` of a tar file's member is the tar file's, then the member's name.
+    The `path` of a tar file's member is the tar file's, then the member's name. That of audio inside a Parquet or
+    Arrow file is that file's, then the row's number, then the name that the row gives.
     """
 
     path: Path
@@ -31,6 +33,8 @@ class Utterance:
     _channel: int | None = field(default=None, repr=False)
     _member: Recording | None = field(default=None, repr=False)
     _allow_damage: bool = field(default=False, repr=False)
+    _notes: Mapping[str, Any] | None = field(default=None, repr=False, compare=False)  # such as its id and speaker
+    _array: tuple[NDArray[Any], int] | None = field(default=None, repr=False, compare=False)  # frames, and their rate
 
 
 def named(utterance: Utterance) -> str:
@@ -52,6 +56,8 @@ def utterances_digest(utterances: Sequence[Utterance]) -> str:
 
 def audio_of(utterance: Utterance, rate: int, start: float = 0, stop: float = math.inf) -> NDArray[np.float32]:
     length = None if utterance._to_the_end and stop >= utterance.duration else min(stop, utterance.duration) - start
+    if utterance._array:
+        return _part_of_array(utterance, *utterance._array, rate, start, length)
     recording = utterance._member or Recording(utterance.path)
     try:
         return samples_of(
@@ -59,6 +65,18 @@ def audio_of(utterance: Utterance, rate: int, start: float = 0, stop: float = ma
         )
     except ValueError as error:
         raise ValueError(f"{utterance._where}{error}") from None
+
+
+def _part_of_array(
+    utterance: Utterance, frames: NDArray[Any], stored_rate: int, rate: int, start: float, length: float | None
+) -> NDArray[np.float32]:
+    count = None if length is None else round(length * stored_rate)
+    part = frames[round(start * stored_rate) :][:count].astype(np.float32)
+    if frames.dtype.kind == "i":
+        part /= -np.iinfo(frames.dtype).min
+    if not np.isfinite(part).all():
+        raise ValueError(f"{utterance.path} holds values that are not finite. Replace them, as numpy.nan_to_num does.")
+    return mono_at(part, stored_rate, rate, utterance._channel)
 
 
 def without(utterances: Sequence[Utterance], unwanted: Sequence[bool], why: str, timed: bool = True) -> list[Utterance]:

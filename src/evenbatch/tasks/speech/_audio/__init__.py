@@ -19,7 +19,17 @@ from numpy.typing import NDArray
 from evenbatch.tasks.speech._audio import _ffmpeg, _sndfile
 from evenbatch.tasks.speech._audio._recording import Recording, Unreadable
 
-__all__ = ["SUFFIXES", "Measured", "Recording", "check_channel", "check_ending", "measure", "samples_of", "seconds_in"]
+__all__ = [
+    "SUFFIXES",
+    "Measured",
+    "Recording",
+    "check_channel",
+    "check_ending",
+    "measure",
+    "mono_at",
+    "samples_of",
+    "seconds_in",
+]
 
 SUFFIXES = (
     *(".wav", ".wave", ".w64", ".rf64", ".flac", ".aif", ".aiff", ".aifc", ".au", ".caf", ".sph", ".wv", ".ape"),
@@ -81,6 +91,11 @@ def samples_of(
             raise ValueError(f"{recording} is damaged: {lost:.1f} s of it cannot be decoded. {_REMEDY} {_ALLOW}")
         _warn_of_damage(recording)
     check_channel(recording, channel, frames.shape[1])
+    return mono_at(frames, stored_rate, rate, channel)
+
+
+def mono_at(frames: NDArray[np.float32], stored_rate: int, rate: int, channel: int | None) -> NDArray[np.float32]:
+    """From (frames, channels) to one channel, or their mean, at `rate`."""
     if channel is not None or frames.shape[1] == 1:
         mono = np.ascontiguousarray(frames[:, channel or 0])
     else:
@@ -109,7 +124,7 @@ def _opened(recording: Recording) -> Iterator[soundfile.SoundFile | None]:
         raise ValueError(f"{recording} cannot be read ({reason.rstrip('.')}). {_REMEDY}") from None
 
 
-def check_channel(recording: Recording, channel: int | None, channels: int) -> None:
+def check_channel(recording: Recording | str, channel: int | None, channels: int) -> None:
     if channel is not None and channel >= channels:
         raise ValueError(f"{recording} has no channel {channel}. It has {channels}, and the first is number 0.")
 

@@ -15,12 +15,16 @@ class Unreadable(Exception):
 
 @dataclass(frozen=True, slots=True)
 class Recording:
-    """The file at `path` or, if there is a `member`, its `size` bytes from `start` on."""
+    """The file at `path` or, if there is a `member`, its `size` bytes from `start` on.
+
+    Those bytes are in the file `stored_in`, if that is given, which may be an unpacked copy of `path`.
+    """
 
     path: Path
     member: str = ""
     start: int = 0
     size: int = 0
+    stored_in: Path | None = None
 
     def __str__(self) -> str:
         return str(self.path / self.member)
@@ -30,7 +34,7 @@ class Recording:
         if not (self.member or skip):
             return self.path.open("rb")
         size = self.size if self.member else self.path.stat().st_size
-        return io.BufferedReader(_Part(self.path, self.start + skip, size - skip))
+        return io.BufferedReader(_Part(self.stored_in or self.path, self.start + skip, size - skip))
 
     def fingerprint(self) -> bytes:
         """The same for a copy under any name. It is a hash of the size, and of blocks spread evenly over the bytes."""

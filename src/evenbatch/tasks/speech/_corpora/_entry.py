@@ -2,12 +2,18 @@
 
 import math
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from evenbatch._support.reading.text import Fault, blocks_of, checked_text, lines_of, opened, shown, text_of
+from evenbatch._support.reading.text import Fault, blocks_of, checked_text, opened, shown, text_of
 from evenbatch.tasks.speech._audio import Recording
+
+_MOST_NAMED = 1000
+
+
+class MissingFile(Fault):
+    """A line names a file that is not there."""
 
 
 class Entry(NamedTuple):
@@ -20,6 +26,7 @@ class Entry(NamedTuple):
     duration: float = 0.0  # or 0 for the rest of the recording
     channel: int | None = None
     fields: Mapping[str, Any] | None = None  # of a manifest's line, some of which only its audio can explain
+    notes: Mapping[str, Any] | None = None  # what else the corpus says of it, under the corpus's own names
 
 
 def located(name: object, key: str, folder: Path) -> Path:
@@ -53,9 +60,11 @@ def transcript_in(path: Path) -> str:
         return " ".join(checked_text("".join(blocks_of(text_of(stream))), 1, "lines").split())
 
 
-def lines_in(path: Path) -> Iterator[tuple[str, str]]:
-    """Each line that is not empty, after its file and number."""
-    with opened(path) as stream:
-        for number, line in enumerate(lines_of(blocks_of(text_of(stream))), 1):
-            if line.strip():
-                yield f"{path}, line {number}", checked_text(line, number).strip()
+def raise_unreadable(faults: Sequence[str]) -> None:
+    """Name them all at once, so that one round of repairs is enough."""
+    if len(faults) == 1:
+        raise ValueError(faults[0])
+    if faults:
+        cut = f", of which these are the first {_MOST_NAMED:,}" * (len(faults) > _MOST_NAMED)
+        summary = f"Replace or remove what cannot be read: {len(faults):,} in all{cut}."
+        raise ValueError("\n".join([*faults[:_MOST_NAMED], summary]))

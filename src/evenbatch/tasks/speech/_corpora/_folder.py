@@ -1,7 +1,6 @@
 """Find a folder's audio and its transcripts, and write a manifest."""
 
 import logging
-import os
 import re
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
@@ -9,12 +8,13 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from evenbatch._support.outputs import guard_file
-from evenbatch._support.reading.csv import csv_records
+from evenbatch._support.reading.folders import files_under
+from evenbatch._support.reading.records import csv_records
+from evenbatch._support.reading.splits import is_held_out, mixed_splits
 from evenbatch._support.reading.text import Fault, blocks_of, checked_text, lines_of, opened, text_of
 from evenbatch._support.types import Source
-from evenbatch.tasks._splits import is_held_out, mixed_splits
 from evenbatch.tasks.speech._audio import SUFFIXES, Recording, check_ending, measure
-from evenbatch.tasks.speech._corpora._entry import transcript_in
+from evenbatch.tasks.speech._corpora._entry import raise_unreadable, transcript_in
 from evenbatch.tasks.speech._corpora._fields import OVERRUN
 from evenbatch.tasks.speech._corpora._nemo import json_lines
 from evenbatch.tasks.speech._utterance import Utterance, without
@@ -56,7 +56,7 @@ def make_manifest(
     root, target = Path(folder).resolve(), Path(out).resolve()
     if not root.is_dir():
         raise ValueError(f"{folder} is not a folder. Name the one that holds the audio.")
-    files = list(_files_under(root))
+    files = list(files_under(root))
     inputs = (path for path in files if path.suffix.lower() in (*SUFFIXES, *_TEXTS) or path.name in _OF_A_CORPUS)
     output = guard_file(Path(out), "speech manifest", inputs=inputs, overwrite=overwrite)
     texts = [path for path in files if path.suffix.lower() in _TEXTS]
@@ -88,8 +88,7 @@ def make_manifest(
             keys.append(key)
         else:
             others.append(path)
-    if faults:
-        raise ValueError("\n".join([*faults[:20], f"Replace or remove what cannot be read: {len(faults):,} in all."]))
+    raise_unreadable(faults)
     transcribed = without(every, [key is None for key in keys], "with no transcript", timed=tsv is None)
     if not transcribed:
         raise ValueError(
@@ -164,7 +163,7 @@ def audio_files(names: Sequence[str]) -> list[str]:
         if not Path(name).is_dir():
             found.append(name)
             continue
-        files = list(_files_under(Path(name)))
+        files = list(files_under(Path(name)))
         if not (audio := [str(path) for path in files if path.suffix.lower() in SUFFIXES]):
             raise ValueError(f"{name} holds no audio. If its files have an unusual suffix, name them one by one.")
         _warn_of_others([path for path in files if path.suffix.lower() not in (*SUFFIXES, *_TEXTS)])
@@ -176,22 +175,6 @@ def _warn_of_others(paths: list[Path]) -> None:
     if kinds := Counter(path.suffix.lower() or "no suffix" for path in paths):
         listed = ", ".join(f"{suffix} ({count:,})" for suffix, count in kinds.most_common(10))
         _log.warning("Files that were taken for neither audio nor transcripts: %s", listed)
-
-
-def _files_under(root: Path) -> Iterator[Path]:
-    """Links are followed, once each. Hidden files, such as the `._name.wav` that macOS adds, are not audio."""
-    seen = set()
-
-    def fail(error: OSError) -> None:
-        raise error
-
-    for folder, inner, names in os.walk(root, followlinks=True, onerror=fail):
-        if (real := Path(folder).resolve()) in seen:
-            inner.clear()
-            continue
-        seen.add(real)
-        inner[:] = sorted(name for name in inner if not name.startswith("."))
-        yield from (Path(folder, name) for name in sorted(names) if not name.startswith("."))
 
 
 def _key(path: Path) -> Path:

@@ -5,48 +5,51 @@ from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
+from evenbatch._support.reading.lhotse import heard_tracks
 from evenbatch._support.reading.text import Fault, shown
 from evenbatch.tasks.speech._audio import Recording
 from evenbatch.tasks.speech._corpora._entry import Entry, located, seconds, transcript
 
 _ROUNDING = 0.001  # seconds
+_NOTES = ("id", "speaker", "language", "gender")
 
 
-def is_lhotse(record: dict[str, Any]) -> bool:
-    return "id" in record and not {"supervisions", "tracks", "sources", "recording_id", "feat_value"}.isdisjoint(record)
-
-
-def cut_entries(cut: dict[str, Any], where: str, folder: Path, channel: int | None) -> list[Entry]:
+def cut_entries(cut: dict[str, Any], where: str, folder: Path, channel: int | None, need_texts: bool) -> list[Entry]:
     """A supervision that reaches past its cut is read whole. `channel` picks among those of a cut that has several."""
     if "sources" in cut or "recording_id" in cut:
         raise Fault("these are Lhotse's recordings or supervisions. Join them into cuts with `lhotse cut simple`.")
     try:
-        return list(_entries(cut, where, folder, channel))
+        return list(_entries(cut, where, folder, channel, need_texts))
     except (LookupError, TypeError, AttributeError, ValueError) as error:
         raise Fault(f"this is not a whole cut ({type(error).__name__}: {error}). Save it again with Lhotse.") from None
 
 
-def _entries(cut: dict[str, Any], where: str, folder: Path, channel: int | None) -> Iterator[Entry]:
+def _entries(cut: dict[str, Any], where: str, folder: Path, channel: int | None, need_texts: bool) -> Iterator[Entry]:
     if "tracks" in cut:
-        tracks = [one for one in cut["tracks"] if not one.get("mute") and "feat_value" not in one["cut"]]  # padding
+        tracks = heard_tracks(cut)
         spans = sorted((track.get("offset", 0), track["cut"].get("duration", float("inf"))) for track in tracks)
         if cut.get("transforms") or any(sum(one) > other[0] + _ROUNDING for one, other in pairwise(spans)):
             raise Fault(
                 "the cut mixes recordings. Write them out with CutSet.save_audios, and use the cuts it returns."
             )
         for track in tracks:
-            yield from _entries(track["cut"], where, folder, channel)
+            yield from _entries(track["cut"], where, folder, channel, need_texts)
         return
-    for supervision in cut.get("supervisions") or ():
+    supervisions = cut.get("supervisions") or []
+    if not (supervisions or need_texts or "feat_value" in cut):  # what is to be transcribed is then the whole cut
+        supervisions = [{"id": cut["id"], "start": 0, "duration": cut["duration"], "channel": cut["channel"]}]
+    for supervision in supervisions:
         heard = _listed(supervision.get("channel", 0))
-        recording, own = _source(
+        recording, own_channel = _source(
             cut, [one for one in heard if one in _listed(cut["channel"])] or heard, channel, folder
         )
         start, duration = supervision["start"], seconds(supervision, "duration")
         offset = round(seconds(cut, "start") + start, 8)
         if offset < -_ROUNDING or not duration:
             raise Fault(f"supervision {shown(supervision.get('id'))} starts before its recording, or is empty. Fix it.")
-        yield Entry(where, recording, transcript(supervision.get("text")), max(offset, 0.0), duration, own)
+        text = transcript(supervision.get("text") if need_texts else supervision.get("text") or "")
+        notes = {name: supervision[name] for name in _NOTES if name in supervision}
+        yield Entry(where, recording, text, max(offset, 0.0), duration, own_channel, notes=notes)
 
 
 def _source(cut: dict[str, Any], channels: list[int], picked: int | None, folder: Path) -> tuple[Recording, int | None]:

@@ -1,43 +1,41 @@
-"""Tell a corpus's layout, list its utterances, and check each against its audio."""
+"""Read a corpus's utterances, and check each against its audio."""
 
-import logging
-import os
-from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import cache, partial
-from itertools import islice
+from itertools import chain
 from pathlib import Path
 
 from evenbatch._support.checks import whole
+from evenbatch._support.reading.splits import check_one_split
 from evenbatch._support.reading.text import Fault
 from evenbatch._support.types import Source
-from evenbatch.tasks._splits import check_one_split
 from evenbatch.tasks.speech._audio import Measured, Recording, check_channel, check_ending, measure
-from evenbatch.tasks.speech._corpora._entry import Entry, lines_in
+from evenbatch.tasks.speech._corpora._entry import Entry, raise_unreadable
 from evenbatch.tasks.speech._corpora._fields import OVERRUN, ROUNDING, channel_in, needs_audio, segment_in
-from evenbatch.tasks.speech._corpora._kaldi import kaldi_entries
-from evenbatch.tasks.speech._corpora._lhotse import cut_entries, is_lhotse
-from evenbatch.tasks.speech._corpora._nemo import entry_of, is_skipped, manifest_records
-from evenbatch.tasks.speech._corpora._tarred import NotGiven, Shards, expanded
+from evenbatch.tasks.speech._corpora._layouts import Lister, corpora_in
+from evenbatch.tasks.speech._corpora._tarred import Shards
 from evenbatch.tasks.speech._utterance import Utterance
-
-LISTS = ("wav.scp", "metadata.csv", "metadata.jsonl", "metadata.parquet", "tarred_audio_manifest.json")
-_log = logging.getLogger("evenbatch")
 
 
 def read_utterances(
-    manifests: Source | Sequence[Source], *, channel: int | None = None, allow_damage: bool = False
+    manifests: Source | Sequence[Source],
+    *,
+    channel: int | None = None,
+    allow_damage: bool = False,
+    need_texts: bool = True,
 ) -> list[Utterance]:
-    """Read one corpus or several. An audio file that cannot be read is named with its line.
+    """Read one corpus or several. Every audio file that cannot be read is named with its line.
 
     Args:
-        manifests: Each is NeMo's manifest, tarred or not, Lhotse's cuts, a Kaldi folder, or a folder with a
-            `metadata.csv`. Files may be gzipped.
+        manifests: Each is NeMo's manifest, tarred or not, Lhotse's cuts, a Kaldi folder, a folder with a
+            `metadata.csv`, or Parquet or Arrow that holds its audio, as a file or a folder. Files may be gzipped.
         channel: The one to read, from 0, where the corpus names none. By default they are averaged.
         allow_damage: Use audio that ends abruptly, or has parts that cannot be decoded.
+        need_texts: If false, as for `transcribe`, an utterance with no transcript has an empty `text`.
     """
     channel = None if channel is None else whole("channel", channel, least=0)
-    return utterances_in(manifests, channel, allow_damage=allow_damage)
+    return utterances_in(manifests, channel, allow_damage=allow_damage, need_texts=need_texts)
 
 
 def utterances_in(
@@ -46,111 +44,67 @@ def utterances_in(
     trusting: bool = False,
     shards: Shards | None = None,
     allow_damage: bool = False,
+    need_texts: bool = True,
 ) -> list[Utterance]:
     """If `trusting`, as NeMo is, a duration is kept whatever its file's length, and the audio is read to the end."""
     utterances: list[Utterance] = []
-    reader = _Reader(channel, trusting, allow_damage)
-    for path in _lists_of(manifests):
-        before, splits = len(utterances), set()
-        for entry in _entries(path, channel, shards):
+    lister, reader = Lister(channel, need_texts, shards), _Reader(channel, trusting, allow_damage, need_texts)
+    unreadable: dict[Recording, str] = {}
+    for paths in corpora_in(manifests):
+        splits, before = set(), len(utterances)
+        for entry in chain.from_iterable(map(lister.entries, paths)):
+            splits.add(str((entry.fields or {}).get("split")))
+            if entry.recording in unreadable:
+                continue
             try:
                 utterances.append(reader.utterance(entry))
+            except _BadAudio as error:
+                unreadable[entry.recording] = f"{entry.where}: {error}"
             except (Fault, ValueError) as error:
                 raise ValueError(f"{entry.where}: {error}") from None
-            splits.add(str((entry.fields or {}).get("split")))
-        if len(utterances) == before:
-            raise ValueError(f"{path}: there are no utterances in it. Make a manifest with speech manifest.")
-        check_one_split(path, splits)
+        if len(utterances) == before and not (unreadable or lister.missing):
+            raise ValueError(f"{paths[0]}: there are no utterances in it. Make a manifest with speech manifest.")
+        if need_texts:
+            check_one_split(paths[0], splits)
+    raise_unreadable([*unreadable.values(), *lister.missing])
     reader.check_no_end_is_lost()
     return utterances
 
 
-def files_of(manifests: Source | Sequence[Source], channel: int | None) -> Iterator[Path]:
+def files_of(manifests: Source | Sequence[Source], channel: int | None, need_texts: bool = True) -> Iterator[Path]:
     """The files that some corpora are read from, and those that they list."""
-    for path in _lists_of(manifests):
+    for path in chain.from_iterable(corpora_in(manifests)):
         yield from (path, *(path.with_name(name) for name in ("text", "segments") if path.name == "wav.scp"))
-        for entry in _entries(path, channel, None):
+        for entry in Lister(channel, need_texts).entries(path):
             yield entry.recording.path
             if isinstance(transcript := (entry.fields or {}).get("text_filepath"), Path):
                 yield transcript
 
 
-def _lists_of(manifests: Source | Sequence[Source]) -> Iterator[Path]:
-    for given in [manifests] if isinstance(manifests, str | os.PathLike) else manifests:
-        for path in map(Path, expanded(os.fspath(given))):
-            yield _list_in(path) if path.is_dir() else path
+class _BadAudio(Exception):
+    """The fault is the recording's, and not the line's."""
 
 
-def _list_in(folder: Path) -> Path:
-    if found := next((folder / name for name in LISTS if (folder / name).is_file()), None):
-        return found
-    if inner := sorted({str(path.parent) for name in LISTS for path in folder.glob(f"*/{name}")}):
-        raise ValueError(f"{folder} holds corpora, and is not one. Name those to use: {', '.join(inner[:10])}.")
-    raise ValueError(f"{folder} has none of {', '.join(LISTS)}. Make a manifest of it with speech manifest.")
-
-
-def _entries(path: Path, channel: int | None, shards: Shards | None) -> Iterator[Entry]:
-    if path.name == "wav.scp":
-        return kaldi_entries(path.parent)
-    column = "audio_filepath"
-    if path.name.lower().startswith("metadata") and {".csv", ".tsv"} & set(map(str.lower, path.suffixes)):
-        head = [line.casefold() for _, line in islice(lines_in(path), 20)]
-        if not any(column in line for line in head):
-            column = "file_name"
-            if head and "|" in head[0] and not any(column in line for line in head):
-                return _ljspeech_entries(path)
-    return _record_entries(path, column, channel, shards or Shards(path))
-
-
-def _ljspeech_entries(path: Path) -> Iterator[Entry]:
-    """A line is `id|text`, or `id|text|text with its numbers spelt out`, and the audio is `wavs/id.wav`."""
-    for where, line in lines_in(path):
-        name, *texts = line.split("|")
-        if len(texts) not in (1, 2):
-            raise ValueError(f"{where}: this is not id|text, or id|text|normalised text. Correct it.")
-        places = [path.parent / folder / (name + suffix) for folder in ("wavs", "") for suffix in (".wav", "")]
-        yield Entry(where, Recording(next(filter(Path.is_file, places), places[0])), (texts[-1] or texts[0]).strip())
-
-
-def _record_entries(path: Path, column: str, channel: int | None, shards: Shards) -> Iterator[Entry]:
-    left_out, supervisions = Counter[str](), set()
-    for line, record in manifest_records(path, column):
-        where = f"{path}, {line}"
-        try:
-            if "audio_filepath" in record or "file_name" in record or not is_lhotse(record):
-                if is_skipped(record):
-                    left_out['lines that are marked "_skipme"'] += 1
-                else:
-                    yield entry_of(record, where, path.parent, shards)
-                continue
-            entries = cut_entries(record, where, path.parent, channel)
-        except NotGiven:
-            left_out["lines whose audio is in none of the tar files given"] += 1
-            continue
-        except (Fault, ValueError, OSError) as error:
-            raise ValueError(f"{where}: {getattr(error, 'problem', error)}") from None
-        left_out["cuts with no supervision"] += not entries
-        for entry in entries:
-            if (key := entry._replace(where="", offset=round(entry.offset, 3))) in supervisions:
-                left_out["supervisions that an earlier cut has too"] += 1
-            else:
-                supervisions.add(key)
-                yield entry
-    for what, count in (+left_out).items():
-        _log.warning("Left out %d %s, in %s.", count, what, path)
+@contextmanager
+def _blamed_on_audio() -> Iterator[None]:
+    try:
+        yield
+    except ValueError as error:
+        raise _BadAudio(error) from None
 
 
 class _Reader:
     """Checks entries against their audio, which is measured once a file."""
 
-    def __init__(self, channel: int | None, trusting: bool, allow_damage: bool) -> None:
+    def __init__(self, channel: int | None, trusting: bool, allow_damage: bool, need_texts: bool) -> None:
         self._channel, self._trusting, self._allow_damage = channel, trusting, allow_damage
+        self._need_texts = need_texts
         self._measure: Callable[[Recording], Measured] = cache(measure)
         self._shortened: list[Entry] = []  # lines with no offset whose duration stops short of their file's end
         self._segmented: set[Recording] = set()  # files in which some line starts later than 0
 
     def utterance(self, entry: Entry) -> Utterance:
-        where, recording, text, offset, duration, channel, fields = entry
+        where, recording, text, offset, duration, channel, fields, notes = entry
         member = recording if recording.member else None
         made = partial(
             Utterance,
@@ -159,13 +113,15 @@ class _Reader:
             _where=f"{where}: ",
             _member=member,
             _allow_damage=self._allow_damage,
+            _notes=None if self._need_texts else notes,
         )
         if self._trusting and fields and fields.get("token_labels"):
             raise Fault('"token_labels" is not read, as the tokens are made from "text". Remove the field.')
         if self._trusting and member and duration and not needs_audio(fields or {}):  # listing has shown it is there
             return made(offset, duration, _to_the_end=False, _channel=self._channel)
 
-        measured = self._measure(recording)
+        with _blamed_on_audio():
+            measured = self._measure(recording)
         length, has_offset = measured.seconds, fields is None or "offset" in fields
         if fields is not None:
             channel = channel_in(fields, measured.channels)
@@ -178,8 +134,9 @@ class _Reader:
             raise Fault(
                 f"it ends at {offset + duration:g} s, but {recording} lasts {length:g} s. Give the times in seconds."
             )
-        if not (duration or self._allow_damage):  # a duration has just been checked against the length
-            check_ending(recording, measured)
+        if self._need_texts and not (duration or self._allow_damage):  # a duration has been checked against the length
+            with _blamed_on_audio():
+                check_ending(recording, measured)
         if offset:
             self._segmented.add(recording)
         if not (has_offset or self._trusting) and 0 < duration < length - OVERRUN:

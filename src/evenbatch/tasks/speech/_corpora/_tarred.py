@@ -13,6 +13,8 @@ import numpy as np
 
 from evenbatch._support.reading.text import Fault
 from evenbatch.tasks.speech._audio import SUFFIXES, Recording
+from evenbatch.tasks.speech._corpora._entry import MissingFile
+from evenbatch.tasks.speech._corpora._hub import audio_column, embedded_rows
 from evenbatch.tasks.speech._utterance import Utterance
 
 _RANGE = re.compile(r"(?:[{(\[<]|_OP_)(\d{1,9})\.\.(\d{1,9})(?:[})\]>]|_CL_)")
@@ -61,9 +63,12 @@ class Shards:
     def __init__(self, manifest: Path | None = None, given: Sequence[Path] = ()) -> None:
         self._manifest, self._given = manifest, list(given)
         self._listed: dict[Path, dict[str, list[Recording]]] = {}
+        self._members: dict[Path, dict[str, Recording]] = {}
 
     def member(self, name: str, shard: object, loose: Path) -> Recording | None:
         """The member that a manifest's line means. None if it means the file `loose`, as it is not of a tarred set."""
+        if not self._given and (archive := _archive_above(loose)):
+            return self._inside(archive, loose.relative_to(archive).as_posix())
         if not self._given and ((shard is None and os.path.isfile(loose)) or not self._numbered):  # noqa: PTH113
             return None
         stem = Path(name).stem  # the suffix changes if the set was made with another codec
@@ -78,7 +83,21 @@ class Shards:
             return found
         if self._given:
             raise NotGiven
-        raise Fault(f"there is no file {loose}, and no tar file holds {name}. Correct the name, or add its tar file.")
+        raise MissingFile(
+            f"there is no file {loose}, and no tar file holds {name}. Correct the name, or add its tar file."
+        )
+
+    def _inside(self, archive: Path, name: str) -> Recording:
+        """A path may lead into a tar, Parquet or Arrow file, as an `Utterance`'s does."""
+        if archive not in self._members:
+            if column := audio_column(archive):
+                members = [recording for _, _, recording in embedded_rows(archive, column) if recording]
+            else:
+                members = list(chain.from_iterable(self._list(archive).values()))
+            self._members[archive] = {recording.member: recording for recording in members}
+        if name not in self._members[archive]:
+            raise MissingFile(f"{archive} holds no {name}. Correct the path.")
+        return self._members[archive][name]
 
     @cached_property
     def _numbered(self) -> dict[str, list[Path]]:
@@ -116,6 +135,11 @@ class Shards:
                 raise Fault(f"{tar} is not a whole, plain tar file ({error}). {remedy}") from None
             self._listed[tar] = dict(members)
         return self._listed[tar]
+
+
+def _archive_above(path: Path) -> Path | None:
+    nearest = next(filter(os.path.exists, path.parents), None)
+    return nearest if nearest and nearest.is_file() else None
 
 
 def _only(members: list[Recording], name: str) -> Recording:
