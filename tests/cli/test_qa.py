@@ -97,3 +97,26 @@ def test_predictions_are_written_with_or_without_gold_answers(cli):
     assert "is an input" in cli(*command, "./new.csv", "--overwrite").status
     assert "--overwrite" in cli(*command, "old.csv").status
     assert cli(*command, "old.csv", "--overwrite").status == 0
+
+
+def test_a_threshold_is_tuned_and_predictions_carry_their_scores(cli):
+    command = ["qa", "evaluate", squad(Path("dev.json"), 12), *FLAGS, "--json"]
+    eager = cli(*command, "--no-answer-threshold", 99, "--predictions", "p.json", "--with-scores").result
+    assert (eager["f1"], eager["best_f1"]) == (75, 100)
+    threshold = eager["best_f1_threshold"]
+    written = json.loads(Path("p.json").read_text())
+    assert [name for name, best in written.items() if best["no_answer_score"] > threshold] == ["q0", "q4", "q8"]
+    assert cli(*command, "--no-answer-threshold", threshold).result["f1"] == 100
+
+
+def test_a_file_of_questions_is_asked_of_every_path_but_itself(cli):
+    Path("notes").mkdir()
+    for name, text in {"a.txt": "one red", "notes/b.txt": "blue ten", "notes/q.txt": "what?\r\n\r\ngreen?\r\n"}.items():
+        Path(name).write_text(text)
+    command = ["qa", "ask", "--questions", "notes/q.txt", "--context", "a.txt", "notes", *FLAGS]
+    first, second = cli(*command, "--top", 9, "--json").result["questions"]
+    assert (first["question"], second["question"]) == ("what?", "green?")
+    assert {answer["document"] for answer in first["answers"]} == {"a.txt", "notes/b.txt"}
+    lines = cli(*command, "--top", 1, "--no-answer-threshold", -99).out.splitlines()
+    assert lines[::3] == ["what?", "green?"] and "(no answer)" in lines[1]
+    assert "no question" in cli("qa", "ask", "--context", "a.txt", *FLAGS).status

@@ -17,6 +17,8 @@ def test_a_folder_that_haystack_saved_gives_haystacks_results():
         result["no_ans_gap"] = pytest.approx(result["no_ans_gap"], abs=1e-4)
         for answer in result["answers"]:
             answer["score"] = pytest.approx(answer["score"], abs=1e-4)
+            for name in answer["document_ids"] or ():  # Haystack adds a document's own meta only in `run`
+                answer["meta"]["page_number"] = int(name)
     assert results(hs.FARMReader, hs.Document, READER) == expected
 
 
@@ -86,8 +88,6 @@ def test_settings_that_a_script_puts_on_the_head_act_as_the_arguments_do():
     head.duplicate_filtering = 5
     with pytest.raises(ValueError, match="duplicate_filtering=5"):
         changed.predict_on_texts(*asked)
-    with pytest.raises(AttributeError, match="Call the reader's predict"):
-        changed.inferencer.inference_from_dicts([])
 
 
 def test_early_stopping_scores_the_dev_file_as_the_reader_does(tmp_path):

@@ -115,3 +115,9 @@ def test_a_script_does_not_answer_for_a_real_reader(data, folder):
     page = "<script>const guest = 'The cook is Nobody Yet';</script><p>The cook is <a href=/x>Zo&euml; D&#39;Arcy</a>."
     loaded = qa.load("distilbert/distilbert-base-cased-distilled-squad")
     assert qa.ask("Who is the cook?", qa.read_documents(folder({"a.html": page})), *loaded)[0].answer == "Zoë D'Arcy"
+
+
+def test_a_mail_is_read_unless_its_text_is_encoded(folder):
+    assert "Maria" in qa.read_documents(folder({"a.eml": "Subject: Who\n\nMaria"}))["in/a.eml"]
+    with pytest.raises(ValueError, match="encoded parts"):
+        qa.read_documents(folder({"a.eml": "Content-Transfer-Encoding: base64\n\nTWFyaWE="}))

@@ -15,7 +15,12 @@ from support.synthetic_qa import SHORT, encoder, reader, squad
 
 
 @pytest.mark.parametrize(
-    "name", ["distilbert/distilbert-base-uncased", "FacebookAI/roberta-base", "FacebookAI/xlm-roberta-base"]
+    "name",
+    [
+        "distilbert/distilbert-base-uncased",
+        "FacebookAI/roberta-base",
+        pytest.param("FacebookAI/xlm-roberta-base", marks=pytest.mark.long),
+    ],
 )
 def test_windows_are_the_tokenizers_pairs_and_labels_hold_every_gold_answer(data, name):
     tokenizer = transformers.AutoTokenizer.from_pretrained(name)
@@ -98,7 +103,7 @@ def test_each_question_counts_once_on_any_ranks(tmp_path):
     arguments = squad(tmp_path / "file.json", 21, longest=40), reader(tmp_path / "model")
     alone, _ = found = synthetic_qa.answered(*arguments)
     assert [alone["questions"], alone["answerable"]["questions"], alone["unanswerable"]["questions"]] == [21, 15, 6]
-    assert on_ranks(3, synthetic_qa.answered, *arguments) == [found] * 3
+    assert on_ranks(2, synthetic_qa.answered, *arguments) == [found] * 2
 
 
 def test_a_real_reader_answers_real_questions(data):

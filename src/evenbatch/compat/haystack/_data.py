@@ -10,7 +10,6 @@ from torch.utils.data import DataLoader
 
 from evenbatch._support.checks import number, one_of, whole
 from evenbatch._support.types import Source
-from evenbatch.compat._lacking import Partial
 from evenbatch.compat._refuse import refuse
 from evenbatch.tasks.qa import Question, Windowing, read_questions
 from evenbatch.tasks.qa._internal import (
@@ -37,7 +36,7 @@ def hub_options(owner: str, others: dict[str, object]) -> dict[str, object]:
     return {_HUB[name]: value for name, value in others.items() if name in _HUB and value is not None}
 
 
-class Tokenizer(Partial):
+class Tokenizer:
     """Holds only `load`, which gives a transformers tokenizer."""
 
     @staticmethod
@@ -60,7 +59,7 @@ class Tokenizer(Partial):
         return with_vocabulary(tokenizer, pretrained_model_name_or_path)
 
 
-class SquadProcessor(Partial):
+class SquadProcessor:
     """Names the files of questions under `data_dir`, and says how their contexts are cut into windows.
 
     `max_seq_len` is the tokens in a window. `doc_stride` is the step from one to the next, and not their overlap.
@@ -105,7 +104,7 @@ class SquadProcessor(Partial):
         self.tokenizer.save_pretrained(save_dir)
 
 
-class DataSilo(Partial):
+class DataSilo:
     """Reads a processor's files, and holds their questions for `Trainer`.
 
     Each of `loaders` has Haystack's length, and gives padded inputs. `Trainer` packs the same windows instead.

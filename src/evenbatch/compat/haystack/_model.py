@@ -10,14 +10,13 @@ from torch import Tensor, nn
 
 from evenbatch._support.checks import one_of
 from evenbatch._support.types import Source
-from evenbatch.compat._lacking import Partial
 from evenbatch.compat._refuse import refuse
 from evenbatch.compat.haystack._data import SquadProcessor, hub_options
 from evenbatch.compat.haystack._results import Ranking
 from evenbatch.tasks.qa._internal import farm_folder, farm_model, load_model, supersede_farm
 
 
-class LanguageModel(Partial, nn.Module):
+class LanguageModel(nn.Module):
     """An encoder with no head. `model` is the transformers model."""
 
     def __init__(self, model: Any) -> None:
@@ -33,7 +32,7 @@ class LanguageModel(Partial, nn.Module):
         return cls(load_model(transformers.AutoModel, pretrained_model_name_or_path, 0, revision=revision, **hub)[0])
 
 
-class QuestionAnsweringHead(Partial, nn.Linear):
+class QuestionAnsweringHead(nn.Linear):
     """The layer that scores each token as the answer's start and as its end.
 
     `AdaptiveModel` fits its width to the encoder, and sets the dropout before it. `FARMReader` and `EarlyStopping`
@@ -61,7 +60,7 @@ class QuestionAnsweringHead(Partial, nn.Linear):
         return super().forward(self.dropout(input))
 
 
-class AdaptiveModel(Partial, nn.Module):
+class AdaptiveModel(nn.Module):
     """An encoder joined to one `QuestionAnsweringHead`. `model` is the two as one transformers model.
 
     `embeds_dropout_prob` is the dropout between them, and `lm_output_types` must be "per_token".

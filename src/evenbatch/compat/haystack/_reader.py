@@ -1,18 +1,19 @@
 """Haystack's `FARMReader`."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
+from copy import deepcopy
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any, Self
 
 from evenbatch._support.checks import whole
 from evenbatch._support.types import Source
-from evenbatch.compat._lacking import Partial
 from evenbatch.compat._refuse import refuse
 from evenbatch.compat.haystack._data import DataSilo, SquadProcessor, Tokenizer
 from evenbatch.compat.haystack._model import AdaptiveModel, QuestionAnsweringHead, one_device
-from evenbatch.compat.haystack._results import ANSWER_LENGTH, Candidate, Ranking
-from evenbatch.compat.haystack._schema import Answer, Document, Span
+from evenbatch.compat.haystack._pipelines import as_node, schema_in_use
+from evenbatch.compat.haystack._results import ANSWER_LENGTH, Candidate, Ranking, without_duplicates
+from evenbatch.compat.haystack._schema import Answer, Document
 from evenbatch.compat.haystack._stopping import EarlyStopping
 from evenbatch.compat.haystack._training import Trainer, initialize_device_settings, initialize_optimizer, set_all_seeds
 from evenbatch.tasks._internal import defaults
@@ -20,39 +21,30 @@ from evenbatch.tasks.qa import Question, read_questions
 from evenbatch.tasks.qa._internal import ScoredWindow, SpanTask, local_folder, scored_windows
 from evenbatch.training._internal import predictions
 
+_EDGE = "output_1"  # by which a result leaves a node
 _NO_DOCUMENTS = 1024.0  # Haystack's logit for no answer, and its gap, when there is nothing to read
 
 
 @dataclass(eq=False)
-class QAInferencer(Partial):
+class QAInferencer:
     """The parts of a reader that scripts reach through `reader.inferencer`."""
 
     model: AdaptiveModel
     processor: SquadProcessor
     batch_size: int
 
-    _instead: ClassVar[Mapping[str, str]] = {
-        "inference_from_dicts inference_from_objects inference_from_file": "Call the reader's predict.",
-        "save": "Call the reader's save.",
-    }
 
-
-class FARMReader(Partial):
+class FARMReader:
     """Find the words in some documents that answer a question, and fine-tune the model that does so.
 
     The arguments are Haystack's. `inferencer` holds only the `model`, the `processor` and the `batch_size`.
     `num_processes` and `preprocessing_batch_size` are ceilings, which one process always keeps under.
+
+    In a program that has imported Haystack, a reader is a node for its pipelines, and gives its own `Answer`s.
     """
 
-    _instead: ClassVar[Mapping[str, str]] = {
-        "predict_batch run run_batch": "Call predict for each query, or evenbatch.tasks.qa.predict for many.",
-        "eval": "Write the labels in SQuAD's format, and call eval_on_file.",
-        "update_parameters": "Make another FARMReader with the new values.",
-        "save_to_remote": "Call save, and upload that folder with huggingface_hub.",
-        "convert_to_onnx": "Call save, and export that folder as any transformers model.",
-        "calibrate_confidence_scores": "The answers of evenbatch.tasks.qa.ask have a confidence.",
-        "distil_prediction_layer_from distil_intermediate_layers_from": "Distil in Haystack, and load its folder here.",
-    }
+    def __new__(cls, *arguments: Any, **keywords: Any) -> Self:
+        return object.__new__(as_node(cls))
 
     def __init__(
         self,
@@ -178,25 +170,67 @@ class FARMReader(Partial):
 
     def predict(self, query: str, documents: Sequence[Document], top_k: int | None = None) -> dict[str, Any]:
         """Return the `query`, the best `answers` in all the documents, and `no_ans_gap`."""
-        top = whole("top_k", self.top_k if top_k is None else top_k, least=1)
-        documents = list(documents)
-        if not all(isinstance(getattr(one, "content", None), str) for one in documents):
-            raise TypeError("documents must be a list of Documents of text. For strings, call predict_on_texts.")
-        documents = [one for one in documents if one.content.strip()]
-        asked = [Question(str(one.id), query, one.content) for one in documents]
-        answers, gaps, best, ranking = [], [], 0.0, Ranking.of(self._head)
-        for document, windows in zip(documents, self._read(asked, self.devices[0]), strict=True):
-            candidates, gap = ranking.candidates(windows)
-            spans = [one for one in candidates if one.end]
-            answers += [self._answer(document, span) for span in spans[: self.top_k_per_candidate]]
-            gaps.append(gap)
-            best = max([best, *(span.logit for span in spans)])
-        if self.return_no_answers:
-            score = ranking.no_answer(best - max(gaps) if gaps else _NO_DOCUMENTS).score
-            answers.append(Answer("", score=score, offsets_in_document=[Span(0, 0)], offsets_in_context=[Span(0, 0)]))
-        least = self.confidence_threshold
-        kept = [one for one in sorted(answers, reverse=True)[:top] if least is None or (one.score or 0) >= least]
-        return {"query": query, "no_ans_gap": max(gaps, default=_NO_DOCUMENTS), "answers": kept}
+        ((answers, gap),) = self._answer_all([(query, documents)], top_k)
+        return {"query": query, "no_ans_gap": gap, "answers": answers}
+
+    def predict_batch(
+        self,
+        queries: Sequence[str],
+        documents: Sequence[Document] | Sequence[Sequence[Document]],
+        top_k: int | None = None,
+        batch_size: int | None = None,
+    ) -> dict[str, Any]:
+        """Return the `queries`, their `answers` and the `no_ans_gaps`. All the windows go through one plan.
+
+        With a list of documents for each query, or with one query for several lists, `answers` has a list for each.
+        With one list of documents, each query is asked of each document alone. `answers` then has a list for each
+        document, and those are grouped by query if there are several.
+        """
+        if isinstance(queries, str):
+            raise TypeError("queries is one string. Pass a list of them.")
+        lists: list[Any] = list(documents)
+        is_flat = bool(lists) and not isinstance(lists[0], list | tuple)
+        if is_flat:
+            jobs = [(query, [document]) for query in queries for document in lists]
+        elif len(queries) in (1, len(lists)) or not lists:
+            jobs = list(zip(list(queries) * len(lists) if len(queries) == 1 else queries, lists, strict=False))
+        else:
+            raise ValueError(f"There are {len(queries)} queries and {len(lists)} lists of documents. Give each one.")
+        results = self._answer_all(jobs, top_k, batch_size)
+        answers: list[Any] = [answers for answers, _ in results]
+        if is_flat and len(queries) > 1:
+            answers = [answers[start : start + len(lists)] for start in range(0, len(answers), len(lists))]
+        return {"queries": queries, "answers": answers, "no_ans_gaps": [gap for _, gap in results]}
+
+    def run(
+        self,
+        query: str,
+        documents: Sequence[Document],
+        top_k: int | None = None,
+        labels: Any = None,
+        add_isolated_node_eval: bool = False,
+    ) -> tuple[dict[str, Any], str]:
+        """As `predict`, for a pipeline. The last two arguments add `answers_isolated`, from the labels' documents."""
+        result = self.predict(query, documents, top_k)
+        if add_isolated_node_eval and labels is not None:
+            result["answers_isolated"] = self.predict(query, _documents_of(labels), top_k)["answers"]
+        return result, _EDGE
+
+    def run_batch(
+        self,
+        queries: Sequence[str],
+        documents: Sequence[Document] | Sequence[Sequence[Document]],
+        top_k: int | None = None,
+        batch_size: int | None = None,
+        labels: Sequence[Any] | None = None,
+        add_isolated_node_eval: bool = False,
+    ) -> tuple[dict[str, Any], str]:
+        """As `predict_batch`, for a pipeline. `labels` has an entry for each query."""
+        result = self.predict_batch(queries, documents, top_k, batch_size)
+        if add_isolated_node_eval and labels is not None:
+            isolated = self.predict_batch(queries, list(map(_documents_of, labels)), top_k, batch_size)
+            result["answers_isolated"] = isolated["answers"]
+        return result, _EDGE
 
     def predict_on_texts(self, question: str, texts: Sequence[str], top_k: int | None = None) -> dict[str, Any]:
         """As `predict`, for plain strings."""
@@ -222,12 +256,47 @@ class FARMReader(Partial):
     def _head(self) -> QuestionAnsweringHead:
         return self.inferencer.model.prediction_heads[0]
 
-    def _read(self, questions: list[Question], device: Any) -> list[list[ScoredWindow]]:
+    def _answer_all(
+        self, jobs: Sequence[tuple[str, Sequence[Document]]], top_k: int | None, batch_size: int | None = None
+    ) -> list[tuple[list[Answer], float]]:
+        """For each query and its documents, the answers, and by how much the best span beats no answer."""
+        top = whole("top_k", self.top_k if top_k is None else top_k, least=1)
+        jobs = [(query, _with_text(documents)) for query, documents in jobs]
+        asked = [
+            Question(str(document.id), query, document.content) for query, documents in jobs for document in documents
+        ]
+        windows = iter(self._read(asked, self.devices[0], batch_size))
+        return [self._best(documents, [next(windows) for _ in documents], top) for _, documents in jobs]
+
+    def _best(
+        self, documents: Sequence[Document], windows: list[list[ScoredWindow]], top: int
+    ) -> tuple[list[Answer], float]:
+        ranking = Ranking.of(self._head)
+        rankings = list(map(ranking.candidates, windows))
+        gap = max((gap for _, gap in rankings), default=_NO_DOCUMENTS)
+        spans = without_duplicates(documents, [[span for span in ranked if span.end] for ranked, _ in rankings])
+        answers = [
+            self._answer(document, span)
+            for document, candidates in zip(documents, spans, strict=True)
+            for span in candidates[: self.top_k_per_candidate]
+        ]
+        if self.return_no_answers:
+            best = max([0.0, *(span.logit for candidates in spans for span in candidates)])
+            score = ranking.no_answer(best - gap if documents else _NO_DOCUMENTS).score
+            schema = schema_in_use()
+            nowhere = {name: [schema.Span(0, 0)] for name in ("offsets_in_document", "offsets_in_context")}
+            answers.append(schema.Answer("", score=score, meta={}, **nowhere))
+        least = self.confidence_threshold
+        ordered = sorted(answers, reverse=True)[:top]
+        return [answer for answer in ordered if least is None or (answer.score or 0) >= least], gap
+
+    def _read(self, questions: list[Question], device: Any, batch_size: int | None = None) -> list[list[ScoredWindow]]:
         if not questions:
             return []
         model, processor = self.inferencer.model.model, self.inferencer.processor
         task = SpanTask(questions, model, processor.tokenizer, processor._windowing, ANSWER_LENGTH)
-        results = predictions(task, defaults.TOKENS, self.inferencer.batch_size, str(one_device(device)), "fp32")
+        most = self.inferencer.batch_size if batch_size is None else whole("batch_size", batch_size, least=1)
+        results = predictions(task, defaults.TOKENS, most, str(one_device(device)), "fp32")
         return scored_windows(task, results)
 
     def _answer(self, document: Document, span: Candidate) -> Answer:
@@ -236,15 +305,28 @@ class FARMReader(Partial):
         half = max(self._head.context_window_size, end - start + 1) // 2
         first = max(min((start + end) // 2 - half, len(text) - 2 * half), 0)
         page = {"answer_page_number": meta["page_number"] + text.count("\f", 0, start)} if "page_number" in meta else {}
-        return Answer(
+        schema = schema_in_use()
+        return schema.Answer(
             text[start:end],
             score=span.score,
             context=text[first : first + 2 * half],
-            offsets_in_document=[Span(start, end)],
-            offsets_in_context=[Span(start - first, end - first)],
+            offsets_in_document=[schema.Span(start, end)],
+            offsets_in_context=[schema.Span(start - first, end - first)],
             document_ids=[str(document.id)],
-            meta=page,
+            meta=page | deepcopy(meta),
         )
+
+
+def _with_text(documents: Sequence[Document]) -> list[Document]:
+    documents = list(documents)
+    if not all(isinstance(getattr(document, "content", None), str) for document in documents):
+        raise TypeError("documents must be a list of Documents of text. For strings, call predict_on_texts.")
+    return [document for document in documents if document.content.strip()]
+
+
+def _documents_of(labels: Any) -> list[Document]:
+    """Those of Haystack's `MultiLabel`, each once."""
+    return list({label.document.id: label.document for label in labels.labels}.values())
 
 
 def _check_replaceable(folder: Path, start: Source) -> None:

@@ -1,6 +1,7 @@
 """Put the spans that `tasks.qa` finds into Haystack's order, scores and metrics."""
 
 import math
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import islice
@@ -22,6 +23,25 @@ class Candidate(NamedTuple):
     end: int
     logit: float
     score: float
+
+
+def without_duplicates(documents: Sequence[Any], spans: list[list[Candidate]]) -> list[list[Candidate]]:
+    """Of an answer in the text that two pieces of one document share, keep the copy with the higher score.
+
+    Haystack's `PreProcessor` notes each neighbour of a piece under `_split_overlap`, with the characters shared.
+    """
+    numbers = {document.id: number for number, document in enumerate(documents)}
+    copies = defaultdict(list)
+    for number, document in enumerate(documents):
+        for overlap in (document.meta or {}).get("_split_overlap", ()):
+            if (neighbour := numbers.get(overlap["doc_id"])) is None:
+                continue
+            first, last = overlap["range"]
+            for span in spans[number]:
+                if first <= span.start and span.end <= last:
+                    copies[frozenset([number, neighbour]), span.start - first, span.end - first].append((number, span))
+    spare = {copy for same in copies.values() for copy in sorted(same, key=lambda copy: -copy[1].score)[1:]}
+    return [[span for span in candidates if (number, span) not in spare] for number, candidates in enumerate(spans)]
 
 
 @dataclass(frozen=True)

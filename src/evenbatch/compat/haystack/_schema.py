@@ -5,11 +5,10 @@ from dataclasses import asdict, dataclass, field
 from typing import Any
 
 from evenbatch._support.checks import one_of
-from evenbatch.compat._lacking import Partial
 
 
 @dataclass
-class Document(Partial):
+class Document:
     """A text. Its `id` is by default a hash of that text, though not the one that Haystack takes."""
 
     content: str
@@ -40,7 +39,7 @@ class Document(Partial):
 
 
 @dataclass
-class Span(Partial):
+class Span:
     """A place in a text, in characters: `text[start:end]`."""
 
     start: int
@@ -48,7 +47,7 @@ class Span(Partial):
 
 
 @dataclass
-class Answer(Partial):
+class Answer:
     """What a reader found. `answer` is its text, and empty for no answer. `context` is the text around it."""
 
     answer: str

@@ -7,7 +7,6 @@ from typing import Any
 
 from evenbatch._support.checks import one_of, whole
 from evenbatch._support.types import Source
-from evenbatch.compat._lacking import Partial
 from evenbatch.compat._refuse import refuse
 from evenbatch.compat.haystack._data import DataSilo
 from evenbatch.compat.haystack._model import AdaptiveModel
@@ -18,7 +17,7 @@ from evenbatch.tasks.qa._internal import Logits, scored_windows
 _Results = Sequence[Mapping[str, Any]]  # one for each head
 
 
-class EarlyStopping(Partial):
+class EarlyStopping:
     """Stop once more than `patience` evaluations in a row have not beaten the best by over `min_delta`.
 
     Args:

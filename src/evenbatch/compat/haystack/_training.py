@@ -13,7 +13,6 @@ from torch.optim.lr_scheduler import LRScheduler
 
 from evenbatch._support.checks import one_of
 from evenbatch._support.types import Source
-from evenbatch.compat._lacking import Partial
 from evenbatch.compat._refuse import refuse
 from evenbatch.compat.haystack._data import DataSilo
 from evenbatch.compat.haystack._model import AdaptiveModel, one_device
@@ -125,7 +124,7 @@ def _is_mixed(use_amp: bool | str | None) -> bool:
     return use_amp is None or bool(use_amp)
 
 
-class Trainer(Partial):
+class Trainer:
     """Trains a model on a silo's questions, with the optimiser and schedule of `initialize_optimizer`.
 
     After `train`, `dev_result` and `test_result` hold the last scores on the silo's other two files.

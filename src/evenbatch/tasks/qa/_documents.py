@@ -3,19 +3,20 @@
 import logging
 import os
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from pathlib import Path
 
+from evenbatch._support.reading.folders import files_under
+from evenbatch._support.reading.formats import Format, format_of
 from evenbatch._support.reading.text import Fault, checked_text, opened, shown, text_of, uncompressed_name
 from evenbatch._support.types import Source
 from evenbatch.tasks.qa._markup import LARGEST, docx_text, html_text, pdf_text
 from evenbatch.tasks.qa._windows import LONGEST
 
 _log = logging.getLogger("evenbatch")
-_SNIFFED = 4096  # characters
 _LARGEST_FILE = 1 << 30  # bytes of a PDF or a DOCX file, pictures included
 _HTML = {".html", ".htm", ".xhtml"}
-_HTML_START = re.compile(rb"(?:\xef\xbb\xbf)?\s*(?:<\?xml[^>]*>\s*)?<(?:!doctype\s+html|html)[\s>]", re.IGNORECASE)
+_ENCODED_MAIL = re.compile(r"^content-transfer-encoding: *(?:base64|quoted-printable)", re.IGNORECASE | re.MULTILINE)
 _PICTURES = {".png", ".jpg", ".jpeg", ".gif", ".webp", ".svg"}
 _OTHER_DOCUMENTS = {
     *(".doc", ".rtf", ".odt", ".pages", ".epub", ".mobi", ".djvu", ".mht", ".mhtml", ".msg"),
@@ -35,7 +36,7 @@ def read_documents(paths: Source | Iterable[Source], *, skip_unreadable: bool = 
     given = [Path(path) for path in ([paths] if isinstance(paths, str | os.PathLike) else paths)]
     named = {os.path.realpath(path) for path in given}
     texts, others, faults = {}, [], []
-    for file in _files_under(given):
+    for file in _distinct_files(given):
         is_named = os.path.realpath(file) in named
         try:  # a folder may hold a pipe or a broken link
             text = _text_in(file) if is_named or (file.is_file() and not _is_accessory(file)) else None
@@ -65,17 +66,12 @@ def read_documents(paths: Source | Iterable[Source], *, skip_unreadable: bool = 
     return texts
 
 
-def _files_under(paths: list[Path]) -> Iterator[Path]:
-    """Links are followed, each once."""
-    waiting, seen = paths[::-1], set()
-    while waiting:
-        if (real := os.path.realpath(path := waiting.pop())) in seen:
-            continue
-        seen.add(real)
-        if path.is_dir():
-            waiting += sorted((entry for entry in path.iterdir() if not entry.name.startswith(".")), reverse=True)
-        else:
-            yield path
+def _distinct_files(paths: list[Path]) -> Iterable[Path]:
+    files: dict[str, Path] = {}
+    for path in paths:
+        for file in files_under(path):
+            files.setdefault(os.path.realpath(file), file)
+    return files.values()
 
 
 def _is_accessory(file: Path) -> bool:
@@ -89,23 +85,24 @@ def _text_in(file: Path) -> str | None:
     """None for a picture, a program or the like, in which nobody would look for an answer."""
     suffix = Path(uncompressed_name(file.name)).suffix.lower()
     with opened(file) as stream:
-        head = stream.peek(_SNIFFED)
-        if head.startswith(b"%PDF-") or suffix in (".pdf", ".docx", ".docm"):
+        kind = format_of(stream)
+        if kind is Format.PDF or suffix in (".pdf", ".docx", ".docm"):
             if len(stored := stream.read(_LARGEST_FILE + 1)) > _LARGEST_FILE:
                 raise Fault(f"it has over {_LARGEST_FILE:,} bytes. Split it up.")
-            is_pdf = head.startswith(b"%PDF-") or suffix == ".pdf"
+            is_pdf = kind is Format.PDF or suffix == ".pdf"
             text = "" if not stored else pdf_text(stored, file) if is_pdf else docx_text(stored)
-        elif suffix in _HTML or _HTML_START.match(head):
+        elif suffix in _HTML or kind is Format.HTML:
             text = html_text(stream.read(LARGEST + 1))
         elif suffix in _PICTURES:
             return None
-        elif suffix in _OTHER_DOCUMENTS or head.startswith(b"{\\rtf"):
+        elif suffix in _OTHER_DOCUMENTS or stream.peek(5).startswith(b"{\\rtf"):
             raise Fault("this format is not read. Save it as PDF, DOCX, HTML or plain text.")
+        elif not kind.is_text:
+            return None
         else:
-            text = text_of(stream).read(LONGEST + 1)
-            if "\0" in text[:_SNIFFED]:
-                return None
-            checked_text(text, 1, "lines")
+            text = checked_text(text_of(stream).read(LONGEST + 1), 1, "lines")
+            if suffix == ".eml" and _ENCODED_MAIL.search(text):
+                raise Fault("this mail has encoded parts, which are not read. Save it as PDF, HTML or plain text.")
         if len(text) > LONGEST:
             raise Fault(f"it has over {LONGEST:,} characters. Split it up.")
     return text

@@ -4,6 +4,7 @@ import logging
 from collections.abc import Sequence
 from functools import cached_property
 from typing import Any
+from weakref import WeakSet
 
 import numpy as np
 import torch
@@ -21,6 +22,7 @@ from evenbatch.training import Task
 from evenbatch.training._internal import known_cost
 
 _log = logging.getLogger("evenbatch")
+_PADDED: WeakSet[Any] = WeakSet()  # models that cannot run padding-free, which a service must not try for each query
 
 
 def load(model: Source, *, seed: int = 0) -> tuple[Any, Any]:
@@ -58,7 +60,9 @@ class WindowTask(Task):
         if cut := list(dict.fromkeys(self._encoded.cut_short)):  # `ask` repeats its question for each document
             most = self._windowing.question_length
             _log.warning("Questions of over %d tokens, whose ends are not read: %d (%s).", most, len(cut), listed(cut))
-        self.layout, self.cost = layout_for(model), known_cost(model)
+        self.layout, self.cost = "padded" if model in _PADDED else layout_for(model), known_cost(model)
+        if self.layout == "padded":
+            _PADDED.add(model)
 
     def sample_key(self, index: int) -> tuple[str, str]:
         """The window's question and its whole context."""

@@ -32,6 +32,8 @@ class Answer:
         confidence: From 0 to 1, how likely it is to be right. It does not depend on the other documents.
         document: The key or index of its document. None if one text was asked, and for no answer.
         page: Where it starts, from 1, in a text whose pages end in form feeds, as a PDF's do. Otherwise None.
+        no_answer_score: The logit of no answer, less that of the best span. It is the same in all of a question's
+            answers. The model declines where it is above the threshold. None if there was no text to read.
     """
 
     answer: str
@@ -41,6 +43,7 @@ class Answer:
     confidence: float = 0.0
     document: str | int | None = None
     page: int | None = None
+    no_answer_score: float | None = None
 
 
 @dataclass(frozen=True)
@@ -50,8 +53,11 @@ class Document:
     windows: Sequence[ScoredWindow]
 
 
-def ranked(documents: Sequence[Document], top: int, may_decline: bool) -> list[Answer]:
-    """No answer is as likely as it is in the document, and there in the window, that most believes in one."""
+def ranked(documents: Sequence[Document], top: int, threshold: float | None) -> list[Answer]:
+    """No answer is as likely as it is in the document, and there in the window, that most believes in one.
+
+    It comes first if its score is over `threshold`. With None it never comes.
+    """
     shifts, margins, heads = {}, [], []
     pool: dict[tuple[int, int, int], float] = {}  # the shifted logit of each candidate, by its document and place
     for number, document in enumerate(documents):
@@ -66,7 +72,8 @@ def ranked(documents: Sequence[Document], top: int, may_decline: bool) -> list[A
 
     chosen = list(islice(_apart(documents, shifts, heads), top))
     pool = {(number, span.start, span.end): key for key, number, span in chosen} | pool
-    nothing = chosen[0][0] + min(margins) if may_decline else -math.inf
+    margin = min(margins)
+    nothing = -math.inf if threshold is None else chosen[0][0] + (margin - threshold)
     total = float(np.logaddexp.reduce([nothing, *pool.values()]))
     answers = []
     for key, number, span in chosen:
@@ -74,10 +81,10 @@ def ranked(documents: Sequence[Document], top: int, may_decline: bool) -> list[A
         text = asked.context[span.start : span.end]
         page = asked.context.count(PAGE_END, 0, span.start) + 1 if PAGE_END in asked.context else None
         score, confidence = math.exp(key - total), confidence_in(asked, span)
-        answers.append(Answer(text, span.start, span.end, score, confidence, name, page))
-    if may_decline:
-        declined = Answer("", 0, 0, math.exp(nothing - total), 1 - answers[0].confidence)
-        answers.insert(sum(key >= nothing for key, _, _ in chosen), declined)
+        answers.append(Answer(text, span.start, span.end, score, confidence, name, page, margin))
+    if threshold is not None:
+        declined = Answer("", 0, 0, math.exp(nothing - total), 1 - answers[0].confidence, no_answer_score=margin)
+        answers.insert(0 if margin > threshold else sum(key >= nothing for key, _, _ in chosen), declined)
     return answers[:top]
 
 

@@ -9,9 +9,9 @@ from pathlib import Path
 from typing import Any
 
 from evenbatch._support.reading.records import records_in
+from evenbatch._support.reading.splits import check_one_split
 from evenbatch._support.reading.text import Fault, Stream, checked_text, opened, placed, shown
 from evenbatch._support.types import Source
-from evenbatch.tasks._splits import check_one_split
 from evenbatch.tasks.qa._gold import gold_in, is_impossible, is_possible
 from evenbatch.tasks.qa._locate import nearest_characters, places_of
 
@@ -25,8 +25,8 @@ _ONE_OBJECT = re.compile(
         .*+\n\s*+[^{\ufeff]
         # Or this one leaves a list of SQuAD's open, and the next two are not records with no comma between them.
         | (?=.*"(?:data|paragraphs|qas)"\s*:\s*\[) .*[\[,][ \t]*+\n (?!\s*+.*\}[ \t]*+\n\s*+\{)
-        # Or no other line is in sight, and this one is not closed.
-        | (?!.*\}\s*+\Z) .*+\s*+\Z
+        # Or no other line is in sight, and this one is not closed, though it ends well within the block that was read.
+        | (?!.*\}\s*+\Z) .{0,500000}+\s*+\Z
     )""",
     re.VERBOSE,
 )
@@ -107,7 +107,8 @@ def question_keys(questions: Iterable[Question]) -> list[tuple[str, str]]:
 
 
 def listed(ids: list[str]) -> str:
-    return "id " + ", ".join(map(shown, ids[:20])) + ", and more" * (len(ids) > 20)
+    distinct = list(dict.fromkeys(ids))
+    return "id " + ", ".join(map(shown, distinct[:20])) + ", and more" * (len(distinct) > 20)
 
 
 def _records(stream: Stream) -> Iterator[tuple[str, dict[str, Any]]]:
