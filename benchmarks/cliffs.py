@@ -35,6 +35,10 @@ def cliffs():
     for name, job in (("pack", eb.pack), ("plan", partial(eb.plan, layout="packed", ranks=8))):
         two, one = partial(job, pairs, [4096, 4096]), partial(job, pairs[:, 0], 4096)
         yield _row(f"`{name}` in two dimensions, beside one", two, one)
+    many = np.random.default_rng(0).integers(20, 2049, (200_000, 2))
+    job = partial(eb.plan, layout="packed", ranks=8)
+    two, one = partial(job, many, [32_768] * 2), partial(job, many[:, 0], 32_768)
+    yield _row("200,000 sizes at 32,768 in two dimensions, beside one", two, one)
 
     rng, found = np.random.default_rng(0), {"a tight fit, beside a loose one": [], "two dimensions, beside one": []}
     for _ in range(60):

@@ -25,7 +25,7 @@ QUESTIONS, LEAD, BUDGETS, ROUNDS = 8, 600, (1536, 4096), 3
 
 
 def grpo():
-    yield "batches", "budget", "seconds an update", "÷ evenbatch's best", "gradient's difference"
+    yield "batches", "budget", "the slower rank's CPU seconds", "÷ evenbatch's best", "gradient's difference"
     results = json.loads(on_two_ranks(__file__).splitlines()[-1])
     best = min((row["seconds"] for row in results if row["name"] == "evenbatch"), key=np.median)
     for row in results:
@@ -86,11 +86,11 @@ def _measure():
         gradients = []
         for row in results:
             batches_of, score = ways[row["name"]]
-            dist.barrier()
-            start = time.perf_counter()
+            start = time.process_time()
             update(rollouts, batches_of(rollouts, row["budget"]), score)
-            dist.barrier()
-            row["seconds"].append(time.perf_counter() - start)
+            seconds = torch.tensor(time.process_time() - start)
+            dist.all_reduce(seconds, dist.ReduceOp.MAX)  # DDP's ranks meet once an update, so the slower sets its time
+            row["seconds"].append(float(seconds))
             gradients.append(torch.cat([weight.grad.ravel() for weight in policy.parameters()]))
             difference = float((gradients[-1] - gradients[0]).norm() / gradients[0].norm())
             row["difference"] = max(row["difference"], difference)

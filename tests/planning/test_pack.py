@@ -100,6 +100,14 @@ def test_a_large_tight_fit_in_two_dimensions_is_short_and_still_a_shuffle():
     assert pairs_again(steps_of(first), steps_of(second), len(sizes)) < 0.2
 
 
+def test_two_full_dimensions_take_under_a_hundredth_more_steps_and_are_a_fresh_draw():
+    sizes = np.random.default_rng(0).integers(20, 2049, (40_000, 2))
+    first, second = (eb.plan(sizes, [32_768] * 2, layout="packed", ranks=2, epoch=epoch) for epoch in (0, 1))
+    check_rows(second, sizes, [32_768] * 2)
+    assert len(first) == len(second) <= 1.007 * sizes.sum(axis=0).max() / (2 * 32_768)
+    assert pairs_again(steps_of(first), steps_of(second), len(sizes)) < 0.005
+
+
 @pytest.mark.parametrize("shape", AWKWARD)
 def test_a_column_with_no_budget_costs_no_rows(shape):
     rng = np.random.default_rng(0)

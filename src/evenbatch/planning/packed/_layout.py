@@ -19,6 +19,7 @@ from evenbatch.planning.packed._reshuffle import split, swap_neighbours
 
 _FIXED_KEY = key_of("fixed")
 _SWAPS = 500_000  # that a search looks at in all, so small plans get a longer search for each sample
+_ROOMS = (0.005, 0.009)  # spare batches, as a share, that are tried before a search for the fewest
 _FEW = 1000  # samples, for which another attempt takes next to no time
 
 
@@ -36,14 +37,18 @@ class PackedLayout:
         self._tightest, self._bound = int(bounds.argmax()), float(bounds.max())
         # A fair draw needs a little room: under 1%, less for batches of many samples, and only in whole steps.
         roomy = shuffle and np.ptp(sizes[:, self._tightest]) > 0
-        spare = min(0.009, 0.03 * self._bound / self._samples) if roomy else 0.0
+        spare = min(_ROOMS[-1], 0.03 * self._bound / self._samples) if roomy else 0.0
 
         def with_room(batches: float) -> int:
             return min(int(batches * (1 + spare)), self._samples) // slots * slots
 
         least = max(1, int(np.ceil(self._bound * (1 - 1e-12))))
         enough = min(max(-(-least // slots) * slots, with_room(self._bound)), self._samples)
-        self._reference = reference_packing(self._instance, classes, enough, not shuffle, self._fixed_partition)
+        with_more = {min(int(self._bound * (1 + room)), self._samples) // slots * slots for room in _ROOMS}
+        roomier = sorted(count for count in with_more if count > enough)
+        self._reference = reference_packing(
+            self._instance, classes, enough, roomier, not shuffle, self._fixed_partition
+        )
         fewest = self._reference.count
         self.wanted = max(fewest, with_room(fewest if self._reference.needs_room and fewest > enough else self._bound))
 

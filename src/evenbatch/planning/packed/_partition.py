@@ -13,11 +13,13 @@ from evenbatch._support.kernels import each, helper, in_place_kernel
 from evenbatch._support.random import draw, key_of
 from evenbatch._support.types import Floats, Ints
 from evenbatch.planning._items import class_of
+from evenbatch.planning.packed._even_out import even_out
 from evenbatch.planning.packed._greedy_fill import DIGIT, fill, sort_by_class
 from evenbatch.planning.packed._instance import Instance
 from evenbatch.planning.packed._local_search import BALANCE, EVICT, REPAIR, Chunk, search
 
 _SHARD = 1 << 19  # samples that one thread partitions at a time
+_RUNS = 4  # in a chunk, each with its share of every column
 _CHUNK = 64  # batches that are filled together, at the least
 _LOOKAHEAD = 32  # samples that a chunk may pass over in search of its last few
 _REPAIR = 2048  # swaps that the repair may look at, for each batch, however small the effort
@@ -43,6 +45,8 @@ def partition(
         return np.arange(count + 1)
     chunk = -(-_CHUNK // slots) * slots
     chunks = max(1, count // chunk)
+    if chunks > 1 and len(instance.limits) > 1:
+        even_out(instance, items, chunks * _RUNS, key)
     shards = max(1, min(len(items) // _SHARD, chunks // 16))  # never a function of the threads
     firsts = np.append(np.arange(shards) * chunks // shards * chunk, count)
     starts = np.append(np.zeros(shards, np.int64), len(items))

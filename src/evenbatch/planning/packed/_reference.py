@@ -66,9 +66,17 @@ class Reference:
 
 
 def reference_packing(
-    instance: Instance, classes: SizeClasses, enough: int, thorough: bool, partition: Callable[[int], Packing | None]
+    instance: Instance,
+    classes: SizeClasses,
+    enough: int,
+    roomier: list[int],
+    thorough: bool,
+    partition: Callable[[int], Packing | None],
 ) -> Reference:
-    """Stop at `enough` bins. `partition` tries to put a fixed shuffle into a number of them."""
+    """Stop at `enough` bins. `partition` tries to put a fixed shuffle into a number of them.
+
+    Where several columns vary, a search that need not be `thorough` also settles for one of the `roomier` numbers.
+    """
     sizes, limits = instance.sizes[:-1, :-1], instance.limits
     varied = [column for column in range(len(limits)) if np.ptp(sizes[:, column])] or [0]
     if len(varied) == 1:
@@ -79,9 +87,11 @@ def reference_packing(
         )
         if not others.any():
             return best
-    elif (partitioned := partition(enough)) and not thorough:
-        return Reference(partitioned)
     else:
+        trials = [enough] if thorough else [enough, *roomier]
+        partitioned = next(filter(None, map(partition, trials)), None)
+        if partitioned and not thorough:
+            return Reference(partitioned)
         first_fit = FirstFit(instance, classes.counts)
         weights = first_fit.shares.max(axis=0), first_fit.shares.sum(axis=0)
         packings = [Packing(*first_fit.packed(weight)) for weight in weights[: 1 + thorough]]
