@@ -3,12 +3,14 @@
 import json
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 from safetensors.torch import load_file
 
 from support import synthetic_lidar, synthetic_qa, synthetic_speech
 from support.launch import on_ranks
+from support.memory_jobs import Tensors
 from support.sharded_training import commands
 
 
@@ -56,3 +58,59 @@ def test_a_traced_task_has_the_same_losses(cli, tasks, task, tmp_path):
     with torch.compiler.set_stance(force_backend="aot_eager"):
         assert cli(task, "train", *tasks[task], "--steps", 2, "--out", "traced", "--compile").status == 0
     assert losses("traced") == pytest.approx(losses("plain"), rel=1e-6)
+
+
+@pytest.fixture
+def language(tmp_path):
+    """`lm train` on a large and a small file of tokens."""
+    for name, rows in (("large.npy", 200), ("small.npy", 6)):
+        np.save(tmp_path / name, np.random.default_rng(rows).integers(1, 200, (rows, 17)))
+    return [
+        "lm",
+        "train",
+        "large.npy",
+        "small.npy",
+        "--model",
+        "tiny",
+        "--tokenizer",
+        "bytes",
+        "--out",
+        "run",
+        "--json",
+    ]
+
+
+def stored(name):
+    return json.loads(Path("run/settings.json").read_text())[name]
+
+
+def test_the_flags_of_the_optimiser_the_step_and_the_passes_are_followed(cli, language):
+    flags = ["--lr", 0.001, "--lr-schedule", "Constant", "--warmup", 2, "--weight-decay", 0.5, "--clip", 0]
+    flags += ["--budget", 40, "--step-budget", 64, "--weights", "1,1", "--steps", 8]
+    assert "one for each file" in cli(*language, *flags, "--max-passes", "1,2,3").status
+    assert cli(*language, *flags, "--max-passes", "inf,2").result["sources"]["small.npy"]["passes"] == 2
+    lines = [json.loads(line) for line in Path("run/metrics.jsonl").read_text().splitlines()]
+    assert [(line["lr"], line["size"]) for line in lines] == [(0.0005, 64)] + [(0.001, 64)] * 7
+    assert (stored("settings")["weight_decay"], stored("settings")["clip"]) == (0.5, None)
+
+
+@pytest.mark.parametrize("budget", ["0", "big", "1.5", "inf"])
+def test_a_budget_is_auto_or_a_number_above_zero(cli, language, budget):
+    assert "neither auto nor a whole number" in cli(*language, "--budget", budget).err
+
+
+def test_running_out_of_memory_is_one_message_with_the_batch(cli, language, monkeypatch):
+    monkeypatch.setattr("evenbatch.tasks.lm.LanguageTask.loss", lambda *_: torch.empty(2**60, dtype=torch.uint8))
+    status = cli(*language, "--budget", 64, "--device", "cpu").status
+    assert "a batch of 4 samples, whose sizes add up to 64" in status and "loses nothing" in status
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("task", ["lm", "qa", "speech", "lidar"])
+def test_every_task_finds_its_budget(cli, tasks, language, task):
+    command = language if task == "lm" else [task, "train", *tasks[task], "--out", "run"]
+    command = [*command, "--budget", "auto", "--steps", 2, "--device", "cpu"]
+    assert "--memory 8GiB" in cli(*command).status
+    assert "With no batch at all" in cli(*command, "--memory", "1kB").status
+    done = cli(*command, "--memory", Tensors().at_start + 2**29)
+    assert not done.status and f"The budget is {stored('found_budget'):,.10g}" in done.err

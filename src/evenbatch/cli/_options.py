@@ -83,6 +83,10 @@ StepBudgetOption = Annotated[
     float | None,
     typer.Option(metavar="B", help="The most that a whole step may occupy, over all ranks. It replaces --accumulate."),
 ]
+MaxPassesOption = Annotated[
+    str | None,
+    typer.Option(metavar="N[,N]", help="With --weights, the most passes over a file: one number, or one for each."),
+]
 SaveEveryOption = Annotated[int, typer.Option(metavar="N", help="Steps between checkpoints.")]
 ValidationOption = Annotated[Path | None, typer.Option(metavar="FILE", help="Held-out data, to evaluate on.")]
 EvaluateEveryOption = Annotated[

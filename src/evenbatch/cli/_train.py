@@ -2,6 +2,7 @@
 
 import inspect
 import math
+import re
 from collections.abc import Callable
 from dataclasses import dataclass, fields
 from functools import wraps
@@ -21,6 +22,7 @@ class TrainingFlags:
     accumulate: options.AccumulateOption = 1
     epochs: options.EpochsOption = None
     steps: options.StepsOption = None
+    max_passes: options.MaxPassesOption = None
     lr_schedule: options.LrScheduleOption = options.LrSchedule.cosine
     warmup: options.WarmupOption = 0.05
     weight_decay: options.WeightDecayOption = 0.01
@@ -43,6 +45,7 @@ class TrainingFlags:
 
         shared = {field.name: getattr(self, field.name) for field in fields(Settings) if hasattr(self, field.name)}
         shared |= {"precision": self.precision.value, "lr_schedule": self.lr_schedule.value, "clip": self.clip or None}
+        shared["max_passes"] = passes_of(self.max_passes, list(of_the_task.get("weights") or ()))
         return Settings(**shared | of_the_task)
 
 
@@ -66,6 +69,19 @@ def budget_flag(meaning: str, whole: bool = False) -> Any:
 def fixed_budget(budget: Any) -> Any:
     """The number, or None if it is yet to be found."""
     return None if budget == "auto" else budget
+
+
+def passes_of(text: str | None, names: list[str]) -> float | dict[str, float] | None:
+    """The value of `--max-passes`, for the sources `names`."""
+    if text is None:
+        return None
+    try:
+        limits = [float(part) for part in re.split(r"\s*[,:\s]\s*", text.strip())]
+    except ValueError:
+        limits = []
+    if not limits or len(limits) not in (1, len(names)):
+        raise ValueError(f"--max-passes is {text!r}. Pass one number, or one for each file of --weights, as in 4,inf.")
+    return limits[0] if len(limits) == 1 else dict(zip(names, limits, strict=True))
 
 
 def with_training_flags(train: Callable[..., None]) -> Callable[..., None]:

@@ -61,7 +61,7 @@ def _planned(task: Task, settings: Settings, budget: Any, record: Record) -> tup
     options, step_size = run_options(options, _step_size_of(record), budget_found=settings.finds_budget)
     del options["ranks"]  # the sampler finds them, with its own rank
     if settings.weights is not None:
-        of_mixtures = {name: getattr(settings, name) for name in ("steps", "weights", "by", "window")}
+        of_mixtures = {name: getattr(settings, name) for name in ("steps", "weights", "by", "window", "max_passes")}
         return sampler_for(sizes_by_source(task), **options, **of_mixtures), step_size
     sampler = sampler_for(task.sizes, **options, empty="filler")
     if not len(sampler):

@@ -9,7 +9,7 @@ from evenbatch._support.checks import number, one_of, whole
 from evenbatch._support.types import Budget, Layout, Oversize
 from evenbatch.planning import Cost
 from evenbatch.planning._internal import Options
-from evenbatch.sampler._internal import Weights
+from evenbatch.sampler._internal import MaxPasses, Weights
 from evenbatch.training._devices import PRECISIONS
 from evenbatch.training._schedule import SCHEDULES
 from evenbatch.training.budget._internal import bytes_in
@@ -27,7 +27,7 @@ class Settings:
         max_samples: The most samples in a batch.
         accumulate: Batches that a rank runs in each step.
         weights: Draw the task's `sources` in these shares, as `evenbatch.MixtureSampler` does. It needs `steps`.
-        by, window: As in `evenbatch.MixtureSampler`, for `weights`.
+        by, window, max_passes: As in `evenbatch.MixtureSampler`, for `weights`.
         lr: AdamW's peak learning rate.
         lr_schedule: After the warm-up, "cosine" falls to a tenth, and "constant" stays at the peak. "wsd" stays there
             too, and then falls to zero over the run's last fifth.
@@ -59,6 +59,7 @@ class Settings:
     weights: Weights = None
     by: str = "size"
     window: int | None = None
+    max_passes: MaxPasses = None
     lr: float = 1e-4
     lr_schedule: str = "cosine"
     warmup: float = 0.05
@@ -93,7 +94,7 @@ class Settings:
             bytes_in(self.memory)
             if not self.finds_budget:
                 raise ValueError("memory is set, and only a budget of 'auto' reads it. Pass that, or leave memory out.")
-        for name in ("by", "window"):
+        for name in ("by", "window", "max_passes"):
             if self.weights is None and getattr(self, name) != getattr(Settings, name):
                 raise ValueError(f"{name} is set, and only a mixture reads it. Pass weights and steps too.")
         if self.weights is not None and (self.steps is None or self.epochs is not None or not self.shuffle):
