@@ -182,3 +182,22 @@ def test_an_iterable_resumes_in_a_later_pass(taken):
     seen = list(islice(chunks, taken))
     resumed.load_state_dict(chunks.state_dict())
     assert seen + list(resumed) == expected
+
+
+def test_chunks_of_shards_resume_on_other_ranks():
+    def stream(rank, ranks):
+        chunks = Chunks(eb.Shards(lambda number: given[number::4], 4), 5)
+        return eb.Stream(
+            chunks, 20, size=lambda chunk: len(chunk["input_ids"]), layout="packed", rank=rank, ranks=ranks
+        )
+
+    given = documents(count=120)
+    seen, states = [], []
+    for first in (stream(0, 2), stream(1, 2)):
+        for step in islice(first.steps(), 9):
+            seen += [chunk for batch in step.batches for chunk in batch]
+            state = first.state_dict()
+        states.append(state)
+    resumed = stream(0, 1)
+    resumed.load_state_dict(states)
+    assert predictions(seen + [chunk for batch in resumed for chunk in batch]) == predictions(given)

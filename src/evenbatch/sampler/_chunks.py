@@ -4,6 +4,7 @@ import copy
 import operator
 import sys
 from collections.abc import Iterable, Iterator, Mapping
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -13,7 +14,7 @@ from evenbatch._support.chunking import Spans, chunk_spans
 from evenbatch._support.reading.columnar import is_list_of_numbers
 from evenbatch._support.types import Ints
 from evenbatch.sampler._cutting import CHECKED_FIELDS, check_can_be_cut, chunk_of, token_count
-from evenbatch.sampler.stream import tell_epoch
+from evenbatch.sampler.stream import Shards, tell_epoch
 
 _STATE_FORMAT = 1
 _BETWEEN_SAVES = 256  # chunks of an iterable that a resume may have to read again, besides those of one document
@@ -31,7 +32,7 @@ class Chunks:
     ([[1, 2, 3, 4], [4, 5, 6], [7, 8]], [4, 3, 2])
 
     Over an iterable it is an iterable, with no length and no `sizes`. That has `state_dict` and `load_state_dict` if
-    its source has.
+    its source has. Over `Shards` it is `Shards`.
 
     Args:
         dataset: Its samples are dicts with `input_ids`, or those ids alone.
@@ -53,6 +54,8 @@ class Chunks:
     def __new__(cls, dataset: Any = None, context: int = 0, *, sizes: Any = None) -> Any:
         if cls is not Chunks:
             return super().__new__(cls)
+        if isinstance(dataset, Shards) and sizes is None:
+            return dataset.map_shards(partial(Chunks, context=whole("context", context, least=2)))
         if _can_be_indexed(dataset):
             return super().__new__(_IndexedChunks)
         has_state = hasattr(dataset, "state_dict") and hasattr(dataset, "load_state_dict")
