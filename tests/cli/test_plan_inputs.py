@@ -115,7 +115,7 @@ def test_audio_is_measured_in_seconds(gives):
     Path("clips").mkdir()
     for number, size in enumerate(SIZES[:10]):
         soundfile.write(f"clips/{number}.wav", np.zeros(size * 80), 8000)
-    write("manifest.jsonl", [{"audio_filepath": f"clips/{number}.wav", "text": "a"} for number in range(10)])
+    write("manifest.jsonl", [{"audio_filepath": f"clips/{number}.wav"} for number in range(10)])
     for name in ("clips", "manifest.jsonl"):
         assert gives(SIZES[:10] / 100, "seconds", name)["code"].startswith("eb.BatchSampler(sizes, ")
 

@@ -57,3 +57,26 @@ def test_a_step_budget_is_divided_as_the_sampler_divides_it(cli):
     flags = ("--steps", 20, "--budget", 512, "--step-budget", 3000, "--ranks", 2, "--layout", "packed", "--json")
     result = cli("plan", *SIZES, *flags).result
     assert (result["accumulate"], result["measured_steps"]) == (3, 20) and result["fill"] > 0.98
+
+
+def test_a_source_stops_at_max_passes_in_a_projection_too(cli, monkeypatch):
+    flags = (
+        "--weights",
+        "1,1",
+        "--steps",
+        1500,
+        "--budget",
+        512,
+        "--layout",
+        "packed",
+        "--max-passes",
+        "inf,2",
+        "--json",
+    )
+    result = cli("plan", *SIZES, *flags).result
+    assert result["sources"]["code.txt"]["passes"] == 2 and '"code.txt": 2}' in result["code"]
+    monkeypatch.setattr(_show, "_MOST_PLANNED", 1000)
+    projected = cli("plan", *SIZES, *flags).result
+    assert projected["measured_steps"] < 1500
+    for name, source in result["sources"].items():
+        assert projected["sources"][name] == pytest.approx(source, rel=0.01)

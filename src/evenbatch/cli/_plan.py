@@ -17,6 +17,7 @@ from evenbatch.cli._plan_inputs import Measured, Measurer
 from evenbatch.cli._plan_line import line_of_code
 from evenbatch.cli._reading import ChatOption, IgnoreOption, SeparatorOption, unescaped
 from evenbatch.cli._show import counting, guard_page, show, show_mixture
+from evenbatch.cli._train import passes_of
 from evenbatch.planning import Cost
 
 _SHARE = " Or let more ranks share a sample, with --ranks and --context-parallel."
@@ -68,6 +69,7 @@ def plan(
     steps: Annotated[
         int | None, typer.Option(metavar="N", min=1, help="A mixture's steps. By default as many as one epoch of all.")
     ] = None,
+    max_passes: options.MaxPassesOption = None,
     separator: SeparatorOption = None,
     chat: ChatOption = False,
     ignore: IgnoreOption = None,
@@ -80,7 +82,8 @@ def plan(
         html, [path for given in file for path in files_under(given) if path != html or path == given], overwrite
     )
     paths = sources_of(file, weights)
-    is_mixture = len(paths) > 1 or weights is not None or steps is not None
+    is_mixture = len(paths) > 1 or weights is not None or steps is not None or max_passes is not None
+    passes = passes_of(max_passes, list(paths))
     sharing = _sharing(context_parallel, layout, is_mixture)
     shares = None if weights is None else weights_by_name(weights, paths)
     with counting("Measuring") as count:
@@ -104,7 +107,7 @@ def plan(
     try:
         if is_mixture:
             sizes = {name: source.sizes for name, source in sources.items()}
-            result = show_mixture(title, sizes, shares, steps, budget, page, as_json, **chosen)
+            result = show_mixture(title, sizes, shares, steps, passes, budget, page, as_json, **chosen)
             result["columns"] = {name: source.column for name, source in sources.items()}
         else:
             (source,) = sources.values()
@@ -114,7 +117,7 @@ def plan(
         raise ValueError(f"{_place_of(error.sample, sources)}: {error.problem} {OVERSIZE}{remedy}") from None
 
     notes = list(dict.fromkeys(note for source in sources.values() for note in source.notes))
-    mixture = {"weights": shares, "steps": result["steps"]} if is_mixture else {}
+    mixture = {"weights": shares, "steps": result["steps"], "max_passes": passes} if is_mixture else {}
     is_whole = all(source.sizes.dtype.kind in "iu" for source in sources.values())
     lead, line = line_of_code(unit, is_whole, budget, result["budget"], chosen | {"context": context}, mixture)
     result |= {"unit": unit, "notes": notes, "code": line}

@@ -154,7 +154,7 @@ class Measurer:
     def _utterances(corpora: list[Path]) -> Measured:
         from evenbatch.tasks.speech import read_utterances
 
-        seconds = np.array([utterance.duration for utterance in read_utterances(corpora)])
+        seconds = np.array([utterance.duration for utterance in read_utterances(corpora, need_texts=False)])
         return Measured(seconds, _numbered(corpora, "utterance"), "seconds")
 
     def _counted(self, sizes: Iterator[Any]) -> Iterator[Any]:

@@ -1,6 +1,7 @@
 """The line of code that `evenbatch plan` ends with, which trains on the batches that it showed."""
 
 import json
+import math
 from dataclasses import fields
 from typing import Any
 
@@ -48,4 +49,6 @@ def _literal(value: Any) -> str:
         return "{" + ", ".join(f"{_literal(name)}: {_literal(weight)}" for name, weight in value.items()) + "}"
     if isinstance(value, str):
         return json.dumps(value, ensure_ascii=False)
+    if value == math.inf:
+        return 'float("inf")'
     return repr(int(value) if isinstance(value, float) and value.is_integer() else value)

@@ -84,6 +84,7 @@ def show_mixture(
     sources: dict[str, NDArray[Any]],
     weights: dict[str, float] | None,
     steps: int | None,
+    max_passes: float | dict[str, float] | None,
     budget: float | None,
     html: OutputFile | None,
     as_json: bool,
@@ -94,7 +95,9 @@ def show_mixture(
     checked = Options(budget=_budget(budget, sizes, options), **options)
     with progress(_PLANNING):
         steps = steps or max(len(plan_epoch(problem_of(sizes, checked), 0)), 1)
-        sampler = MixtureSampler(sources, checked.budget, weights=weights, steps=steps, rank=0, **options)
+        sampler = MixtureSampler(
+            sources, checked.budget, weights=weights, steps=steps, max_passes=max_passes, rank=0, **options
+        )
         if step_budget := options.get("step_budget"):  # as the sampler has divided it
             limit = step_budget / (checked.ranks * sampler.accumulate)
             checked = replace(checked, step_budget=None, accumulate=sampler.accumulate, batch_limit=(limit,))
@@ -105,9 +108,9 @@ def show_mixture(
             name: Drawn(source.share, source.passes, source.samples)
             for name, source in sampler.served(len(plan) * checked.accumulate).items()
         }
-        if len(plan) < steps:
+        if len(plan) < steps and problem.sizes.any():
             run_size = float(problem.sizes.sum(dtype=np.float64)) * steps / len(plan)
-            drawn = {name: _projected(drawn[name].share, run_size, sources[name]) for name in drawn}
+            drawn = _projected(drawn, run_size, sources, max_passes)
         served = {printable(name): source for name, source in drawn.items()}
         comparison = replace(compare(problem, plan), sources=served, run_steps=steps)
     if checked.oversize == "drop":
@@ -116,10 +119,24 @@ def show_mixture(
     return _shown(title, comparison, html, as_json)
 
 
-def _projected(share: float, run_size: float, sizes: NDArray[Any]) -> Drawn:
-    """A share is kept exactly, so it tells more than the count of the samples so far."""
-    passes = share * run_size / (float(sizes.sum(dtype=np.float64)) or 1)
-    return Drawn(share, passes, round(passes * len(sizes)))
+def _projected(
+    drawn: dict[str, Drawn],
+    run_size: float,
+    sources: dict[str, NDArray[Any]],
+    max_passes: float | dict[str, float] | None,
+) -> dict[str, Drawn]:
+    """Divide the whole run by the shares so far. What a source cannot give under `max_passes` goes to the others."""
+    limits = max_passes if isinstance(max_passes, dict) else dict.fromkeys(sources, max_passes or math.inf)
+    totals = {name: float(sizes.sum(dtype=np.float64)) or 1 for name, sizes in sources.items()}
+    shares = {name: drawn[name].share for name in sources}
+    passes, size_left, shares_left = dict.fromkeys(sources, 0.0), run_size, sum(shares.values())
+    for name in sorted(filter(shares.get, sources), key=lambda name: limits[name] * totals[name] / shares[name]):
+        passes[name] = min(size_left * shares[name] / shares_left / totals[name], limits[name])
+        size_left, shares_left = size_left - passes[name] * totals[name], shares_left - shares[name]
+    return {
+        name: Drawn(passes[name] * totals[name] / run_size, passes[name], round(passes[name] * len(sizes)))
+        for name, sizes in sources.items()
+    }
 
 
 def _budget(budget: float | None, sizes: NDArray[Any], options: dict[str, Any]) -> float:

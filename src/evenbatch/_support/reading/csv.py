@@ -1,7 +1,7 @@
 """Split CSV and TSV into rows, and into records under a header. `headers` says why no sniffer is used."""
 
 import csv
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from typing import Literal
@@ -65,11 +65,3 @@ def long_cells() -> Iterator[None]:
 
 def bare(cell: str) -> str:
     return cell.strip().strip('"').strip()
-
-
-def csv_records(
-    lines: Iterator[str], columns: Sequence[str], loose: bool = False
-) -> Iterator[tuple[str, dict[str, str]]] | None:
-    from evenbatch._support.reading import records
-
-    return records.csv_records(lines, columns, loose)
