@@ -14,14 +14,14 @@ from evenbatch.tensors._internal import IGNORED, capabilities_of
 
 _SHAPE = {"vocab_size": 96, "hidden_size": 128, "num_hidden_layers": 2, "num_attention_heads": 4}
 _WIDE = _SHAPE | {"intermediate_size": 128, "initializer_range": 0.1}  # weights large enough for a mistake to show
-_CAUSAL = {
+CAUSAL = {
     "Llama": lambda: transformers.LlamaForCausalLM(transformers.LlamaConfig(**_WIDE, num_key_value_heads=2)),
     "Mistral": lambda: transformers.MistralForCausalLM(
         transformers.MistralConfig(**_WIDE, num_key_value_heads=2, sliding_window=12)
     ),
     "GPT-2": lambda: transformers.GPT2LMHeadModel(transformers.GPT2Config(**_SHAPE, initializer_range=0.1)),
 }
-_ALL = _CAUSAL | {"BERT": lambda: transformers.BertForMaskedLM(transformers.BertConfig(**_WIDE))}
+_ALL = CAUSAL | {"BERT": lambda: transformers.BertForMaskedLM(transformers.BertConfig(**_WIDE))}
 _Samples = list[dict[str, Tensor]]
 _Way = Callable[[Any, _Samples], Tensor]  # to the values of all the samples, end to end
 
@@ -39,7 +39,7 @@ def shared_prefixes(device: torch.device, dtypes: list[torch.dtype]) -> str:
         expect(can_share, f"{type(model).__name__} was found unable to share a prefix")
         return torch.cat(log_probs(model, samples))
 
-    return _compared(_CAUSAL, way, _scores_alone, device, dtypes)
+    return _compared(CAUSAL, way, _scores_alone, device, dtypes)
 
 
 def padded(device: torch.device, dtypes: list[torch.dtype], prepare: Callable[[Any], Any] = lambda same: same) -> str:

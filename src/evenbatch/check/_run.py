@@ -58,7 +58,7 @@ class Checkup:
     def _on_device(self, name: str, folder: Path | None) -> _Checks:
         import torch
 
-        from evenbatch.check import _attention, _batches, _collectives, _precision, _training
+        from evenbatch.check import _attention, _batches, _collectives, _precision, _splitting, _training
         from evenbatch.distributed._internal import gathered, rank_and_ranks
         from evenbatch.training._internal import is_bf16, joined_on
 
@@ -83,6 +83,7 @@ class Checkup:
         checks: _Checks = {title: partial(check, device, dtypes) for title, check in alone.items()}
         if ranks > 1:
             checks |= {"ranks": _collectives.agreement, "collectives": partial(_collectives.gradients, device)}
+            checks["context parallel"] = partial(_splitting.split_samples, device, dtypes)
             checks["sharded resume"] = partial(_training.resuming, name, folder, shard=True)
         checks["resume"] = partial(_training.resuming, name, folder, shard=False)
         if device.type == "cpu" or torch.bfloat16 in dtypes:
