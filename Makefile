@@ -20,7 +20,7 @@ test: $(VENV)/.with-dev
 	$(BIN)/mkdocs build
 	$(BIN)/pytest -n 2
 
-test-long: $(VENV)/.with-dev
+test-long: $(VENV)/.with-long $(VENV)/.with-verl
 	$(BIN)/pytest -n 2 -m long
 
 # The two ends of the versions that we support. PyTorch comes from conda-forge, which has CPU builds of both.
@@ -30,8 +30,7 @@ test-oldest: .venv-oldest/.with-dev
 test-newest: .venv-newest/.with-dev
 	.venv-newest/bin/python -m pytest -n 2 $(ARGS)
 
-bench: $(VENV)/.with-bench
-	$(BIN)/pip install --quiet --disable-pip-version-check --no-deps verl==0.9.1
+bench: $(VENV)/.with-bench $(VENV)/.with-verl
 	$(BIN)/python benchmarks/run.py $(ARGS)
 
 .venv-oldest/.with-dev: pyproject.toml constraints-oldest.txt
@@ -48,6 +47,12 @@ $(VENV)/.core: pyproject.toml constraints.txt
 	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("evenbatch needs Python 3.11 or later. Name one, as in: make PYTHON=python3.12 demo")'
 	test -x $(BIN)/pip || $(PYTHON) -m venv $(VENV)
 	$(BIN)/pip install --quiet --disable-pip-version-check -c constraints.txt -e .
+	touch $@
+
+# Only its partitioner is used. Its wheel also has a package named tests, which would hide ours.
+$(VENV)/.with-verl: $(VENV)/.core
+	$(BIN)/pip install --quiet --disable-pip-version-check --no-deps verl==0.9.1
+	rm -rf $(VENV)/lib/python*/site-packages/tests
 	touch $@
 
 $(VENV)/.with-%: $(VENV)/.core

@@ -7,8 +7,10 @@ from dataclasses import dataclass
 
 import torch
 import transformers as hf
+from pictures import picture
 from torch.nn.utils.rnn import pad_sequence
 from transformers.models.auto import modeling_auto as auto
+from transformers.models.auto.image_processing_auto import IMAGE_PROCESSOR_MAPPING_NAMES
 
 from evenbatch.integrations.transformers._flatten import Flattened
 from evenbatch.tensors import padding_free, unpad
@@ -25,7 +27,7 @@ _GIVEN = {"gemma4": {"vision_config": {}, "text_config": {"use_bidirectional_att
 _GIVEN |= {name: {"image_grid_pinpoints": [[56, 56], [112, 56]]} for name in ("llava_next", "llava_onevision")}
 
 
-def _fit_together(config):
+def _fit_together(config, real_pictures):
     text = config.get_text_config()
     for name in list(vars(config)):
         if kind := re.fullmatch(r"(image|video|audio)_token_(id|index)", name):
@@ -37,7 +39,7 @@ def _fit_together(config):
         rotary["mrope_section"] = [pairs // 4, pairs // 4, pairs // 2]
     towers = [getattr(config, name, None) for name in config.sub_configs]
     for part in (config, *(tower for tower in towers if tower is not None and tower is not text)):
-        _shrink_tower(part, text.hidden_size)
+        _shrink_tower(part, text.hidden_size, real_pictures)
     if "qwen2_vl" in config.model_type:
         config.vision_config.hidden_size = text.hidden_size
     if config.model_type == "gemma3":
@@ -46,21 +48,22 @@ def _fit_together(config):
         config.audio_config.intermediate_size = 4 * config.audio_config.hidden_size
 
 
-def _shrink_tower(config, text_width):
+def _shrink_tower(config, text_width, real_pictures):
     settings = vars(config)
     small = {"out_hidden_size": text_width, "projection_dim": text_width, "depth": 2, "encoder_layers": 2}
     small |= {"fullatt_block_indexes": [1], "deepstack_visual_indexes": [0], "max_source_positions": 16}
     small |= {"position_embedding_size": 16} | ({"window_size": 112} if "fullatt_block_indexes" in settings else {})
     for name in settings.keys() & small.keys():
         setattr(config, name, small[name])
-    if settings.get("image_size") and (patch := settings.get("patch_size")):
+    if not real_pictures and settings.get("image_size") and (patch := settings.get("patch_size")):
         config.image_size = 4 * patch if type(patch) is int else [4 * side for side in patch]
 
 
-def tiny(name):
+def tiny(name, real_pictures=False):
+    """With `real_pictures`, the tower keeps the geometry that its image processor has by default."""
     config = _trial._narrowed(hf.AutoConfig.for_model(name, **copy.deepcopy(_GIVEN.get(name, {}))))
     architectures.shrink(config)
-    _fit_together(config)
+    _fit_together(config, real_pictures)
     kind = getattr(hf, CLASSES[name])
     with torch.device("meta"):
         assert kind(copy.deepcopy(config)).num_parameters() < 4e7
@@ -77,6 +80,7 @@ class Family:
     """Makes samples, and collates them as a processor would."""
 
     model: object
+    image_processor: object = None
 
     def __post_init__(self):
         self.takes = inspect.signature(self.model.forward).parameters
@@ -108,7 +112,9 @@ class Family:
         items = [item for sample in samples for item in sample["media"]]
         for name in dict.fromkeys(name for item in items for name in item):
             batch[name] = torch.cat([item[name] for item in items if name in item])
-        if "pixel_attention_mask" in self.takes and items:  # a row for each sample, padded with black images
+        if (
+            "pixel_attention_mask" in self.takes and items and self.image_processor is None
+        ):  # a row for each sample, padded with black images
             images = batch["pixel_values"][:, 0].split([len(sample["media"]) for sample in samples])
             batch["pixel_values"] = pad_sequence(list(images), batch_first=True)
             batch["pixel_attention_mask"] = batch["pixel_values"][:, :, 0] != 0
@@ -126,6 +132,9 @@ class Family:
             item = {"input_features": self._noise(1, getattr(tower, "num_mel_bins", 128), 32)}
             masks = [name for name in ("feature_attention_mask", "input_features_mask") if name in self.takes]
             return item | {name: (torch.arange(32) < 32 - 8 * (variant % 2))[None].long() for name in masks}
+        if self.image_processor is not None:
+            batch = self.image_processor([picture(64, 64, variant)], return_tensors="pt")
+            return {name: value for name, value in batch.items() if name in self.takes}
         tower = self.config.vision_config
         patch = tower.patch_size if type(tower.patch_size) is int else tower.patch_size[0]
         if "image_grid_thw" in self.takes:
@@ -152,7 +161,9 @@ class Family:
         kind = "audio" if self.is_audio else "video" if "video_grid_thw" in item else "image"
         features = getattr(self.model.base_model, f"get_{kind}_features")(**item, return_dict=True).pooler_output
         parts = [features] if torch.is_tensor(features) else features
-        return sum(part.numel() for part in parts) // self.config.get_text_config().hidden_size
+        tokens = sum(part.numel() for part in parts) // self.config.get_text_config().hidden_size
+        assert tokens < 400
+        return tokens
 
 
 def loss_and_gradients(model, batch):
@@ -170,17 +181,37 @@ def assert_same_gradients(result, expected):
             assert error <= 1e-3 * float(value.norm()) * (0.02 if name == "loss" else 1) + 1e-5 * largest, name
 
 
-def verdict(name):
-    """Say "exact", "refused" or "not built". A model that is served, and wrong, fails an assertion."""
+def _image_processor(name):
+    return getattr(hf, IMAGE_PROCESSOR_MAPPING_NAMES[name]["pil"])()
+
+
+def _built(name, real_pictures):
+    """A model, some padded batches, and their losses and gradients. None if the plain model fails."""
     try:
-        family = Family(plain := tiny(name))
+        processor = _image_processor(name) if real_pictures else None
+        family = Family(plain := tiny(name, real_pictures), processor)
         has_video = name in ("qwen2_vl", "qwen2_5_vl", "qwen3_vl", "qwen3_5")
-        samples = [family.sample(1, 3), family.sample(0, 30), family.sample(3, 4, has_video), family.sample(1, 5)]
+        samples = [family.sample(1, 3), family.sample(0, 30), family.sample(2, 4, has_video), family.sample(1, 5)]
         batches = [family.collate(samples), family.collate(samples[1:2]), family.collate(samples[2:], "left")]
         expected = [loss_and_gradients(plain, batch) for batch in batches]
-        assert all(values["loss"].isfinite() for values in expected)
+        return (plain, batches, expected) if all(values["loss"].isfinite() for values in expected) else None
     except Exception:
-        return "not built"
+        return None
+
+
+def _is_refused_without_inputs(name):
+    try:
+        padding_free(tiny(name))
+    except Exception as error:
+        return "cannot run padding-free" in str(error)
+    return False
+
+
+def verdict(name):
+    """Say "exact", "refused" or "not built". A model that is served, and wrong, fails an assertion."""
+    if (built := _built(name, False) or _built(name, True)) is None:
+        return "refused" if _is_refused_without_inputs(name) else "not built"
+    plain, batches, expected = built
     flatten = Flattened(None, causal=True).flatten
     try:
         packed = padding_free(copy.deepcopy(plain))

@@ -1,4 +1,4 @@
-"""Every public name, argument and flag, one a line.
+"""Each public name and flag that the user docs show, one a line, with its arguments or its default.
 
 To pin new ones, run: python tests/support/public.py > tests/fixtures/public.txt
 """
@@ -7,14 +7,32 @@ import importlib
 import inspect
 import pkgutil
 import re
+from pathlib import Path
 
 import typer
 
 import evenbatch
 from evenbatch import cli
 
+_ROOT = Path(__file__).parents[2]
+
 
 def lines():
+    pages = [_ROOT / "README.md", *_ROOT.glob("docs/*.md"), *_ROOT.glob("examples/*.py")]
+    text = "\n".join(page.read_text(encoding="utf-8") for page in pages)
+    shown = set(re.findall(r"--[a-z][a-z-]*|\w+", text))
+    return [line for line in _all_lines() if _words(line) <= shown]
+
+
+def _words(line):
+    """A command's words and its flag, or a name's parts."""
+    if line.startswith("evenbatch "):
+        *command, flags = line.partition(": ")[0].split()
+        return {*command, *(flag for flag in flags.split("/")[:1] if flag.startswith("--"))}
+    return {word for word in line.partition("(")[0].split(".") if not word.startswith("__")}
+
+
+def _all_lines():
     names = [
         module.name for module in pkgutil.walk_packages(evenbatch.__path__, "evenbatch.") if "._" not in module.name
     ]

@@ -88,7 +88,7 @@ def pool(backbone: Any, hidden: Tensor) -> Tensor:
 
 def compression_mask(layer: Any, row_mask: Any, hidden: Tensor) -> Tensor:
     """Qwen4's sparse attention takes counts of tokens for its mask. These are one sample's, in place of the row's."""
-    if not isinstance(row_mask, Tensor) or row_mask.dtype != torch.int64:
+    if not isinstance(row_mask, Tensor) or row_mask.dtype != torch.int64 or not hasattr(layer, "config"):
         raise ValueError("its attention takes a mask or a bias over the whole row")
     return masking_utils.create_compression_mask(config=layer.config, inputs_embeds=hidden, attention_mask=None)
 
