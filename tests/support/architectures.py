@@ -86,7 +86,7 @@ def tiny(name):
             if hf.AutoModelForCausalLM.from_config(copy.deepcopy(config)).num_parameters() > 4e7:
                 return None
         torch.manual_seed(0)
-        model = hf.AutoModelForCausalLM.from_config(config).float().eval()
+        model = _trial._with_no_zeros(hf.AutoModelForCausalLM.from_config(config).float().eval())
         with torch.no_grad():
             return model if model(input_ids=torch.arange(3, 9)[None], use_cache=False).logits.isfinite().all() else None
     except Exception:
@@ -113,9 +113,6 @@ def verdict(name):
         model = padding_free(copy.deepcopy(plain))
     except ValueError:
         return "refused"
-    with torch.device("meta"):
-        unplaced = type(plain)(copy.deepcopy(plain.config))
-    assert _found(unpad(unplaced)) == _found(unpad(copy.deepcopy(plain))), "its miniature is judged otherwise"
     assert capabilities_of(model).mixers or name not in HYBRIDS, "its config lacks its real layers"
     start, *ends = torch.randint(3, min(99, model.get_input_embeddings().num_embeddings), (79,)).split(
         [7, 4, 45, 9, 14]
@@ -130,7 +127,13 @@ def verdict(name):
     scores = log_probs(model, [{"input_ids": ids, "labels": ids} for ids in rows])
     expected = [held[:-1].log_softmax(-1).gather(1, ids[1:, None])[:, 0] for held, ids in zip(alone, rows, strict=True)]
     _assert_close(torch.cat(scores), torch.cat(expected), "log_probs")
-    unpad(model)
+    try:
+        unpad(model)
+    except ValueError:
+        return "refused"
+    with torch.device("meta"):
+        unplaced = type(plain)(copy.deepcopy(plain.config))
+    assert _found(unpad(unplaced)) == _found(unpad(copy.deepcopy(plain))), "its miniature is judged otherwise"
     seen = []
     model.get_input_embeddings().register_forward_pre_hook(lambda _, inputs: seen.append(len(inputs[0])))
     unpadded = [torch.cat(alone)] * 2 + [torch.cat([alone[0], *alone[2:]])] * 2

@@ -68,11 +68,7 @@ def tiny(name, real_pictures=False):
     with torch.device("meta"):
         assert kind(copy.deepcopy(config)).num_parameters() < 4e7
     torch.manual_seed(0)
-    model = kind(config).float().eval()
-    for part, weight in model.named_parameters():
-        if "projection_weight" in part:  # Gemma 3 starts it at zero, which would hide the images
-            torch.nn.init.normal_(weight, std=0.1)
-    return model
+    return _trial._with_no_zeros(kind(config).float().eval())
 
 
 @dataclass
@@ -112,9 +108,8 @@ class Family:
         items = [item for sample in samples for item in sample["media"]]
         for name in dict.fromkeys(name for item in items for name in item):
             batch[name] = torch.cat([item[name] for item in items if name in item])
-        if (
-            "pixel_attention_mask" in self.takes and items and self.image_processor is None
-        ):  # a row for each sample, padded with black images
+        if "pixel_attention_mask" in self.takes and items and self.image_processor is None:
+            # A row for each sample, padded with black images.
             images = batch["pixel_values"][:, 0].split([len(sample["media"]) for sample in samples])
             batch["pixel_values"] = pad_sequence(list(images), batch_first=True)
             batch["pixel_attention_mask"] = batch["pixel_values"][:, :, 0] != 0

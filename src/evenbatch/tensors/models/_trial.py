@@ -125,9 +125,17 @@ def _miniature(model: Any) -> Any:
             torch.default_generator.manual_seed(0)
             config = _narrowed(model.config)
             set_attention(config, "eager", with_parts=True)
-            return kind(config).float()
+            return _with_no_zeros(kind(config).float())
     except Exception as error:  # a config may tie its widths together in any way
         raise _untried(error) from error
+
+
+def _with_no_zeros(model: Any) -> Any:
+    """A weight that starts at zero would hide what it does once it is trained."""
+    for name, weight in model.named_parameters():
+        if not name.endswith("bias") and weight.is_floating_point() and not weight.any():
+            torch.nn.init.normal_(weight, std=0.1)
+    return model
 
 
 def _untried(error: Exception) -> ValueError:
