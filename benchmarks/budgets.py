@@ -80,9 +80,14 @@ class _Watch(ExitStack):
     def __exit__(self, *error):
         super().__exit__(*error)
         if self._profile is not None and error[0] is None:
-            events = self._profile.kineto_results.events()
-            changes = sorted((event.start_ns(), event.nbytes()) for event in events if event.nbytes())
-            self.peak, self._profile = self._at_start + np.cumsum([change for _, change in changes]).max(), None
+            self.peak, self._profile = self._at_start + peak_bytes(self._profile), None
+
+
+def peak_bytes(profile):
+    """The most that was allocated at once, since a memory profile began."""
+    events = profile.kineto_results.events()
+    changes = sorted((event.start_ns(), event.nbytes()) for event in events if event.nbytes())
+    return int(np.cumsum([change for _, change in changes]).max())
 
 
 def _tensor_bytes():

@@ -88,6 +88,24 @@ def test_an_epoch_fills_the_memory_and_never_passes_it():
     assert isinstance(budget, int) and 0.8 < share <= 1
 
 
+def test_on_a_gpu_an_epoch_stays_within_what_the_allocator_may_take(device):
+    if device.type != "cuda":
+        pytest.skip("needs a GPU")
+    model = nn.Sequential(nn.Linear(8, 8192), nn.GELU(), nn.Linear(8192, 1024)).to(device)
+    optimizer, memory = torch.optim.AdamW(model.parameters()), torch.cuda.memory_allocated() + 2**29
+
+    def step(indices):
+        model(torch.randn(SIZES[indices].sum(), 8, device=device)).sum().backward()
+
+    budget = find_budget(step, SIZES, layout="packed", memory=memory, optimizer=optimizer)
+    torch.cuda.reset_peak_memory_stats()
+    for indices in eb.BatchSampler(SIZES, budget, layout="packed"):
+        step(indices)
+        optimizer.step()
+    assert 0.8 * memory < torch.cuda.max_memory_allocated() <= memory
+    assert find_budget(step, SIZES, layout="packed") > budget
+
+
 def test_it_leaves_no_trace():
     model = Attending()
     optimizer = torch.optim.SGD(model.parameters(), lr=1, momentum=0.9)
