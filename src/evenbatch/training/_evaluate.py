@@ -7,7 +7,8 @@ from accelerate.utils import send_to_device
 
 from evenbatch._support.modes import evaluating, without_cudnn_attention
 from evenbatch._support.types import Budget
-from evenbatch.distributed._internal import gathered, raise_on_all_ranks
+from evenbatch.distributed._internal import gathered, raise_on_all_ranks, splits_samples
+from evenbatch.planning._internal import ContextParallel
 from evenbatch.sampler import BatchSampler
 from evenbatch.training._batches import loaded
 from evenbatch.training._cost import cost_of
@@ -27,8 +28,16 @@ def evaluate(
     return task.metric(predictions(task, budget, max_samples, device, precision))
 
 
-def predictions(task: Task, budget: Budget, max_samples: int | None, device: str, precision: str = "auto") -> list[Any]:
+def predictions(
+    task: Task,
+    budget: Budget,
+    max_samples: int | None,
+    device: str,
+    precision: str = "auto",
+    context_parallel: ContextParallel = 1,
+) -> list[Any]:
     target, sharded = joined_on(device), is_sharded(task.model)
+    ranks_meet = sharded or splits_samples(task.model)  # in every batch
     sampler = BatchSampler(
         task.sizes,
         budget,
@@ -38,23 +47,21 @@ def predictions(task: Task, budget: Budget, max_samples: int | None, device: str
         shuffle=False,
         oversize="alone",
         empty="filler",
+        context_parallel=context_parallel,
     )
 
     def predict_share() -> dict[int, Any]:
         predicted: dict[int, Any] = {}
         with torch.no_grad(), autocast(target, precision), progress("Evaluating", 0, len(sampler)) as advance:
             for indices, batch in loaded(task, sampler, None):  # a filler repeats a sample, under the same key
-                if sharded:  # the ranks meet in every batch, so all must know that one could not be loaded
-                    tensors = send_to_device(raise_on_all_ranks(batch.result), target)
-                    results = call_sharded(task.model, task.predict, tensors)
-                else:
-                    results = task.predict(send_to_device(batch.result(), target))
+                tensors = send_to_device(raise_on_all_ranks(batch.result) if ranks_meet else batch.result(), target)
+                results = call_sharded(task.model, task.predict, tensors) if sharded else task.predict(tensors)
                 predicted.update(zip(indices, results, strict=True))
                 advance("")
         return predicted
 
     with evaluating(task.model if sharded else task.model.to(target)), without_cudnn_attention():
-        shares = gathered(predict_share() if sharded else raise_on_all_ranks(predict_share))
+        shares = gathered(predict_share() if ranks_meet else raise_on_all_ranks(predict_share))
     reshard(task.model)
     by_index = {index: result for share in shares for index, result in share.items()}
     return [by_index[index] for index in range(len(task.sizes))]

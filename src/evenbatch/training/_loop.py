@@ -15,14 +15,14 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
 from evenbatch._support.random import key_of
-from evenbatch.distributed._internal import gathered, raise_on_all_ranks
+from evenbatch.distributed._internal import gathered, prepare_to_split, raise_on_all_ranks, splitting
 from evenbatch.sampler import Step
 from evenbatch.sampler._internal import IndexSampler
 from evenbatch.training import _resume as resume
 from evenbatch.training._batches import loaded
 from evenbatch.training._checkpoint import Checkpoint
 from evenbatch.training._devices import joined_on
-from evenbatch.training._evaluate import evaluate
+from evenbatch.training._evaluate import predictions
 from evenbatch.training._held_out import overlap_of, without
 from evenbatch.training._identity import as_stored, identity_of, validation_identity
 from evenbatch.training._progress import progress
@@ -85,6 +85,9 @@ def fit(
 
         with Learner(task, settings, device, optimizer, schedule) as learner, deferred_signals() as signals:
             sampler, record = sampler_of(task, settings, learner, record)
+            if settings.context_parallel != 1:
+                prepare_to_split(task.model, sampler)
+                learner.enter_context(splitting(task.model))
             learner.replicate()
             budget = record.found_budget or settings.budget
             keeps_best = settings.keep_best or record.settings.get("keep_best")
@@ -194,8 +197,10 @@ class _Loop:
     def _scores(self, step: int) -> dict[str, Any] | None:
         if self.validation is None:
             return None
-        how = {name: getattr(self.settings, name) for name in ("max_samples", "device", "precision")}
-        metric = evaluate(self.validation, self.budget, **how)
+        how = {
+            name: getattr(self.settings, name) for name in ("max_samples", "device", "precision", "context_parallel")
+        }
+        metric = self.validation.metric(predictions(self.validation, self.budget, **how))
         if self.also_trained_on:
             metric = metric | {"also_trained_on": self.also_trained_on}
         _log.info("Step %d, validation: %s", step, json.dumps(metric))

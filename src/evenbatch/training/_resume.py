@@ -15,7 +15,7 @@ from evenbatch.training._task import Task
 _log = logging.getLogger("evenbatch")
 # A run that has no step left may differ in these, as they say where it runs, when it stops and what it reports.
 _NOT_OF_THE_MODEL = {"out", "epochs", "steps", "save_every", "evaluate_every", "keep_best", "track"}
-_NOT_OF_THE_MODEL |= {"device", "shard", "compile", "cost", "ranks", "memory"}
+_NOT_OF_THE_MODEL |= {"device", "shard", "compile", "cost", "ranks", "memory", "context_parallel"}
 _NOT_IN_FORMAT_2 = ("step_budget", "by", "window", "max_passes", "lr_schedule")  # such a run had their defaults
 
 

@@ -8,7 +8,7 @@ from typing import Literal
 from evenbatch._support.checks import number, one_of, whole
 from evenbatch._support.types import Budget, Layout, Oversize
 from evenbatch.planning import Cost
-from evenbatch.planning._internal import Options
+from evenbatch.planning._internal import ContextParallel, Options
 from evenbatch.sampler._internal import MaxPasses, Weights
 from evenbatch.training._devices import PRECISIONS
 from evenbatch.training._schedule import SCHEDULES
@@ -46,6 +46,7 @@ class Settings:
         layout: By default the task's. A task that says it is "padded" cannot be packed.
         cost: By default the task's.
         shuffle, fair, jitter, multiple_of, oversize: As in `evenbatch.plan`.
+        context_parallel: Let blocks of this many ranks, or "all", share a long sample of a causal language model.
     """
 
     out: str | os.PathLike[str] | None = None
@@ -81,6 +82,7 @@ class Settings:
     jitter: float = Options.jitter
     multiple_of: int | Sequence[int] = Options.multiple_of
     oversize: Oversize = Options.oversize
+    context_parallel: ContextParallel = Options.context_parallel
 
     @property
     def finds_budget(self) -> bool:
@@ -90,6 +92,11 @@ class Settings:
     def __post_init__(self) -> None:
         if self.finds_budget and self.budget != "auto":
             raise ValueError(f"budget is {self.budget!r}. Pass a number, or 'auto'.")
+        if self.finds_budget and self.context_parallel != 1:
+            raise ValueError(
+                "budget is 'auto', which is found from whole samples, and leaves no room for the keys that "
+                "context_parallel fetches. Pass a number as the budget."
+            )
         if self.memory is not None:
             bytes_in(self.memory)
             if not self.finds_budget:
