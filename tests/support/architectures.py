@@ -127,13 +127,12 @@ def verdict(name):
     scores = log_probs(model, [{"input_ids": ids, "labels": ids} for ids in rows])
     expected = [held[:-1].log_softmax(-1).gather(1, ids[1:, None])[:, 0] for held, ids in zip(alone, rows, strict=True)]
     _assert_close(torch.cat(scores), torch.cat(expected), "log_probs")
-    try:
-        unpad(model)
-    except ValueError:
-        return "refused"
     with torch.device("meta"):
         unplaced = type(plain)(copy.deepcopy(plain.config))
-    assert _found(unpad(unplaced)) == _found(unpad(copy.deepcopy(plain))), "its miniature is judged otherwise"
+    try:
+        by_miniature, _ = _found(unpad(unplaced)), unpad(model)
+    except ValueError:
+        return "refused"
     seen = []
     model.get_input_embeddings().register_forward_pre_hook(lambda _, inputs: seen.append(len(inputs[0])))
     unpadded = [torch.cat(alone)] * 2 + [torch.cat([alone[0], *alone[2:]])] * 2
@@ -144,4 +143,5 @@ def verdict(name):
         only_rounds = capabilities_of(model).mixers and gap < 2e-3
         _assert_close(model(**batch).logits[real], by_itself if only_rounds else in_batch[real], "a padded call")
     assert seen[-1] == 1, "the last call did not run flat"
+    assert by_miniature == _found(unpad(copy.deepcopy(plain))), "its miniature is judged otherwise"
     return "exact"

@@ -198,7 +198,7 @@ def _is_refused_without_inputs(name):
     try:
         padding_free(tiny(name))
     except Exception as error:
-        return "cannot run padding-free" in str(error)
+        return "its attention cannot be replaced" in str(error)  # any other failure may be the tiny config's
     return False
 
 
