@@ -8,20 +8,25 @@ from importlib.metadata import version
 import answering
 import asking
 import balancing
+import budgets
 import cliffs
 import corpora
 import embedding
 import fairness
 import farm_reader
 import fine_tuning
+import grpo
 import language
 import mixing
 import one_step
 import overheads
 import pillars
+import preparing
 import quality
+import sharding
 import speed
 import spoken
+import todays_models
 import trainers
 
 TABLES = {
@@ -32,11 +37,17 @@ TABLES = {
         *(mixing.mixtures, mixing.mixture_scale, mixing.streams, embedding.embeddings),
         *(language.fine_tuning, language.windows, spoken.transcription, spoken.speech_training),
         *(spoken.decoding, spoken.long_recordings),
-        *(fine_tuning.chat, fine_tuning.sharding),
+        *(fine_tuning.chat, preparing.chats, sharding.sharding, budgets.budgets, grpo.grpo),
         *(answering.reader_training, answering.reading, answering.features, answering.accuracy),
         *(asking.confidence, asking.documents, asking.folders, farm_reader.haystack),
         *(pillars.voxels, pillars.detection, pillars.learning),
         *(balancing.assignment, balancing.exchange, trainers.libraries, trainers.calibration),
+        *(
+            todays_models.hybrids,
+            todays_models.vision_language,
+            todays_models.measuring,
+            todays_models.long_tail_memory,
+        ),
         *(overheads.output_layer, overheads.host_time),
     )
 }

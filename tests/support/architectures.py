@@ -105,7 +105,8 @@ def _found(model):
 @torch.no_grad()
 def verdict(name):
     """Say "exact", "refused" or "not built". A model that is served, and wrong, fails an assertion."""
-    if not getattr(hf, MODEL_FOR_CAUSAL_LM_MAPPING_NAMES[name])._can_set_attn_implementation():
+    kind = getattr(hf, MODEL_FOR_CAUSAL_LM_MAPPING_NAMES[name])
+    if not kind._can_set_attn_implementation() and "text_config" not in kind.config_class.sub_configs:
         return "refused"  # by its class, whatever its config
     if (plain := tiny(name)) is None:
         return "not built"
