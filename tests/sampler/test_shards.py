@@ -3,6 +3,7 @@
 import json
 from collections import Counter
 from itertools import islice
+from pathlib import Path
 
 import datasets
 import numpy as np
@@ -10,7 +11,7 @@ import pytest
 from torch.utils.data import DataLoader
 
 import evenbatch as eb
-from evenbatch.sampler import Shards
+from evenbatch import Shards
 
 from support.stream_jobs import size_of
 
@@ -187,6 +188,14 @@ def test_workers_decode_and_change_no_batch_and_their_number_may_change():
     third.load_state_dict(second.state_dict())
     assert sorted(np.concatenate([*served, *third])) == sorted(np.concatenate(whole))
     assert len(list(DataLoader(Shards(rows_of, 7), num_workers=2))) == sum(map(len, whole))
+
+
+@pytest.mark.parametrize("ranks", [2, 3])
+def test_a_stored_state_of_format_2_serves_the_rest(ranks):
+    stored = json.loads((Path(__file__).parents[1] / "fixtures" / "stream-state-2-shards.json").read_text())
+    files = Files(range(40, 101, 15))
+    rest, _ = run(on_ranks(ranks, files.shards, stored["states"]))
+    assert rest and sorted(stored["served"] + rest) == files.samples()
 
 
 def test_a_failure_names_the_shard_and_loses_nothing():

@@ -55,7 +55,7 @@ class FitLoop:
         return self._loop._combined_loader.limits[0]
 
     @limit.setter
-    def limit(self, batches: int) -> None:
+    def limit(self, batches: float) -> None:
         self._loop._combined_loader.limits = [batches]
 
     @property

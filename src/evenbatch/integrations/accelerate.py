@@ -51,7 +51,7 @@ def prepare(
     check_samples_stay_whole(options)
     _fill_deepspeed_config(accelerator)
     place = {**_data_parallel(accelerator), "accumulate": accelerator.gradient_accumulation_steps}
-    planned = Loader(loader, sizes, budget, {"empty": "filler", **options}, "accelerator", **place)  # type: ignore[arg-type]
+    planned = Loader(loader, sizes, budget, {"empty": "filler", **options}, "accelerator", **place)
     _set_accumulation(accelerator, planned.accumulate)
     prepared = _Prepared(accelerator, planned, targets)
     accelerator.register_for_checkpointing(prepared)

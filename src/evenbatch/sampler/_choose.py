@@ -13,7 +13,7 @@ _OF_MIXTURES = {"weights": None, "by": "size", "window": None, "max_passes": Non
 _OF_EPOCHS = {"epoch": 0, "shuffle": True, "buckets": None, "context_parallel": 1}
 
 
-def sampler_for(sizes: Any, budget: Budget = None, **options: Any) -> IndexSampler:
+def sampler_for(sizes: Any, budget: Budget = None, **options: Any) -> IndexSampler[Any]:
     """A dict of sizes makes a mixture. Anything else makes epochs, which only `set_epoch` then changes."""
     if isinstance(sizes, Mapping):
         if options.get("steps") is None:

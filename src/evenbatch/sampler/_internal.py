@@ -21,5 +21,3 @@ from evenbatch.sampler.stream import (
     worker_options,
     workers_of,
 )
-
-find_place = find_ranks

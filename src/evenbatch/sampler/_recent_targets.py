@@ -47,7 +47,7 @@ class RecentTargets:
 
     def load(self, state: Mapping[str, Any]) -> None:
         """From a sampler's state. Steps of another size say nothing of these, so their counts are left out."""
-        counts = []
+        counts: list[float] = []
         if state["format"] > 1:
             with decoding():
                 check_checksum(saved := state["recent_targets"])

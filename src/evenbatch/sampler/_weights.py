@@ -17,7 +17,7 @@ class Stages:
     firsts: list[int]  # each stage's first step
     shares: list[dict[str, float]]  # that add up to 1
 
-    def at(self, step: int) -> tuple[dict[str, float], float]:
+    def at(self, step: float) -> tuple[dict[str, float], float]:
         """The shares at a step, and the number of steps for which they still hold."""
         stage = bisect_right(self.firsts, step)
         return self.shares[stage - 1], self.firsts[stage] - step if stage < len(self.firsts) else math.inf

@@ -60,7 +60,9 @@ class Mixer:
         self._largest = np.array([dimension.largest for dimension in dimensions])
         self._layout = "padded" if any(dimension.padded for dimension in dimensions) else "packed"
         self._totals = np.array([source.amount(by) for source in sources])
-        self._extents: dict[tuple[float, ...], _Extent] = {}
+        self._kept = np.array([source.kept for source in sources])
+        self._summed_sizes = np.array([source.totals for source in sources])
+        self._extents: dict[tuple[float, ...], _Extent] = {}  # for the last two sets of shares
         for shares in stages.shares:
             for source, total in zip(sources, self._totals, strict=True):
                 if shares[source.name] and not total:
@@ -75,7 +77,7 @@ class Mixer:
         shares = self._shares_left(start, list(named_shares.values()))
         start = _at_shares(start, shares)
         if shares not in self._extents:
-            self._extents[shares] = self._extent(shares)
+            self._extents = dict(list(self._extents.items())[-1:]) | {shares: self._extent(shares)}
         drawn, plan, problem = self._whole_steps(start, self._extents[shares])
         owners = np.repeat(np.arange(len(drawn)), [len(part.kept) for part in drawn])
         plan = with_even_shares(plan, problem, owners, np.concatenate([part.amounts for part in drawn]))
@@ -84,12 +86,12 @@ class Mixer:
         return MixtureWindow(start, steps, plan, np.concatenate(indices)[plan.indices], drawn)
 
     def most_steps(self) -> float:
-        """The steps that `max_passes` is sure to leave samples for. No step holds more than `_estimate` says."""
+        """The steps that `max_passes` is sure to leave samples for. No step holds more than full batches."""
         passes = np.array(self.ends, float) / [len(source.sizes) for source in self.sources]
         if all(np.isinf(passes[np.flatnonzero(list(shares.values()))]).any() for shares in self.stages.shares):
             return math.inf
         amounts = np.multiply(passes, self._totals, out=np.zeros(len(passes)), where=self._totals > 0)
-        steps = steps_until_empty(self.stages, amounts, lambda shares: self._estimate(shares)[1] * self.options.slots)
+        steps = steps_until_empty(self.stages, amounts, lambda shares: self.options.slots / self._in_amount(shares)[1])
         return steps if steps == math.inf else int(steps * _SURE_SHARE)
 
     def _shares_left(self, start: Progress, shares: list[float]) -> tuple[float, ...]:
@@ -160,13 +162,17 @@ class Mixer:
         problem = problem_of(np.concatenate([part.sizes for part in drawn]), self._planned)
         return plan_epoch(problem, step), problem
 
-    def _estimate(self, shares: Sequence[float]) -> tuple[int, float]:
-        """The steps in a window, and the amount in a batch, from the sources' totals."""
-        passes = np.array(shares) / np.maximum(self._totals, 1e-200)  # for each unit of amount
-        samples = float((passes * [source.kept for source in self.sources]).sum())
-        sizes = (passes[:, None] * [source.totals for source in self.sources]).sum(axis=0)
+    def _in_amount(self, shares: Sequence[float] | Floats) -> tuple[float, float]:
+        """The samples in each unit of amount, and the fewest batches that hold them, from the sources' totals."""
+        passes = np.array(shares) / np.maximum(self._totals, 1e-200)
+        samples = float((passes * self._kept).sum())
+        sizes = (passes[:, None] * self._summed_sizes).sum(axis=0)
         batches = float((sizes / np.maximum(self._rooms, 1e-200)).max())
-        batches = min(max(batches, samples / (self.options.max_samples or math.inf), 1e-200), samples)
+        return samples, min(max(batches, samples / (self.options.max_samples or math.inf), 1e-200), samples)
+
+    def _estimate(self, shares: Sequence[float]) -> tuple[int, float]:
+        """The steps in a window, and the amount in a batch."""
+        samples, batches = self._in_amount(shares)
         in_step = samples / batches * self.options.slots
         steps = self._window or self._usual_steps(shares, batches / self.options.slots, in_step)
         if steps * in_step > MOST_IN_WINDOW:

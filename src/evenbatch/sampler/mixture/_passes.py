@@ -18,7 +18,7 @@ def ends_of(max_passes: Any, sources: Sequence[Source]) -> list[float]:
     """The position at which each source drops out, which is infinite if it has no limit."""
     names = [source.name for source in sources]
     by_name = max_passes if isinstance(max_passes, Mapping) else dict.fromkeys(names, max_passes)
-    if unknown := [name for name in by_name if name not in set(names)]:
+    if unknown := sorted(by_name.keys() - set(names), key=str):
         raise ValueError(f"max_passes names {unknown}, and the sources are {names}. Name only those.")
 
     def end(source: Source) -> float:
@@ -39,15 +39,15 @@ def among(shares: Sequence[float], has_samples: Sequence[bool] | Any) -> tuple[f
     return tuple((kept / math.fsum(kept)).tolist())
 
 
-def steps_until_empty(stages: Stages, amounts: Floats, in_step: Callable[[Sequence[float]], float]) -> float:
+def steps_until_empty(stages: Stages, amounts: Floats, in_step: Callable[[Floats], float]) -> float:
     """How long sources with these amounts last, if a step takes `in_step(shares)` of them in all."""
     step, left = 0.0, amounts.copy()
     while True:
-        named_shares, steps_in_stage = stages.at(step)  # type: ignore[arg-type]
+        named_shares, steps_in_stage = stages.at(step)
         shares = np.array(among(list(named_shares.values()), left > 0))
         if not shares.any():
             return step
-        rates = shares * in_step(shares.tolist())
+        rates = shares * in_step(shares)
         lasting = np.divide(left, rates, out=np.full(len(left), np.inf), where=rates > 0)
         if (steps := min(float(lasting.min()), steps_in_stage)) == math.inf:
             return math.inf

@@ -4,6 +4,7 @@ import copy
 import sys
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import partial
 from itertools import chain, islice, repeat, zip_longest
 from typing import Any, NamedTuple
 
@@ -49,6 +50,7 @@ class Lanes:
         torch = sys.modules["torch"]
         torch.utils.data.IterableDataset.register(Lanes)
         options = worker_options(loader) | {"pin_memory": False, "persistent_workers": False}
+        options["worker_init_fn"] = partial(_start_worker, loader.worker_init_fn)
         if options["generator"] is None:  # a draw from the global one would shift a resumed run's dropout
             options["generator"] = torch.Generator().manual_seed(seed ^ torch.initial_seed())
         return in_own_memory(torch.utils.data.DataLoader(self, batch_size=None, collate_fn=unchanged, **options))
@@ -115,6 +117,14 @@ class Lanes:
 
     def _not_repeatable(self, shard: int, what: str) -> ValueError:
         return ValueError(not_repeatable(self.label, shard, what))
+
+
+def _start_worker(users_function: Callable[[int], None] | None, worker: int) -> None:
+    """An older fsspec hangs after a fork. `datasets` resets it in each worker, but ours are hidden from it."""
+    if fsspec := sys.modules.get("fsspec.asyn"):
+        fsspec.reset_lock()
+    if users_function:
+        users_function(worker)
 
 
 def not_repeatable(label: str, shard: int, what: str) -> str:

@@ -56,7 +56,8 @@ def _redealt(states: list[_State], sources: Collection[str], rank: int, ranks: i
     if len(current) + len(ended) < len(states) or len(begun) > 1 or (len(steps) > 1 and True in begun):
         raise ValueError("The states are not from one step of one run. Save every rank's after the same step.")
 
-    entries, source_states = {}, {}
+    entries: dict[str, Any] = {}
+    source_states: dict[str, Any] = {}
     for name, entry in current[0]["sources"].items():
         if name not in sources:  # for the stream to say that it is gone
             entries[name], source_states[name] = entry, None

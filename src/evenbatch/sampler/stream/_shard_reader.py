@@ -38,6 +38,7 @@ class ShardReader(SourceReader):
         self._shards: Shards = self.source if self._loader is None else self._loader.dataset
         self._workers: int = 0 if self._loader is None else self._loader.num_workers
         self._name, self._rank, self._was_restored = name, rank, False
+        self._origins: dict[int, tuple[int, int]] = {}  # the shard and the offset at each position
 
     def begin(self, epoch: int) -> None:
         shards, options = self._shards, self._options
@@ -105,8 +106,7 @@ class ShardReader(SourceReader):
         deal.spread_over(self._shards.interleave if self._options.shuffle else 1, max(self._workers, 1))
         self._clear()
         self._deal, self._next_lane, self._delays = deal, 0, [0] * len(deal.lanes)
-        self._origins: dict[int, tuple[int, int]] = {}  # the shard and the offset at each position
-        self._delivered = 0
+        self._origins, self._delivered = {}, 0
 
     def _read_again(self, shards: Ints, offsets: Ints) -> dict[tuple[int, int], Any]:
         """Read the waiting samples, and leave every lane where it was saved.

@@ -44,7 +44,7 @@ class WindowRecord:
     def __init__(
         self, readers: Mapping[str, SourceReader], selection: Selection, served_at: Ints, fields: dict[str, Any]
     ) -> None:
-        self.fields = fields | {"reach": selection.fill}
+        self.fields: dict[str, Any] = fields | {"reach": selection.fill}
         by_source = np.split(served_at, np.cumsum(selection.counts)[:-1])
         queue = selection.queue
         self._sources = {

@@ -107,6 +107,7 @@ class Stream(Sampler):
         self._planner = StreamPlanner(self._readers, stages, by, steps, options, self._group)
         self._window: StreamWindow | None = None
         self._loaded: dict[str, Any] | None = None  # a state from which the sources have yet to be read
+        self._lengths: dict[str, Any] = {}  # of shared shards in an epoch that has ended, for a resume on other ranks
         self._real, self._loaded_epoch = True, 0
         self._begin(whole("epoch", epoch, least=0), 0)
 
@@ -191,7 +192,7 @@ class Stream(Sampler):
     def _begin(self, epoch: int, step: int) -> None:
         self._first_step, self._ended = step, False
         self._after_end = False  # the state that was loaded was saved after the end of the epoch before this
-        self._lengths: dict[str, Any] = {}  # of shared shards in that epoch, which a resume on other ranks may need
+        self._lengths = {}
         self._is_finished_epoch = False  # `set_epoch` then named that one, of which nothing is left
         self._window = self._loaded = None
         self._planner.begin(epoch)
