@@ -108,7 +108,7 @@ def test_a_checkpoint_holds_one_position_and_a_plain_trainer_loads_it(tmp_path):
     )
     assert (saved.keys(), saved["evenbatch"].keys()) == (
         released.keys(),
-        {*released["evenbatch"], "checksum", "recent_targets"},
+        {*released["evenbatch"], "checksum", "recent_targets", "run"},
     )
     plain = trainer_jobs.trainer_of("causal", tmp_path, max_steps=3, restore_callback_states_from_checkpoint=True)
     assert len(trainer_jobs.steps_of(plain, True)) == 1

@@ -15,7 +15,7 @@ from support import heads, preference_jobs, trainer_jobs
 from support.heads import Summed
 
 
-def _shard_on_gloo(how):
+def shard_on_gloo(how):
     """Return the trainer's arguments for "ddp", "fsdp2", "zero2" or "zero3"."""
     if how == "ddp":
         return {}
@@ -44,7 +44,7 @@ def _shard_on_gloo(how):
     return {"deepspeed": config}
 
 
-def _whole_weights(trainer):
+def whole_weights(trainer):
     def whole(weight):
         if hasattr(weight, "ds_id"):
             from deepspeed.utils import safe_get_full_fp32_param
@@ -69,7 +69,9 @@ def _made(task, folder, **changes):
             fair=False,
         )
     if task == "causal":
-        return attach(trainer_jobs.trainer_of("causal", folder, **changes), 56, layout="packed", fair=False)
+        changes["gradient_accumulation_steps"] = 3  # which `step_budget` replaces
+        trainer = trainer_jobs.trainer_of("causal", folder, **changes)
+        return attach(trainer, 56, step_budget=4 * 56, layout="packed", fair=False)
     model, samples = trainer_jobs.model_of("causal"), trainer_jobs.samples("causal")
     collate = heads.collator_for("causal", model)
     changes |= {"learning_rate": 0.002, "lr_scheduler_type": "constant"}
@@ -79,13 +81,13 @@ def _made(task, folder, **changes):
 def trained(how, task, folder):
     """Four steps of four slots, and the same resumed after two. With no `how`, on one process."""
     options = {"max_steps": 4, "gradient_accumulation_steps": 2 if how else 4, "logging_steps": 1}
-    made = partial(_made, task, folder, **options, **_shard_on_gloo(how) if how else {})
+    made = partial(_made, task, folder, **options, **shard_on_gloo(how) if how else {})
     unbroken = made(save_strategy="steps", save_steps=2)
     unbroken.train()
-    losses, weights = [line["loss"] for line in unbroken.state.log_history[:-1]], _whole_weights(unbroken)
+    losses, weights = [line["loss"] for line in unbroken.state.log_history[:-1]], whole_weights(unbroken)
     resumed = made()
     resumed.train(f"{folder}/checkpoint-2")
-    return {"losses": losses, "weights": weights, "resumed": _whole_weights(resumed), "sharded": _is_sharded(unbroken)}
+    return {"losses": losses, "weights": weights, "resumed": whole_weights(resumed), "sharded": _is_sharded(unbroken)}
 
 
 def tensor_parallel(peers, layout, folder):
@@ -113,7 +115,7 @@ def tensor_parallel(peers, layout, folder):
         except ValueError as error:
             refusal = str(error)
     logs = [(line["loss"], line["samples_per_step"]) for line in trainer.state.log_history[:-1]]
-    return {"logs": logs, "weights": _whole_weights(trainer), "refusal": refusal}
+    return {"logs": logs, "weights": whole_weights(trainer), "refusal": refusal}
 
 
 def contrastive(folder):

@@ -13,8 +13,8 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
+from evenbatch._support.keeping import keeping_random_state
 from evenbatch._support.types import Budget, Floats, Ints
-from evenbatch.integrations._random_state import keeping_random_state
 from evenbatch.integrations._targets import IGNORED
 
 INPUTS = ("input_ids", "input_values", "input_features", "inputs_embeds")

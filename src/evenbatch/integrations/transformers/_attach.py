@@ -1,6 +1,6 @@
 """Make a transformers `Trainer` follow a plan."""
 
-from typing import Any, TypeVar
+from typing import Any, Literal, TypeVar
 
 from transformers import Trainer
 
@@ -11,12 +11,16 @@ from evenbatch.integrations.transformers._options import AttachOptions
 from evenbatch.integrations.transformers._overrides import Overrides
 
 _Trainer = TypeVar("_Trainer")
+_OFF_IF_NONE = ("step_budget", "buckets", "context_parallel")
 
 
 def attach(
     trainer: _Trainer,
-    budget: Budget = None,
+    budget: Budget | Literal["auto"] = None,
     *,
+    step_budget: Budget = None,
+    memory: float | str | None = None,
+    context: int | None = None,
     sizes: Sizes = None,
     sources: str | None = None,
     targets: Targets = None,
@@ -30,6 +34,12 @@ def attach(
     Args:
         trainer: Its ranks and `gradient_accumulation_steps` hold. The plan replaces its batch size and its order.
         budget: The most that one batch may occupy. For an encoder-decoder, one number limits inputs and labels each.
+            With `"auto"`, it is found from the memory when training begins.
+        step_budget: What a whole step may occupy, over all ranks. It sets the trainer's `gradient_accumulation_steps`.
+            Without it, a resumed run keeps the size of step that it began with, on any ranks.
+        memory: For `"auto"`, the most that the process's tensors may take on the device, in bytes or as `"20GiB"`. By
+            default it is what the device can give, less a margin. A CPU needs it given.
+        context: Cut documents with more tokens than this into `evenbatch.Chunks`. TRL needs `max_length=None` for it.
         sizes: One for each sample, or a function of a sample. By default the length of its `input_ids` or its audio,
             with that of its `labels` for an encoder-decoder, or each pair's tokens. A dict makes a mixture, which takes
             `weights`. An iterable training set becomes a stream, which takes `sharded`.
@@ -42,8 +52,10 @@ def attach(
     """
     if not isinstance(trainer, Trainer):
         raise TypeError(f"trainer is a {type(trainer).__name__}. Pass a transformers Trainer.")
-    given = AttachOptions(budget, sizes, sources, targets, options)
-    if given.is_mixture and "steps" in options and trainer.args.max_steps <= 0:
-        trainer.args.max_steps = options["steps"]
+    options["step_budget"] = step_budget
+    plan = {name: value for name, value in options.items() if value is not None or name not in _OFF_IF_NONE}
+    given = AttachOptions(budget, sizes, sources, targets, memory, context, plan)
+    if given.is_mixture and "steps" in plan and trainer.args.max_steps <= 0:
+        trainer.args.max_steps = plan["steps"]
     Overrides(trainer, given)
     return trainer

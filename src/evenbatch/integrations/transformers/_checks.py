@@ -7,8 +7,11 @@ import numpy as np
 from evenbatch._support.wrappers import unwrapped
 from evenbatch.integrations._loader_checks import check_dataset, check_sampler, is_iterable
 from evenbatch.integrations.transformers._options import AttachOptions
-from evenbatch.integrations.transformers._pairs import check_order_is_free, on_pairs
+from evenbatch.integrations.transformers._pairs import check_order_is_free, on_pairs, truncates_to
 from evenbatch.integrations.transformers._private import custom_sampler
+from evenbatch.integrations.transformers._sizes import Measure
+from evenbatch.tensors._internal import is_causal
+from evenbatch.training.budget._internal import bytes_in
 
 
 def check_trainer(trainer: Any, options: AttachOptions) -> None:
@@ -16,6 +19,10 @@ def check_trainer(trainer: Any, options: AttachOptions) -> None:
     if options.packed:
         _check_can_pack(trainer, options)
     _check_arguments(trainer.args)
+    if options.context is not None:
+        _check_can_cut(trainer, options.context)
+    if options.finds_budget:
+        _check_can_find_budget(trainer, options)
     _check_parallelism(trainer)
     _check_training_set(trainer)
 
@@ -30,10 +37,43 @@ def _check_can_pack(trainer: Any, options: AttachOptions) -> None:
 def _check_arguments(args: Any) -> None:
     if getattr(args, "packing", False):
         raise ValueError(
-            'packing=True has joined or cut the samples already. Set it to False, and pass layout="packed" to attach.'
+            "packing=True has joined or cut the samples already. Set packing=False and max_length=None, so that the "
+            f'trainer cuts nothing, and pass layout="packed" and context={args.max_length} to attach.'
         )
     if args.auto_find_batch_size:
         raise ValueError("auto_find_batch_size cannot change a plan. Set it to False, and lower the budget.")
+
+
+def _check_can_cut(trainer: Any, context: int) -> None:
+    model = unwrapped(trainer.model)
+    if on_pairs(trainer) or (type(model).__module__.startswith("transformers.") and not is_causal(model)):
+        raise ValueError(
+            "context cuts documents for a causal language model. Truncate these samples, and leave it out."
+        )
+    if (limit := truncates_to(trainer)) is not None:
+        raise ValueError(
+            f"The trainer has cut every sample to its max_length of {limit:,} already, so context={context} would "
+            "come too late. Build it with max_length=None."
+        )
+
+
+def _check_can_find_budget(trainer: Any, options: AttachOptions) -> None:
+    args, fsdp = trainer.args, getattr(trainer.accelerator.state, "fsdp_plugin", None)
+    optimizer = str(getattr(args.optim, "value", args.optim))
+    refused = {
+        "under DeepSpeed, which keeps the gradients of a trial": trainer.is_deepspeed_enabled,
+        "under FSDP's first version": trainer.is_fsdp_enabled and getattr(fsdp, "fsdp_version", 1) == 1,
+        f"with {optimizer}, which updates in the backward pass": optimizer.endswith(("lomo", "layerwise")),
+        "for an encoder-decoder's two sizes": options.sizes is None
+        and Measure.of(unwrapped(trainer.model)).with_labels,
+    }
+    for where, applies in refused.items():
+        if applies:
+            raise ValueError(f'budget="auto" cannot be found {where}. Pass a number as the budget.')
+    if options.memory is not None:
+        bytes_in(options.memory)
+    elif args.device.type == "cpu":
+        raise ValueError('A CPU does not say how much memory training may take. Pass it, as in memory="4GiB".')
 
 
 def _check_parallelism(trainer: Any) -> None:

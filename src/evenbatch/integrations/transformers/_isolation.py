@@ -7,11 +7,10 @@ from typing import Any
 import numpy as np
 import torch
 
+from evenbatch._support.keeping import keeping_buffers, keeping_random_state
 from evenbatch._support.modes import evaluating, without_gradients
-from evenbatch.integrations._random_state import keeping_random_state
 
 _DEPTH = 3  # of dicts, as in TRL's lists of metrics by mode and by name
-_LARGEST_BUFFER = 1 << 20  # numbers. Larger ones are frozen weights, such as a quantised model's
 
 
 @contextmanager
@@ -32,14 +31,19 @@ def trying_collator(trainer: Any) -> Iterator[None]:
 
 
 @contextmanager
-def trying_loss(trainer: Any, model: Any) -> Iterator[None]:
-    """With no dropout, gradient, compilation or log. What the loss counts or stores on the trainer is undone."""
-    with trying_collator(trainer), ExitStack() as undo:
+def keeping_trainer(trainer: Any) -> Iterator[None]:
+    """With no compilation or log. What the loss counts or stores on the trainer is undone."""
+    with trying_collator(trainer), ExitStack() as undo, torch.compiler.set_stance("force_eager"):
         _restore_later(vars(trainer), undo)
-        _restore_buffers_later(model, undo)
         trainer.log = lambda *_, **__: None
-        with evaluating(model), without_gradients(), torch.compiler.set_stance("force_eager"):
-            yield
+        yield
+
+
+@contextmanager
+def trying_loss(trainer: Any, model: Any) -> Iterator[None]:
+    """The same, with no dropout or gradient."""
+    with keeping_trainer(trainer), keeping_buffers(model.modules()), evaluating(model), without_gradients():
+        yield
 
 
 def _restore_later(value: Any, undo: ExitStack, depth: int = _DEPTH) -> None:
@@ -59,16 +63,3 @@ def _restore_later(value: Any, undo: ExitStack, depth: int = _DEPTH) -> None:
 def _refill(container: dict[Any, Any], entries: dict[Any, Any]) -> None:
     container.clear()
     container.update(entries)
-
-
-def _restore_buffers_later(model: Any, undo: ExitStack) -> None:
-    """Those that a checkpoint holds, such as counters. The others are caches, which a module keeps in step itself."""
-    for module in model.modules():
-        for name, buffer in module.named_buffers(recurse=False):
-            if name not in module._non_persistent_buffers_set and buffer.numel() <= _LARGEST_BUFFER:
-                undo.callback(_restore_buffer, module, name, buffer, buffer.detach().clone())
-
-
-def _restore_buffer(module: Any, name: str, buffer: torch.Tensor, values: torch.Tensor) -> None:
-    buffer.detach().copy_(values)
-    setattr(module, name, buffer)

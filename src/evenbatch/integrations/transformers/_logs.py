@@ -19,7 +19,7 @@ class StepLog:
 
     def __init__(self, options: Mapping[str, Any], sizes: Floats | None, parallel: DataParallel) -> None:
         self._parallel = parallel
-        self._options, self._sizes = Options.among(options, oversize="alone"), sizes
+        self._options, self._sizes = Options.among(options, oversize="alone", step_budget=None), sizes
         self._dimensions: Sequence[Dimension] = ()
         self._since_log: Counter[str] = Counter()
         self.samples = 0  # of the whole run
@@ -35,7 +35,7 @@ class StepLog:
         for turn, batch in enumerate(step):
             if batch.samples:
                 used = usage(batch.sizes, self._dimensions, np.arange(batch.samples), np.array([0, batch.samples]))
-                costs[turn, rank], useful = used.paid[0], useful + used.useful[0]
+                costs[turn, rank], useful = used.batch_costs[0], useful + used.useful[0]
         samples, tokens = sum(batch.samples for batch in real), sum(_tokens(batch.data) for batch in real)
         totals = self._parallel.summed([targets, samples, tokens, useful, *costs.ravel()])
         targets, samples, tokens, useful, *all_costs = totals

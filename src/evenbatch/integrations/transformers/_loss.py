@@ -21,8 +21,8 @@ from evenbatch.integrations.transformers._private import num_items_in, prepared_
 from evenbatch.integrations.transformers._ranks import DataParallel
 from evenbatch.integrations.transformers._trainer_loader import TrainerLoader
 from evenbatch.integrations.transformers._trial import find_targets
-from evenbatch.sampler._internal import recent_targets
 from evenbatch.tensors._internal import is_causal
+from evenbatch.training._internal import explaining_out_of_memory
 
 _log = logging.getLogger("evenbatch")
 TrainingStep = Callable[[Any, Any, Any], Tensor]  # of a model, a batch and its `num_items_in_batch`
@@ -58,7 +58,7 @@ class WeighedSteps:
             check_positions(batch.data, limit)
         counts = [self._counter.count(batch.data, batch.samples) for batch in step]
         self._step_targets = self.log.add(step, sum(counts))
-        mean_targets = recent_targets(self._served.loader.sampler).mean_with(self._step_targets)
+        mean_targets = self._served.loader.recent_targets.mean_with(self._step_targets)
         weight = partial(self._counter.weight, ranks=self._parallel.ranks)
         self._turns = deque(
             _Turn(batch, weight(count, mean_targets), weight(count, self._step_targets))
@@ -76,6 +76,7 @@ class WeighedSteps:
             backward(_weighed(loss, turn.gradient_weight), **options)
 
         with (
+            explaining_out_of_memory(lambda: turn.batch.sizes, self._served.options["budget"]),
             as_whole_step(trainer, inputs) as items,
             setting(accelerator, "gather", gather),
             setting(accelerator, "backward", weighed_backward),
@@ -88,7 +89,7 @@ class WeighedSteps:
     def _finish(self, model: Any) -> None:
         if not self._step_targets and self._trainer.accelerator.scaler is None:
             model.zero_grad()  # with no gradient the optimiser makes no update. fp16's scaler insists on one
-        recent_targets(self._served.loader.sampler).add(self._step_targets)
+        self._served.loader.recent_targets.add(self._step_targets)
         self._served.loader.finish_step()
 
     @cached_property

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from evenbatch._support.checks import whole
 from evenbatch.integrations._loader import Sizes
 from evenbatch.integrations._targets import TargetCounter, Targets
 
@@ -16,12 +17,27 @@ class AttachOptions:
     sizes: Sizes = None
     sources: str | None = None
     targets: Targets = None
+    memory: float | str | None = None
+    context: int | None = None
     plan: Mapping[str, Any] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         TargetCounter(self.targets)
         if self.sources is not None and not isinstance(self.sources, str):
             raise TypeError(f"sources is a {type(self.sources).__name__}. Pass the name of a column.")
+        if self.context is not None:
+            whole("context", self.context, least=2)
+        if isinstance(self.budget, str) and not self.finds_budget:
+            raise TypeError(f'budget is {self.budget!r}. Pass a number, or "auto" to find it from the memory.')
+        if self.memory is not None and not self.finds_budget:
+            raise ValueError('memory is what budget="auto" may fill, and the budget is given. Pass only one of them.')
+        for name in ("buckets", "context_parallel"):
+            if self.finds_budget and name in self.plan:
+                raise ValueError(f'budget="auto" cannot try the batches of a plan with {name}. Pass a number.')
+
+    @property
+    def finds_budget(self) -> bool:
+        return isinstance(self.budget, str) and self.budget == "auto"
 
     @property
     def packed(self) -> bool:

@@ -17,7 +17,7 @@ These four replace private methods:
 import logging
 import math
 from collections.abc import Callable, Iterator
-from contextlib import nullcontext
+from contextlib import ExitStack
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
@@ -28,10 +28,13 @@ from transformers.trainer_callback import ExportableState, TrainerCallback, Trai
 
 from evenbatch._support.wrappers import unwrapped
 from evenbatch.integrations.transformers import _private
+from evenbatch.integrations.transformers._accumulation import set_accumulation, users_accumulation
+from evenbatch.integrations.transformers._isolation import setting
 from evenbatch.integrations.transformers._loss import WeighedSteps
+from evenbatch.integrations.transformers._memory import prepare_model, staying_prepared
 from evenbatch.integrations.transformers._options import AttachOptions
 from evenbatch.integrations.transformers._planner import Planner
-from evenbatch.integrations.transformers._trainer_loader import TrainerLoader
+from evenbatch.integrations.transformers._trainer_loader import RUN, TrainerLoader
 from evenbatch.tensors._internal import with_classifier_padding
 
 _log = logging.getLogger("evenbatch")
@@ -74,13 +77,32 @@ class Overrides:
         self._resumed = None if folder is None else TrainerState.load_from_json(Path(folder, TRAINER_STATE_NAME))
         self._trainer.remove_callback(_Position)
         self._trainer.add_callback(_Position.saving(self._position))
-        try:
-            with nullcontext() if self.plain.get_resumed_dataloader else _private.skipping_no_batches_of(TrainerLoader):
-                return self.plain.training_loop(**arguments)
-        finally:
-            self._resumed = None
+        with ExitStack() as run:
+            run.callback(self._end_run)
+            if not self.plain.get_resumed_dataloader:
+                run.enter_context(_private.skipping_no_batches_of(TrainerLoader))
+            if self._options.finds_budget:
+                self._find_budget(arguments)
+                run.enter_context(staying_prepared(self._trainer))
+            return self.plain.training_loop(**arguments)
+
+    def _find_budget(self, arguments: dict[str, Any]) -> None:
+        self._planner.forget_budget()
+        with setting(self, "_resumed", None), setting(self._trainer, "get_train_dataloader", self._planner.loader):
+            prepare_model(
+                self._trainer, lambda: self.plain.training_loop(**arguments | {"resume_from_checkpoint": None})
+            )
+        self._planner.find_budget(self.plain.training_step, self._resumed_run())
+
+    def _end_run(self) -> None:
+        """Another trainer may get the arguments next, and must not inherit an accumulation that nobody asked for."""
+        self._resumed = None
+        if "step_budget" not in self._options.plan:
+            set_accumulation(self._trainer, users_accumulation(self._trainer.args))
 
     def get_train_dataloader(self) -> TrainerLoader:
+        if not self._planner.has_budget:
+            raise RuntimeError('With budget="auto", the batches are not known until trainer.train() has begun.')
         return self._planner.loader() if self._resumed is None else self._resumed_loader()
 
     def set_initial_training_values(self, args: Any, dataloader: TrainerLoader) -> tuple[Any, ...]:
@@ -130,9 +152,7 @@ class Overrides:
         loader = self._served.loader
         if "loss" in logs and (figures := self._steps.log.since_last_log()):
             logs |= figures
-            if loader.kind == "mixture":
-                sources = loader.sampler.served(loader.consumed)
-                logs |= {f"share/{name}": round(served.share, 4) for name, served in sources.items()}
+            logs |= {f"share/{name}": round(served.share, 4) for name, served in loader.served().items()}
         if "train_samples_per_second" in logs and logs.get("train_runtime"):
             logs["train_samples_per_second"] = round(self._steps.log.samples / logs["train_runtime"], 3)
         self.plain.log(logs, *arguments, **options)
@@ -154,9 +174,12 @@ class Overrides:
             return self._stream_states.get(self._trainer.state.global_step, {})
         return self._served.state_dict()
 
+    def _resumed_run(self) -> dict[str, Any] | None:
+        return None if self._resumed is None else (self._resumed.stateful_callbacks.get(_KEY) or {}).get(RUN, {})
+
     def _resumed_loader(self) -> TrainerLoader:
         if self._trainer.args.ignore_data_skip:
-            served = self._planner.loader()
+            served = self._planner.loader(self._resumed_run())
             served.set_epoch(int(self._resumed.epoch or 0))
             _log.warning("ignore_data_skip is set, so epoch %d starts again from its first batch.", served.loader.epoch)
             return served

@@ -30,6 +30,11 @@ def on_pairs(trainer: Any) -> bool:
     return _library_class(trainer) in PAIR_TRAINERS
 
 
+def truncates_to(trainer: Any) -> int | None:
+    """The `max_length` to which `SFTTrainer` has cut its samples, in its constructor."""
+    return trainer.args.max_length if _library_class(trainer) == SFT_TRAINER else None
+
+
 def check_order_is_free(trainer: Any) -> None:
     """KTO pairs a sample with its neighbour, GRPO and RLOO group a prompt's answers, and others may do the like."""
     if _library_class(trainer) not in (None, SFT_TRAINER, *PAIR_TRAINERS):

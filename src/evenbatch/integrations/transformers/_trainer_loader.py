@@ -12,6 +12,7 @@ from evenbatch.integrations.transformers._old_sizes import CORRECTED
 from evenbatch.integrations.transformers._sizes import Measure
 from evenbatch.integrations.transformers._trial_batches import rarest_class
 
+RUN = "run"  # the key, in a saved position, of what the run's steps began as
 _CANDIDATES = 64  # samples, from which the loss trial chooses
 _SURVEYED = 4096  # sizes, from which the logs take a cost where there is none
 
@@ -25,8 +26,10 @@ class TrainerLoader:
         in_training: Whether the trainer finishes the steps. Otherwise each loop is a look at the same epoch.
     """
 
-    def __init__(self, make: Callable[..., Loader], collate: Any, options: Mapping[str, Any], sizes: Any) -> None:
-        self.collate, self.options, self._sizes = collate, options, sizes
+    def __init__(
+        self, make: Callable[..., Loader], collate: Any, options: Mapping[str, Any], sizes: Any, run: Any
+    ) -> None:
+        self.collate, self.options, self._sizes, self._run = collate, options, sizes, run
         self._streamed: list[Any] = []
         self._make = partial(make, collate=self._collate_streamed if callable(sizes) else collate)
         self.loader = self._make()
@@ -34,15 +37,13 @@ class TrainerLoader:
         self.last: Batch | None = None
 
     def __len__(self) -> int:
-        if self.loader.length is None:
-            raise TypeError("A stream has no length.")
-        return self.loader.length
+        return len(self.loader)
 
     def __iter__(self) -> Iterator[Any]:
         if self.loader.consumed and not self.in_training:
             epoch, self.loader = self.loader.epoch, self._make()
             self.set_epoch(epoch)
-        for step in self._steps():
+        for step in self.loader.endless_steps() if self.loader.kind == "stream" else self.loader.steps():
             for batch in step:
                 self.last = batch
                 yield batch.data
@@ -65,19 +66,9 @@ class TrainerLoader:
 
     def state_dict(self) -> dict[str, Any]:
         """For a stream, every process must call it."""
-        return self.loader.state_dict() | ({CORRECTED: 2} if isinstance(self._sizes, Measure) else {})
-
-    def _steps(self) -> Iterator[list[Batch]]:
-        if self.loader.kind != "stream":
-            yield from self.loader.steps()
-            return
-        empty_epochs = 0  # in a row. The rest of a resumed epoch may be empty
-        while (empty_epochs := empty_epochs + 1) <= 2:
-            for step in self.loader.steps():
-                empty_epochs = 0
-                yield step
-            self.loader.set_epoch(self.loader.epoch + 1)
-        raise ValueError("The train_dataset has no samples that fit the budget. Give it some.")
+        return (
+            self.loader.state_dict() | {RUN: self._run} | ({CORRECTED: 2} if isinstance(self._sizes, Measure) else {})
+        )
 
     def _collate_streamed(self, samples: list[Any]) -> Any:
         self._streamed += map(copy.copy, samples[: _CANDIDATES - len(self._streamed)])
