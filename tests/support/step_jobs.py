@@ -69,6 +69,7 @@ def within_memory(task, layout, room, folder, how=None):
     trainer.add_callback(_counting_updates(peaks))
     trainer.train()
     weights = whole_weights(trainer)
+    trainer.save_state()
     budget = trainer.state.stateful_callbacks["evenbatch"]["run"]["found_budget"]
     given = attach(made(), budget, layout=layout, fair=False)
     given.train()

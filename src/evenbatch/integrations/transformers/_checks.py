@@ -11,7 +11,7 @@ from evenbatch.integrations.transformers._pairs import check_order_is_free, on_p
 from evenbatch.integrations.transformers._private import custom_sampler
 from evenbatch.integrations.transformers._sizes import Measure
 from evenbatch.tensors._internal import is_causal
-from evenbatch.training.budget._internal import bytes_in
+from evenbatch.training._internal import bytes_in
 
 
 def check_trainer(trainer: Any, options: AttachOptions) -> None:

@@ -4,6 +4,7 @@ The trainer counts its steps before it prepares the model, and the count needs t
 once as far as the start of training, and then for the run itself.
 """
 
+import copy
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from itertools import islice
@@ -73,6 +74,7 @@ def _first_of_stream(data: TrainingSet) -> tuple[list[Any], Any]:
     sources = list(data.dataset.values()) if isinstance(data.dataset, Mapping) else [data.dataset]
 
     def first_samples(source: Any) -> list[Any]:
+        source = copy.deepcopy(source) if hasattr(source, "state_dict") else source  # reading would move its state
         samples = list(islice(source, _STREAMED // len(sources) + 1))
         again = islice(source, min(_REREAD, len(samples)))
         if not np.array_equal(list(map(data.sizes, again)), list(map(data.sizes, samples[:_REREAD]))):
