@@ -15,7 +15,7 @@ from support.launch import finish, on_ranks, start
 from support.memory_jobs import Tensors
 from support.step_jobs import TEXTS, logged, on_lengths
 
-ROOM = 600_000
+ROOM, ROOM_FOR_TRL = 600_000, 20_000_000  # TRL makes a wide buffer for each token
 long = pytest.mark.long
 
 
@@ -31,7 +31,9 @@ def check(outcome):
     [("sft", "packed"), pytest.param("causal", "padded", marks=long), pytest.param("dpo", "packed", marks=long)],
 )
 def test_an_epoch_fills_the_memory_and_the_search_leaves_no_trace(task, layout, tmp_path):
-    check(*finish(start(step_jobs.within_memory, task, layout, ROOM, str(tmp_path))))
+    check(
+        *finish(start(step_jobs.within_memory, task, layout, ROOM if task == "causal" else ROOM_FOR_TRL, str(tmp_path)))
+    )
 
 
 @long

@@ -101,7 +101,10 @@ def test_a_column_names_the_sources_and_the_logs_say_what_the_steps_held(form, t
 
 
 def test_the_logged_step_efficiency_is_the_plans(tmp_path):
-    samples, options = trainer_jobs.samples("causal"), {"seed": 0, "cost": eb.Cost(quadratic=0.1), "multiple_of": 4}
+    samples, options = (
+        trainer_jobs.samples("causal"),
+        {"seed": 0, "cost": eb.Cost(quadratic=0.1), "multiple_of": 4, "fair": False},
+    )
     plan = eb.plan([len(sample["input_ids"]) for sample in samples], 100, **options)
     trainer = on_texts(tmp_path, samples, max_steps=len(plan), logging_steps=len(plan))
     attach(trainer, 100, **options).train()
