@@ -198,6 +198,18 @@ def test_a_plain_folder_gives_every_scan_and_says_what_it_passed_over(tmp_path, 
     assert len(lidar.read_frames(tmp_path, ["a"])) == 1
 
 
+@pytest.mark.parametrize("inner", ["", "points", "velodyne"])
+def test_scans_in_a_subfolder_are_refused_unless_a_split_leaves_them_out(tmp_path, inner):
+    (subfolder := tmp_path / inner / "day 2/front").mkdir(parents=True)
+    for path in (tmp_path / inner / "a.bin", subfolder / "notes.txt", subfolder / "a.las", subfolder / "._a.pcd"):
+        path.touch()
+    assert len(lidar.read_frames(tmp_path)) == 1
+    (subfolder / "a.PCD.gz").touch()
+    with pytest.raises(ValueError, match=r"a\.PCD\.gz is a scan in a subfolder.*--split"):
+        lidar.read_frames(tmp_path)
+    assert len(lidar.read_frames(tmp_path, ["a"])) == len(lidar.read_frames(subfolder)) == 1
+
+
 def test_frames_that_cannot_be_trained_on_are_refused(tmp_path):
     root, model = synthetic_lidar.custom_folder(tmp_path), synthetic_lidar.model()
     with pytest.raises(ValueError, match="no frames"):

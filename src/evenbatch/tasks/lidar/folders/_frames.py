@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from evenbatch._support.checks import one_of
-from evenbatch._support.reading.folders import visible_entries
+from evenbatch._support.reading.folders import files_under, visible_entries
 from evenbatch._support.reading.text import opened, shown, text_of
 from evenbatch.tasks.lidar.data._internal import SCAN_ENDINGS
 from evenbatch.tasks.lidar.kitti._internal import fields_in, lines_in
@@ -137,14 +137,22 @@ def _loose_scans(folder: Path, known: set[Path]) -> dict[str, Path]:
 
 
 def _check_none_unread(folder: Path, scans: Mapping[str, Path]) -> None:
-    """A cloud in another format may lie beside its conversion, but must not be left out."""
+    """No cloud may be left out, whether it is in a subfolder or in another format with no conversion."""
     stems = set(map(_stem, scans.values()))
-    for path in visible_entries(folder):
-        if path.suffix.lower() in _OTHER_CLOUDS and path.stem not in stems:
-            raise ValueError(
-                f"{path} is a point cloud in a format that is not read. Save it as .pcd or .ply, or list the frames to "
-                "use with --split."
-            )
+    for entry in visible_entries(folder):
+        if not os.access(entry, os.R_OK) and entry.is_dir():  # such as a disk's lost+found
+            continue
+        for path in files_under(entry):
+            if path.suffix.lower() in _OTHER_CLOUDS and path.stem not in stems:
+                raise ValueError(
+                    f"{path} is a point cloud in a format that is not read. Save it as .pcd or .ply, or list the "
+                    "frames to use with --split."
+                )
+            if path != entry and path.name.lower().endswith(SCAN_ENDINGS):
+                raise ValueError(
+                    f"{path} is a scan in a subfolder, which is not read. Move the scans into {folder} under names "
+                    "of their own, or list the frames to use with --split. detect also takes the subfolder itself."
+                )
 
 
 def _stem(path: Path) -> str:
