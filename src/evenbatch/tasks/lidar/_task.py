@@ -50,7 +50,8 @@ class PillarTask(Task):
         model: As from `load`, but not an exported file.
         camera_view: Cut a KITTI folder's scans to what the camera sees, since KITTI labels nothing else.
         augment: Paste objects into the scans, and flip, turn and scale them, as the config says.
-        without: Steps of the config's training pipeline to leave out, such as "ObjectSample".
+        without: Steps of the config's training pipeline to leave out, such as "ObjectSample", or that step's
+            "use_ground_plane".
         freeze_norm: Keep batch norm's statistics as they are. By default a trained model's are kept, unless the
             scans' intensities are on another scale than those that it learnt.
     """
@@ -82,6 +83,9 @@ class PillarTask(Task):
             for labels in training_labels(frames, config.classes, camera_view)
         ]
         _check_labels_fit(self._labels, config)
+        pasting = self._how.pasting if augment else None
+        on_ground = pasting and pasting.on_ground and "use_ground_plane" not in self._left_out
+        self._grounds = grounds_of(frames, z_shift) if on_ground else [None] * len(frames)
         if config._unfollowed:
             _log.info("The flags take the place of these settings of the config: %s.", ", ".join(config._unfollowed))
 
@@ -92,11 +96,9 @@ class PillarTask(Task):
         self.sizes, self.cost, self._digests = survey.pillars, scan_cost(config), survey.digests
         if crowded := np.count_nonzero(survey.crowded_out):
             _log.info("%s scans have more pillars than max_voxels, so each use draws that many.", f"{crowded:,}")
-        pasting = self._how.pasting if augment else None
         self._database = self._whole_database = pasting and database_of(
             self._scans, self._labels, config.classes, pasting
         )
-        self._grounds = grounds_of(frames, z_shift) if pasting and pasting.on_ground else [None] * len(frames)
 
         sensor = survey.sensor() if survey.pillars.any() else model._sensor
         if freeze_norm is None:

@@ -13,12 +13,13 @@ from support import synthetic_lidar
 from support.synthetic_lidar import polygon
 
 
-def task_of(root, step=None, **sampler):
+def task_of(root, step=None, without=(), **sampler):
     sampler = {"info_path": "absent.pkl", "rate": 1, "prepare": {}, "sample_groups": {"Car": 9}} | sampler
     document = synthetic_lidar.document() | {
         "train_pipeline": [{"type": "ObjectSample", "db_sampler": sampler} | (step or {})]
     }
-    return lidar.PillarTask(lidar.read_frames(root), lidar.load(None, lidar.read_config(document)), camera_view=False)
+    model = lidar.load(None, lidar.read_config(document))
+    return lidar.PillarTask(lidar.read_frames(root), model, camera_view=False, without=without)
 
 
 def paste(task, seed):
@@ -81,11 +82,14 @@ def test_no_object_of_a_held_out_frame_is_pasted_though_its_copy_has_another_nam
     assert [bool(pasted_xs & {*synthetic_lidar.scan(frame)[1][:, 0].round(4)}) for frame in (1, 2, 3)] == [1, 0, 1]
 
 
-def test_objects_stand_on_the_roads_plane_if_there_is_one(root, caplog):
-    level = paste(task_of(root, {"use_ground_plane": True}), 1)
-    assert "use_ground_plane is not followed in 4 of the 4 frames" in caplog.text
+def test_objects_stand_on_the_roads_plane_which_every_frame_needs(root):
+    level = paste(task_of(root, {"use_ground_plane": True}, without=["use_ground_plane"]), 1)
+    assert level[1][:, 2] == pytest.approx(-1.7)
     (root / "planes").mkdir()
-    (root / "planes/000000.txt").write_text("# Plane\nWidth 4\nHeight 1\n0 -1 0 2.0e+00\n")
+    for frame in range(4):
+        with pytest.raises(ValueError, match=f"{4 - frame} of the 4 frames.*--without use_ground_plane"):
+            task_of(root, {"use_ground_plane": True})
+        (root / f"planes/{frame:06}.txt").write_text("# Plane\nWidth 4\nHeight 1\n0 -1 0 2.0e+00\n")
     points, boxes, _ = paste(task_of(root, {"use_ground_plane": True}), 1)
     assert boxes[:, 2] == pytest.approx([-1.7, *[-2] * (len(level[1]) - 1)])
     assert points[:200] == pytest.approx(level[0][:200] - [0, 0, 0.3, 0], abs=1e-6)

@@ -49,18 +49,18 @@ def database_of(scans: Scans, labels: Sequence[TrainingLabels], classes: Sequenc
     return Database(cutouts, wanted, how.rate)
 
 
-def grounds_of(frames: Sequence[Frame], z_shift: float) -> list[Floats | None]:
+def grounds_of(frames: Sequence[Frame], z_shift: float) -> list[Floats]:
     """KITTI's road planes are a download of their own, which many folders lack."""
     folders = {frame.folder for frame in frames if frame._kitti}
     planes = {one: files_in(one / "planes", ".txt") for one in folders if (one / "planes").is_dir()}
     paths = [planes.get(frame.folder, {}).get(frame.name) for frame in frames]
     if lacking := [frame for frame, path in zip(frames, paths, strict=True) if path is None]:
-        _log.warning(
-            "use_ground_plane is not followed in %s of the %s frames, such as %s, which have no file in a KITTI "
-            "folder's planes. Objects pasted there keep their own heights.",
-            *(f"{len(lacking):,}", f"{len(frames):,}", lacking[0].name),
+        raise ValueError(
+            f"The config's use_ground_plane needs each frame's road, and {len(lacking):,} of the {len(frames):,} "
+            f"frames, such as {lacking[0].name}, have no file in a KITTI folder's planes. Add those files, or pass "
+            "--without use_ground_plane to paste objects at their own heights."
         )
     return [
-        None if path is None else camera_of(frame).for_points_raised_by(z_shift).ground_in(path)
-        for frame, path in zip(frames, paths, strict=True)
+        camera_of(frame).for_points_raised_by(z_shift).ground_in(path)
+        for frame, path in zip(frames, filter(None, paths), strict=True)
     ]
