@@ -4,11 +4,13 @@ import os
 import subprocess
 import sys
 import tempfile
+import time
 from functools import partial
+from itertools import product
 
 import corpora
 import numpy as np
-from clock import median_times
+from clock import median_times, spread, timed
 
 import evenbatch as eb
 
@@ -58,6 +60,17 @@ def cliffs():
         rows.sort(key=lambda row: float(row[-1].split()[0]))
         yield f"{kind}: the median of 60 random cases", *rows[len(rows) // 2][1:]
         yield f"{kind}: the worst, {rows[-1][0]}", *rows[-1][1:]
+
+
+def buckets():
+    yield "layout", "images a batch", "ranks", "step efficiency", "time ÷ that with no buckets"
+    shapes = corpora.image_shapes()
+    for layout, images, ranks in product(("padded", "packed"), (8, 32), (8, 64)):
+        plain = partial(eb.plan, shapes.prod(axis=1) // 64, images * 128**2, layout=layout, ranks=ranks)
+        bucketed = partial(plain, buckets=shapes)
+        efficiency = bucketed().stats().step_efficiency
+        times = timed(bucketed, plain, rounds=8, clock=time.process_time)[:, 1:]
+        yield layout, images, ranks, f"{efficiency:.1%}", spread(times[0] / times[1], ".1f")
 
 
 def compiling():

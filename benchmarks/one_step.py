@@ -1,4 +1,4 @@
-"""`eb.plan_step` beside verl's partitioner. It yields a table's heading, then its rows."""
+"""`eb.plan_step` beside verl's partitioner, and with shared prompts. Each function yields a heading, then rows."""
 
 import math
 from functools import partial
@@ -40,3 +40,32 @@ def one_step():
         ratios = f"{whole / own:.0f} × ({one_rank / own:.1f} ×)"
         yield case, "verl", *_figures(theirs(), sizes), f"{whole * 1e3:.0f} ms ({one_rank * 1e3:.0f} ms)", ratios
         yield case, "evenbatch", *_figures(map(step.batches, range(ranks)), sizes), f"{own * 1e3:.1f} ms", ""
+
+
+def shared_prompts():
+    yield (
+        "prompts × answers, answers' lengths, budget",
+        "planned",
+        "batches a rank",
+        "tokens ÷ the fewest",
+        "efficiency",
+    )
+    cases = (64, 8, (50, 500), 16_384), (1, 512, (50, 500), 16_384), (5, 64, (50, 500), 16_384)
+    for groups, answers, lengths, budget in (*cases, (64, 8, (100, 16_000), 20_480)):
+        sizes, prompts, prompt_sizes = corpora.rollouts(groups, answers, lengths)
+        case = f"{groups} × {answers}, {lengths[0]} to {lengths[1]:,}, {budget:,}"
+        ways = {"as whole samples": {}, "with `prompts`": {"prompts": prompts, "prompt_sizes": prompt_sizes}}
+        for name, options in ways.items():
+            step = eb.plan_step(sizes, budget, layout="packed", ranks=8, cost=corpora.LONG_COST, **options)
+            tokens = sum(_shared(batch, sizes, prompts, prompt_sizes) for batch in step.batches())
+            ratio = tokens / _shared(np.arange(len(sizes)), sizes, prompts, prompt_sizes)
+            priced = corpora.LONG_COST(sizes), prompts, corpora.LONG_COST(prompt_sizes)
+            costs = [_shared(batch, *priced) for batch in step.batches()]
+            efficiency = np.mean(costs) / np.reshape(costs, (-1, 8)).max(axis=1).mean()
+            yield case, name, step.slots // 8, f"{ratio:.2f}", f"{efficiency:.1%}"
+
+
+def _shared(batch, sizes, prompts, prompt_sizes):
+    """What a batch computes if it has each prompt once."""
+    firsts = batch[np.unique(prompts[batch], return_index=True)[1]]
+    return (sizes[batch] - prompt_sizes[batch]).sum() + prompt_sizes[firsts].sum()

@@ -102,6 +102,10 @@ def are_lengths(table: NDArray[Any]) -> bool:
     return table.shape[1] == 1 and (table.dtype.kind != "f" or not (table % 1).any())
 
 
+def columns_in(budget: Any) -> int:
+    return max(np.size(budget), 1)
+
+
 def budgets_of(name: str, budget: Any, count: int) -> list[float | None]:
     if budget is not None and count > 1 and np.size(budget) != count:
         raise ValueError(f"{name} is {budget!r}, and sizes has {count} dimensions. Pass one for each, or None.")

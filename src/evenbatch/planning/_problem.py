@@ -45,7 +45,8 @@ class Problem:
         return np.add.reduce([dimension.sample_cost(sizes) for dimension, sizes in columns])
 
     def restricted_to(self, samples: Ints) -> Self:
-        over, buckets = (None if values is None else values[samples] for values in (self.over, self.buckets))
+        over = None if self.over is None else self.over[samples]
+        buckets = None if self.buckets is None else self.buckets[samples]
         return replace(self, sizes=self.sizes[samples], over=over, buckets=buckets)
 
 

@@ -1,7 +1,6 @@
 """Divide a step of a given size among the ranks: into how many turns, and batches of what size."""
 
 import math
-from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -9,12 +8,12 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from evenbatch._support.checks import array_of, checked_sizes
-from evenbatch._support.types import Budget, Floats
-from evenbatch.planning._dimension import Dimension, budgets_of, dimensions_of
+from evenbatch._support.types import Floats
+from evenbatch.planning._dimension import Dimension, budgets_of, columns_in, dimensions_of
 from evenbatch.planning._options import MOST_SLOTS, Options, StepSize
 
-_FAIR_SLOTS = 4  # padded batches, from as many ranges of size, that train as well as a shuffle
-_MOST_LIFT = 1.1  # of the mean step, by samples that go alone
+FAIR_SLOTS = 4  # padded batches, from as many ranges of size, that train as well as a shuffle
+MOST_LIFT = 1.1  # of the mean step, by samples that go alone
 _LEAST_KEPT = 0.8  # of the mean step, when it is divided for fairness
 _SAMPLED = 1 << 18  # sizes that an estimate looks at
 _ROUNDING = 1e-12
@@ -31,7 +30,7 @@ def with_turns(options: Options, sizes: ArrayLike | None) -> Options:
         return options
     step = options.step_budget if isinstance(options.step_budget, StepSize) else StepSize(options.step_budget)
     sample = None if sizes is None else _sample_of(sizes)
-    columns = max(np.size(step.budget), np.size(options.budget)) if sample is None else sample.shape[1]
+    columns = max(columns_in(step.budget), columns_in(options.budget)) if sample is None else sample.shape[1]
     budgets = budgets_of("budget", options.budget, columns)
     step_budgets = budgets_of("step_budget", step.budget, columns)
 
@@ -53,7 +52,7 @@ def with_turns(options: Options, sizes: ArrayLike | None) -> Options:
         return undivided
     _check_lift(undivided, sample)
     if step.may_divide and _gains_by_dividing(undivided, sample):
-        for parts in range(math.ceil(_FAIR_SLOTS / undivided.slots), 1, -1):
+        for parts in range(math.ceil(FAIR_SLOTS / undivided.slots), 1, -1):
             candidate = divided(fewest * parts)
             whole_samples = (step.samples or 0) % candidate.slots == 0
             if whole_samples and _sizes_allow(candidate, undivided, sample, len(sizes)):  # type: ignore[arg-type]
@@ -65,69 +64,6 @@ def check_step_size(options: Options, sizes: ArrayLike) -> None:
     """Refuse options from `with_turns` if samples of these sizes would make the steps too large."""
     if options.batch_limit is not None and len(sample := _sample_of(sizes)):
         _check_lift(options, sample)
-
-
-def run_options(
-    options: Mapping[str, Any], began: Mapping[str, Any] | None, budget_found: bool = False
-) -> tuple[dict[str, Any], dict[str, Any]]:
-    """Return a sampler's options for a training run, and the record of its step to keep in each checkpoint.
-
-    A run keeps the size of step that it began with, on any ranks, until the user changes an option that sets it. On
-    one rank, or with `fair=True`, that step is divided as a `step_budget` is, so that it can be fair.
-
-    Args:
-        options: The sampler's keywords, as the user gave them, with `ranks`.
-        began: The record in the checkpoint, or None for a new run. With an empty one, the steps are left as they are.
-        budget_found: The budget was found from the memory, so a change in it is not the user's. A new run then gets
-            its fair steps from more batches, and not from smaller ones.
-    """
-    given = Options.among(options)
-    record = {
-        "ranks": given.ranks,
-        "accumulate": given.accumulate,
-        "budget": _as_json(given.budget),
-        "max_samples": given.max_samples,
-        "step_budget": _as_json(options.get("step_budget")),
-        "divided": (given.ranks == 1 or bool(given.fair)) and began != {},
-    }
-    if given.step_budget is not None:
-        return dict(options), record
-    record["slots"] = _slots_for_found_budget(given) if budget_found and record["divided"] else given.slots
-    deciding = ["accumulate", "max_samples", "step_budget"] + ([] if budget_found else ["budget"])
-    kept = began if began and all(began.get(name) == record[name] for name in deciding) else record
-    kept = {"divided": False, "slots": kept["ranks"] * kept["accumulate"]} | dict(kept)
-    slots = kept["slots"]
-    same_step = slots == given.slots and kept.get("budget") == record["budget"]
-    if same_step and not kept["divided"]:
-        return dict(options), kept
-
-    samples = None if given.max_samples is None else given.max_samples * slots
-    if samples is not None and given.ranks > samples * _MOST_LIFT:
-        raise ValueError(
-            f"The run began with steps of at most {samples:,} samples, which is too few for {given.ranks:,} ranks. "
-            "Resume on fewer ranks, or change max_samples or accumulate to take larger steps."
-        )
-    step = StepSize(_times(kept["budget"], slots), samples, may_divide=kept["divided"] or given.ranks == 1)
-    return {**options, "accumulate": 1, "step_budget": step}, kept
-
-
-def _slots_for_found_budget(options: Options) -> int:
-    padded = "padded" in np.ravel(options.layout)
-    if padded and options.shuffle and options.fair is not False and options.max_samples is None:
-        return options.slots * math.ceil(_FAIR_SLOTS / options.slots)
-    return options.slots
-
-
-def _as_json(budget: Budget) -> Any:
-    columns = max(np.size(budget), 1)  # type: ignore[arg-type]
-    budgets = budgets_of("budget", budget, columns)
-    return budgets[0] if columns == 1 else budgets
-
-
-def _times(budget: Any, slots: int) -> Budget:
-    if isinstance(budget, list):
-        return tuple(None if limit is None else limit * slots for limit in budget)
-    return None if budget is None else budget * slots
 
 
 def _sample_of(sizes: ArrayLike) -> Floats:
@@ -176,7 +112,7 @@ def _lift(options: Options, sample: Floats) -> float:
 
 
 def _check_lift(options: Options, sample: Floats) -> None:
-    if (lift := _lift(options, sample)) <= _MOST_LIFT:
+    if (lift := _lift(options, sample)) <= MOST_LIFT:
         return
     limits = options.batch_limit or ()
     step_budgets = [None if limit is None else limit * options.slots for limit in limits]
@@ -199,7 +135,7 @@ def _least_step(options: Options, step_budgets: list[float | None], sample: Floa
         ]
 
     def works(factor: float) -> bool:
-        return _lift(replace(options, batch_limit=_batch_limits(grown(factor), budgets, slots)), sample) <= _MOST_LIFT
+        return _lift(replace(options, batch_limit=_batch_limits(grown(factor), budgets, slots)), sample) <= MOST_LIFT
 
     low, high = 1.0, 2.0
     while not works(high):
@@ -226,8 +162,8 @@ def _sizes_allow(divided: Options, undivided: Options, sample: Floats, samples: 
     """Whether smaller batches keep about the same size of step, and leave no slot empty."""
     batches_a_sample = _batches_a_sample(divided, sample)
     kept = _batches_a_sample(undivided, sample) / undivided.slots / (batches_a_sample / divided.slots)
-    fills_slots = _MOST_LIFT * batches_a_sample * samples + divided.slots <= samples
-    return fills_slots and kept >= _LEAST_KEPT and _lift(divided, sample) <= _MOST_LIFT
+    fills_slots = MOST_LIFT * batches_a_sample * samples + divided.slots <= samples
+    return fills_slots and kept >= _LEAST_KEPT and _lift(divided, sample) <= MOST_LIFT
 
 
 def _batches_a_sample(options: Options, sample: Floats) -> float:
