@@ -5,6 +5,7 @@ import os
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -20,7 +21,7 @@ from evenbatch.check._planner import uneven_sizes
 from evenbatch.distributed._internal import gathered, raise_on_all_ranks, rank_and_ranks
 from evenbatch.tensors import concat, pad, padding_free
 from evenbatch.training import Settings, Task, fit
-from evenbatch.training._internal import METRICS
+from evenbatch.training._internal import METRICS, race
 
 _VOCABULARY, _BATCH_SIZE, _STEPS = 256, 8, 50
 
@@ -30,17 +31,17 @@ class _InterruptedError(Exception):
 
 
 class Counting(Task):
-    """A new Llama that learns to count. With `shuffled`, the sizes are hidden, which makes the plan a plain shuffle."""
+    """A new Llama that learns to count."""
 
-    def __init__(self, lengths: Any, width: int, layers: int, shuffled: bool = False, stop_after: int = -1) -> None:
+    def __init__(self, lengths: Any, width: int, layers: int, padded: bool = False, stop_after: int = -1) -> None:
         torch.manual_seed(0)
         heads = dict.fromkeys(("num_attention_heads", "num_key_value_heads"), width // 64)
         shape = {"hidden_size": width, "intermediate_size": 3 * width, "num_hidden_layers": layers, **heads}
         config = transformers.LlamaConfig(vocab_size=_VOCABULARY, use_cache=False, **shape)
         self.model, self._lengths = transformers.LlamaForCausalLM(config), lengths
         self._stop_after, self.batches_run = stop_after, 0
-        self.sizes, self.layout = (np.ones(len(lengths)), "padded") if shuffled else (lengths, "packed")
-        if not shuffled:
+        self.sizes, self.layout = lengths, "padded" if padded else "packed"
+        if not padded:
             padding_free(self.model)
 
     def samples(self, indices: list[int]) -> list[dict[str, Any]]:
@@ -82,13 +83,9 @@ def resuming(device: str, folder: Path | None, shard: bool) -> str:
 def speed(device: str, on_gpu: bool) -> str:
     """Both take the same tokens a step, on average. Each first takes a few steps that are not timed."""
     width, layers, longest = (512, 6, 2048) if on_gpu else (64, 2, 384)
-    lengths, seconds = uneven_sizes(_BATCH_SIZE * _STEPS * rank_and_ranks()[1], longest), []
-    plan = Settings(budget=1.01 * _BATCH_SIZE * lengths.mean(), device=device)
-    for settings in (plan, Settings(max_samples=_BATCH_SIZE, device=device)):
-        task = Counting(lengths, width, layers, shuffled=settings is not plan)
-        fit(task, replace(settings, steps=3))
-        seconds.append(max(gathered(fit(task, settings).seconds)))
-    planned, padded = lengths.sum() / np.array(seconds)
+    lengths = uneven_sizes(_BATCH_SIZE * _STEPS * rank_and_ranks()[1], longest)
+    laps = race(partial(Counting, lengths, width, layers), _BATCH_SIZE, warm_up=3, device=device)
+    planned, padded = (lengths.sum() / lap.seconds for lap in laps)
     return (
         f"planned batches train {planned / padded:.2f} times as fast as shuffled, padded ones "
         f"({planned:,.0f} and {padded:,.0f} tokens a second, over {_STEPS} steps of a small Llama)"
