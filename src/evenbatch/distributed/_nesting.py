@@ -58,9 +58,17 @@ def columns_of(outlines: Sequence[Any], counts: Sequence[int], listed: bool, pat
         leaf.shape[:1] == (count,) for node, count in pairs for leaf in leaves_of(node) if isinstance(leaf, Spec)
     )
     an_entry_each = all(isinstance(node, list | tuple) and len(node) == count for node, count in pairs)
-    if an_entry_each and (not by_rows or len(set(counts)) > 1 or (listed and isinstance(first, list))):
-        if len({_form(entry) for node in outlines for entry in node}) > 1:
+    counts_differ = len(set(counts)) > 1
+    entries = [entry for node in outlines for entry in node] if an_entry_each else []
+    are_alike = len(set(map(_form, entries))) <= 1
+    holds_lists = any(isinstance(entry, list) for entry in entries)
+    # A pair of fields has an entry for each item, too, whenever every rank has two items.
+    are_fields = not counts_differ and holds_lists and (isinstance(first, tuple) or not are_alike)
+    if an_entry_each and not are_fields and (not by_rows or counts_differ or (listed and isinstance(first, list))):
+        if not are_alike:
             raise ValueError(f"The entries of the encoder's {place} are nested in different ways. Make them alike.")
+        if holds_lists and isinstance(first, tuple):
+            raise ValueError(f"The encoder's {place} is a tuple with a list for each item. Return a list of them.")
         yield path
     elif all(isinstance(node, Spec) for node in outlines):
         if not by_rows or len({(node.shape[1:], node.dtype) for node in outlines}) > 1:
