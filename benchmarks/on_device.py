@@ -119,7 +119,7 @@ def _trained(bench, trainer, plan):
     return steps // PASSES, clock.seconds
 
 
-def _tokenizer():
+def tokenizer_of_ids():
     """For ids that are written out, since TRL takes text."""
     words = ["<pad>", "<end>", *map(str, range(2, _WORDS))]
     core = tokenizers.Tokenizer(tokenizers.models.WordLevel({word: token for token, word in enumerate(words)}, "2"))
@@ -165,7 +165,9 @@ def sft(bench):
     def way(plan=None, rows=DOCUMENTS, attention="sdpa", **options):
         config = trl.SFTConfig(**bench.arguments(per_device_train_batch_size=rows, max_length=budget, **options))
         table = datasets.Dataset.from_list(samples)
-        return _trained(bench, trl.SFTTrainer(bench.model(attention), config, None, table, None, _tokenizer()), plan)
+        return _trained(
+            bench, trl.SFTTrainer(bench.model(attention), config, None, table, None, tokenizer_of_ids()), plan
+        )
 
     attention = _flat_attention(bench)
     ways = {
@@ -188,7 +190,7 @@ def dpo(bench):
     def way(plan=None, grouped=False):
         config = trl.DPOConfig(**bench.arguments(per_device_train_batch_size=PAIRS, max_length=bench.context // 2))
         models = bench.model(), bench.model()
-        trainer = trl.DPOTrainer(*models, config, train_dataset=table, processing_class=_tokenizer())
+        trainer = trl.DPOTrainer(*models, config, train_dataset=table, processing_class=tokenizer_of_ids())
         if grouped:
             widths = [len(pair["prompt"]) + max(len(pair["chosen"]), len(pair["rejected"])) for pair in pairs]
             sampler = transformers.trainer_pt_utils.LengthGroupedSampler(PAIRS, lengths=widths)

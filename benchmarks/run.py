@@ -42,8 +42,8 @@ TABLES = {
         *(asking.confidence, asking.documents, asking.folders, farm_reader.haystack),
         *(pillars.voxels, pillars.detection, pillars.learning),
         *(balancing.assignment, balancing.exchange, trainers.libraries, trainers.calibration),
+        *(todays_models.hybrid_sft, todays_models.hybrid_dpo),
         *(
-            todays_models.hybrids,
             todays_models.vision_language,
             todays_models.measuring,
             todays_models.long_tail_memory,

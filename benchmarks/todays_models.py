@@ -20,6 +20,7 @@ import torch
 import transformers
 import trl
 from clock import spread, timed
+from on_device import tokenizer_of_ids
 from pictures import QWEN_TOKENS, picture, qwen_processor
 from ranks import on_two_ranks
 
@@ -29,6 +30,7 @@ from evenbatch.tensors import pad, padding_free, unpad
 from evenbatch.training.budget._meters import Alive, meter_for
 
 ROUNDS, VOCABULARY, CONTEXT, BATCH_SIZE, PAIRS = 3, 2048, 1024, 8, 4
+_HEADING = "way", "steps", "seconds an epoch", "÷ evenbatch's"
 _TEXT = {"vocab_size": VOCABULARY, "hidden_size": 128, "intermediate_size": 384, "num_hidden_layers": 4}
 _TEXT |= {"num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 32, "use_cache": False}
 _ROTARY = {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [6, 5, 5], "partial_rotary_factor": 1.0}
@@ -94,16 +96,25 @@ def _rows(results):
 
 
 def _preference_pairs(count):
+    """With as many tokens as GPT-2 gives them. A small tokenizer would give so many that TRL cut two in five."""
     records = json.loads(gzip.decompress((corpora.folder().parent / "text/preference-pairs.json.gz").read_bytes()))
     prompts = ["\n".join(turn["value"] for turn in record["conversations"]) + "\n" for record in records]
     answers = {name: [record[name]["value"] for record in records] for name in ("chosen", "rejected")}
-    return datasets.Dataset.from_dict({"prompt": prompts, **answers}).select(range(count))
+    gpt2 = transformers.AutoTokenizer.from_pretrained("distilbert/distilgpt2")
+
+    def written_out(texts):
+        rows = gpt2(texts[:count], verbose=False)["input_ids"]
+        return ["".join(f"{2 + token % (VOCABULARY - 2)} " for token in row) for row in rows]
+
+    return datasets.Dataset.from_dict(
+        {name: written_out(texts) for name, texts in {"prompt": prompts, **answers}.items()}
+    )
 
 
-def hybrids():
-    yield "trainer", "way", "steps", "seconds an epoch", "÷ evenbatch's"
+def hybrid_sft():
+    yield _HEADING
     rows = [ids[:CONTEXT] for ids in _tokenizer()(corpora.instructions()[::4])["input_ids"]]
-    texts, pairs = datasets.Dataset.from_dict({"input_ids": rows}), _preference_pairs(24)
+    texts = datasets.Dataset.from_dict({"input_ids": rows})
     budget = max(CONTEXT, round(BATCH_SIZE * np.mean(list(map(len, rows)))))
     with tempfile.TemporaryDirectory() as folder:
 
@@ -111,18 +122,25 @@ def hybrids():
             config = trl.SFTConfig(**_arguments(folder, BATCH_SIZE, max_length=CONTEXT, **options))
             return _epoch(trl.SFTTrainer(_hybrid(), config, None, texts, None, _tokenizer()), prepare)
 
-        def dpo(prepare=lambda model: model):
-            config = trl.DPOConfig(**_arguments(folder, PAIRS, max_length=CONTEXT))
-            models = prepare(_hybrid()), prepare(_hybrid())
-            return _epoch(trl.DPOTrainer(*models, config, train_dataset=pairs, processing_class=_tokenizer()))
-
         ways = {
             "`attach`": partial(sft, partial(attach, budget=budget, layout="packed")),
             "default": sft,
             "length-grouped": partial(sft, train_sampling_strategy="group_by_length"),
         }
-        yield from (("`SFTTrainer`", *row) for row in _rows(_race(ways)))
-        yield from (("`DPOTrainer`", *row) for row in _rows(_race({"`unpad`": partial(dpo, unpad), "default": dpo})))
+        yield from _rows(_race(ways))
+
+
+def hybrid_dpo():
+    yield _HEADING
+    pairs = _preference_pairs(24)
+    with tempfile.TemporaryDirectory() as folder:
+
+        def dpo(prepare=lambda model: model):
+            config = trl.DPOConfig(**_arguments(folder, PAIRS, max_length=CONTEXT))
+            models = prepare(_hybrid()), prepare(_hybrid())
+            return _epoch(trl.DPOTrainer(*models, config, train_dataset=pairs, processing_class=tokenizer_of_ids()))
+
+        yield from _rows(_race({"`unpad`": partial(dpo, unpad), "default": dpo}))
 
 
 def _conversations(folder, count, sides):
@@ -139,7 +157,7 @@ def _conversations(folder, count, sides):
 
 
 def vision_language():
-    yield "way", "steps", "seconds an epoch", "÷ evenbatch's"
+    yield _HEADING
     with tempfile.TemporaryDirectory() as folder:
         on_two_ranks(__file__, folder)
         yield from _rows(json.loads(Path(folder, "results.json").read_text()))
