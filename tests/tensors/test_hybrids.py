@@ -87,6 +87,7 @@ def _convolve(plain, keeps_apart, states, *arguments, seq_idx=None, **options):
     return torch.cat([plain(part, *arguments, **options) for part in states.split(lengths, -1)], -1)
 
 
+@pytest.mark.skipif(not hasattr(modeling_lfm2, "causal_conv1d_forward"), reason="this LFM2 passes no boundaries on")
 @pytest.mark.parametrize(("keeps_apart", "calls"), [(True, 1), (False, 2)])
 def test_a_kernel_gets_the_boundaries_only_if_it_proves_that_it_keeps_them(keeps_apart, calls, monkeypatch):
     plain, samples = made(HYBRIDS["lfm2"]), samples_of(LENGTHS)
