@@ -20,6 +20,7 @@ import torch
 import transformers
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
+from evenbatch.integrations.transformers import attach
 from evenbatch.tasks import lm, speech
 from evenbatch.training import Settings, fit
 from evenbatch.training.budget import _find
@@ -125,20 +126,18 @@ def _trl(folder, memory, steps, kind, layout):
     import datasets
     import trl
 
-    from evenbatch.integrations.transformers import attach
-
     texts = corpora.instructions()
     tokenizer = transformers.AutoTokenizer.from_pretrained(TOKENIZER).train_new_from_iterator(texts, 2048)
     options = {"use_cpu": True, "bf16": False, "save_strategy": "no", "report_to": "none", "disable_tqdm": True}
     options |= {"num_train_epochs": 1, "max_steps": steps or -1, "gradient_checkpointing": False, "max_length": CONTEXT}
     model, shared = _llama(len(tokenizer)), {"processing_class": tokenizer}
     if kind == "SFT":
-        dataset = datasets.Dataset.from_dict({"text": texts})
+        dataset = datasets.Dataset.from_dict({"text": texts[:200]})
         trainer = trl.SFTTrainer(model, trl.SFTConfig(folder, **options), train_dataset=dataset, **shared)
     else:
         pairs = json.loads(gzip.decompress((corpora.folder().parent / "text/preference-pairs.json.gz").read_bytes()))
-        answers = {side: [" " + pair[side]["value"][:400] for pair in pairs[:120]] for side in ("chosen", "rejected")}
-        prompts = [pair["conversations"][-1]["value"][:600].strip() for pair in pairs[:120]]
+        answers = {side: [" " + pair[side]["value"][:400] for pair in pairs[:80]] for side in ("chosen", "rejected")}
+        prompts = [pair["conversations"][-1]["value"][:600].strip() for pair in pairs[:80]]
         dataset = datasets.Dataset.from_dict({"prompt": prompts, **answers})
         reference = _llama(len(tokenizer))
         trainer = trl.DPOTrainer(model, reference, trl.DPOConfig(folder, **options), train_dataset=dataset, **shared)
@@ -151,10 +150,10 @@ CASES = {
     "`lm`": (_language, 200),
     "`lm`, LoRA and recomputation": (partial(_language, lora=8, recompute=True), 80),
     "`speech`": (_speech, 250),
-    "`SFTTrainer`, packed": (partial(_trl, kind="SFT", layout="packed"), 250),
-    "`SFTTrainer`, padded": (partial(_trl, kind="SFT", layout="padded"), 250),
-    "`DPOTrainer`, packed with shared prompts": (partial(_trl, kind="DPO", layout="packed"), 250),
-    "`DPOTrainer`, padded": (partial(_trl, kind="DPO", layout="padded"), 250),
+    "`SFTTrainer`, packed": (partial(_trl, kind="SFT", layout="packed"), 400),
+    "`SFTTrainer`, padded": (partial(_trl, kind="SFT", layout="padded"), 400),
+    "`DPOTrainer`, packed with shared prompts": (partial(_trl, kind="DPO", layout="packed"), 400),
+    "`DPOTrainer`, padded": (partial(_trl, kind="DPO", layout="padded"), 400),
 }
 
 if __name__ == "__main__":

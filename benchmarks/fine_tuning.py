@@ -1,18 +1,16 @@
-"""Fine-tuning a language model: LoRA beside TRL, and sharding beside DDP. Linux only.
+"""Fine-tuning a language model: LoRA beside TRL. Linux only.
 
 Each measurement has a process of its own, which runs this file, so that its peak memory is its own.
 """
 
 import gzip
 import json
-import os
 import re
 import subprocess
 import sys
 import tempfile
 import time
 from pathlib import Path
-from statistics import median
 
 import corpora
 import torch
@@ -30,12 +28,6 @@ WAYS = {
     "evenbatch, `--recompute`": ("ours", True),
     "`SFTTrainer`, with its default checkpointing": ("trl", True),
 }
-# Sharding on CPUs makes malloc return large buffers at once, so DDP is also run with that setting.
-SPLITS = {
-    "DDP": (False, {}),
-    "DDP, with sharding's setting of `malloc`": (False, {"MALLOC_MMAP_THRESHOLD_": str(1 << 20)}),
-    "`--shard`": (True, {}),
-}
 
 
 def chat(ways=WAYS, rounds=ROUNDS):
@@ -47,40 +39,19 @@ def chat(ways=WAYS, rounds=ROUNDS):
             Path(folder, "chats.json").write_text(json.dumps(list(map(_with_tools_as_text, own))))
             lm.prepare(Path(folder, "chats.json"), MODEL, Path(folder, name))
         before = _held_out_loss(folder, lm.load(MODEL)[0])
-        runs = [[_measured(1, *way, folder, not turn)[0] for way in ways.values()] for turn in range(rounds)]
+        runs = [[_measured(*way, folder, not turn) for way in ways.values()] for turn in range(rounds)]
     for name, own in zip(ways, zip(*runs, strict=True), strict=True):
         yield name, _spread(own, "speed"), _spread(own, "peak"), f"{before:.3f}", f"{own[0]['loss']:.3f}"
-
-
-def sharding(rounds=ROUNDS):
-    """A Llama of 100M parameters on two ranks: loading, three steps, a checkpoint and the finished model."""
-    yield "two ranks", "the larger peak memory, MB", "÷ DDP's", "last loss"
-    shape = {"hidden_size": 768, "intermediate_size": 2048, "num_hidden_layers": 12, "num_attention_heads": 12}
-    with tempfile.TemporaryDirectory() as folder:
-        model = transformers.LlamaForCausalLM(transformers.LlamaConfig(vocab_size=10_000, **shape))
-        model.save_pretrained(Path(folder, "model"))
-        Path(folder, "text").write_text("<|>".join(corpora.instructions()[:40]))
-        lm.prepare(Path(folder, "text"), "bytes", Path(folder, "tokens"), separator="<|>")
-        runs = {
-            name: [
-                max(_measured(2, "whole", shard, folder, **setting), key=lambda one: one["peak"]) for _ in range(rounds)
-            ]
-            for name, (shard, setting) in SPLITS.items()
-        }
-    for name, own in runs.items():
-        ratio = median(one["peak"] for one in own) / median(one["peak"] for one in runs["DDP"])
-        yield name, _spread(own, "peak"), f"{ratio:.2f} ×", f"{own[0]['loss']:.5f}"
 
 
 def _spread(runs, name):
     return spread([run[name] for run in runs], ",.0f")
 
 
-def _measured(ranks, *arguments, **variables):
-    launcher = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", f"--nproc-per-node={ranks}"]
-    command = [sys.executable, *launcher * (ranks > 1), __file__, json.dumps(arguments)]
-    printed = subprocess.run(command, stdout=subprocess.PIPE, text=True, check=True, env=os.environ | variables).stdout
-    return [json.loads(found) for found in re.findall(r"measured (\{.*?\})", printed)]
+def _measured(*arguments):
+    command = [sys.executable, __file__, json.dumps(arguments)]
+    printed = subprocess.run(command, stdout=subprocess.PIPE, text=True, check=True).stdout
+    return json.loads(re.search(r"measured (\{.*?\})", printed)[1])
 
 
 def _peak():
@@ -151,16 +122,6 @@ def _trl(recompute, folder, scored):
     return result | {"loss": scored and _held_out_loss(folder, lm.load(Path(folder, "adapter"))[0])}
 
 
-def _whole(shard, folder):
-    model, _ = lm.load(Path(folder, "model"), dtype="auto" if shard else torch.float32)
-    task = lm.LanguageTask(Path(folder, "tokens"), model, context=128)
-    with tempfile.TemporaryDirectory(dir=folder) as own:
-        torch.distributed.init_process_group("gloo")
-        torch.distributed.broadcast_object_list(out := [own])
-        result = fit(task, Settings(budget=128, steps=3, shard=shard, out=out[0], device="cpu"))
-    return {"peak": _peak(), "loss": result.loss}
-
-
 if __name__ == "__main__":
     job, *arguments = json.loads(sys.argv[1])
-    print("measured", json.dumps({"ours": _ours, "trl": _trl, "whole": _whole}[job](*arguments)))
+    print("measured", json.dumps({"ours": _ours, "trl": _trl}[job](*arguments)))

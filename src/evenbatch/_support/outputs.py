@@ -208,7 +208,8 @@ def _check_replaceable(
     existing = [path for path in outputs if path.exists()]
     if not existing:
         return
-    sources = {key: source for source in inputs if source is not None and (key := _file_key(source))}
+    sources = {_file_key(source): source for source in inputs if source is not None}
+    sources.pop(None, None)
     for path in existing:
         files.check_not_special(path)
         if source := sources.get(_file_key(path)):

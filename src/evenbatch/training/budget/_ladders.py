@@ -7,8 +7,10 @@ No batch repeats a sample, as a model that shares prefixes would compute it once
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from evenbatch._support.types import Floats
 
@@ -51,7 +53,7 @@ class WorstBatches:
         occupied = self._occupied(stops - starts, self._sizes, totals[stops] - totals[starts])
         return Ladder(np.maximum.accumulate(occupied), lambda rung: self._order[starts[rung] : stops[rung]].tolist())
 
-    def _occupied(self, counts: Floats, longest: Floats, totals: Floats) -> Floats:
+    def _occupied(self, counts: NDArray[Any], longest: Floats, totals: Floats) -> Floats:
         return counts * self._rounded(longest) if self._is_padded else self._rounded(totals)
 
     def _rounded(self, sizes: Floats) -> Floats:
