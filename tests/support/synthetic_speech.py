@@ -1,6 +1,7 @@
 """Synthetic speech, in which each letter is a tone, and small CTC models."""
 
 import json
+import os
 import tarfile
 from types import SimpleNamespace
 
@@ -12,7 +13,7 @@ import torch
 import transformers
 
 from evenbatch.tasks import speech
-from evenbatch.training import evaluate
+from evenbatch.training import Settings, evaluate, fit
 
 SMALL = {
     "hidden_size": 48,
@@ -124,3 +125,14 @@ def tarred(folder, shards):
 
 def scored(manifest, model):
     return evaluate(speech.TranscriptionTask(speech.read_utterances(manifest), *speech.load(model, texts=["abc"])), 2)
+
+
+def labelled(folder, name):
+    """Score and label a Parquet corpus, which every rank unpacks into one cache, and train on it at two speeds."""
+    os.environ["XDG_CACHE_HOME"] = str(folder / name)
+    loaded = speech.load(folder / "model", texts=["abc"])
+    transcripts = speech.pseudo_label(folder / "a.parquet", folder / f"{name}.json", *loaded, budget=2)
+    rates = scored(folder / "a.parquet", folder / "model")
+    augmentation = speech.Augmentation(speeds=(0.9, 1.1), noise="white")
+    task = speech.SpeechTask(speech.read_utterances(folder / "a.parquet"), *loaded, augmentation=augmentation)
+    return rates, [transcript.text for transcript in transcripts], fit(task, Settings(budget=3)).samples

@@ -6,6 +6,7 @@ from dataclasses import replace
 from functools import partial
 
 import numpy as np
+import pyarrow.parquet
 import pytest
 import soundfile
 import torch
@@ -189,11 +190,16 @@ def test_a_long_recording_is_never_held_in_memory(tmp_path, minutes):
     )
 
 
-def test_error_rates_are_the_same_on_any_ranks(tmp_path):
-    arguments = manifest_of(tmp_path, TEXTS), headless(tmp_path / "model")
-    alone = synthetic_speech.scored(*arguments)
-    assert on_ranks(2, synthetic_speech.scored, *arguments) == [alone] * 2
-    assert alone["utterances"] == 5
+def test_error_rates_labels_and_samples_served_are_the_same_on_any_ranks(tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", "")  # so that what the job sets is undone
+    paths = [utterance.path for utterance in speech.read_utterances(manifest_of(tmp_path, TEXTS))]
+    audio = [{"bytes": path.read_bytes(), "path": path.name} for path in paths]
+    pyarrow.parquet.write_table(pyarrow.table({"audio": audio, "text": TEXTS}), tmp_path / "a.parquet")
+    headless(tmp_path / "model")
+    rates, texts, samples = alone = synthetic_speech.labelled(tmp_path, "alone")
+    assert on_ranks(2, synthetic_speech.labelled, tmp_path, "shared") == [alone] * 2
+    assert (rates["utterances"], samples) == (5, 10)
+    assert [utterance.text for utterance in speech.read_utterances(tmp_path / "shared.json")] == texts
 
 
 def test_error_rates_count_edits_over_all_utterances(tmp_path):
