@@ -85,3 +85,9 @@ def test_a_run_does_not_resume_with_other_noise(task_of, tmp_path):
 def test_a_setting_that_cannot_be_meant_is_refused(options):
     with pytest.raises(ValueError, match=next(iter(options))):
         speech.Augmentation(**options)
+
+
+def test_noise_that_is_all_silence_is_refused(task_of, tmp_path):
+    soundfile.write(tmp_path / "silent.wav", np.zeros(800), 8000)
+    with pytest.raises(ValueError, match="holds no sound"):
+        task_of(speech.Augmentation(noise=tmp_path / "silent.wav"))

@@ -88,9 +88,10 @@ def test_a_changed_file_replaces_its_copy_and_a_row_may_hold_any_codec_or_only_a
 
 def test_every_bad_row_is_named_by_the_users_file_and_a_table_that_is_not_plain_is_refused():
     audio = [{"bytes": b"not audio", "path": "x.wav"}, {"bytes": flac("a"), "path": ""}, {"bytes": None, "path": "y"}]
-    pyarrow.parquet.write_table(pa.table({"audio": audio, "text": list("aaa")}), "a.parquet")
+    pyarrow.parquet.write_table(pa.table({"audio": [*audio, None], "text": list("aaaa")}), "a.parquet")
     with pytest.raises(
-        ValueError, match=r"(?s)a.parquet, row 1: a.parquet/1/x.wav cannot.*row 3: there is no.*2 in all"
+        ValueError,
+        match=r"(?s)a.parquet, row 1: a.parquet/1-\w+/x.wav cannot.*row 3: there.*row 4: .audio. is empty.*3 in all",
     ):
         speech.read_utterances("a.parquet")
     for columns, remedy in [

@@ -106,3 +106,19 @@ def test_an_array_in_any_form_is_transcribed_as_its_file_is(loaded):
 def test_an_array_that_is_not_plainly_a_recording_is_refused(loaded, audio, message):
     with pytest.raises((TypeError, ValueError), match=message):
         speech.transcribe(audio, *loaded)
+
+
+def test_a_second_round_keeps_the_first_text_and_rows_that_have_moved_are_refused(loaded):
+    audio = [
+        {"bytes": path.read_bytes(), "path": None}
+        for path in [Path("call.wav"), manifest_of(Path(), ["ab"]).with_name("0.wav")]
+    ]
+    rows = pa.table({"audio": audio, "text": ["human", "too"], "snr": [np.nan, 1]})
+    pyarrow.parquet.write_table(rows, "a.parquet")
+    speech.pseudo_label("a.parquet", "first.json", *loaded)
+    speech.pseudo_label("first.json", "second.json", *loaded)
+    lines = [json.loads(line) for line in Path("second.json").read_text().splitlines()]
+    assert [(line["original_text"], line.get("snr")) for line in lines] == [("human", None), ("too", 1)]
+    pyarrow.parquet.write_table(rows.take([1, 0]), "a.parquet")
+    with pytest.raises(ValueError, match="make the manifest again"):
+        speech.read_utterances("first.json")

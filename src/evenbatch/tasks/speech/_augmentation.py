@@ -21,6 +21,7 @@ from evenbatch.training._internal import digest_of
 
 Samples = NDArray[np.float32]
 _SLOWEST, _FASTEST, _WIDEST_SNR = 0.5, 2, 200
+_BLOCK = 30  # seconds that are read at once
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -80,9 +81,15 @@ def _noise_in(name: str) -> list[Utterance]:
             except ValueError as error:
                 faults.append(str(error))
         raise_unreadable(faults)
-    if not (recordings := [recording for recording in recordings if recording.duration]):
+    recordings = [recording for recording in recordings if recording.duration]
+    if all(map(_is_all_zeros, recordings)):
         raise ValueError(f'{name} holds no sound. Name recordings of noise, or pass "white".')
     return recordings
+
+
+def _is_all_zeros(recording: Utterance) -> bool:
+    starts = range(0, math.ceil(recording.duration), _BLOCK)
+    return not any(audio_of(recording, 16_000, start, start + _BLOCK).any() for start in starts)
 
 
 def at_speed(samples: Samples, speed: float) -> Samples:

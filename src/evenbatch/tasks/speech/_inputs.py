@@ -18,7 +18,7 @@ from evenbatch.tasks.speech._corpora import audio_files, is_corpus, read_utteran
 from evenbatch.tasks.speech._utterance import Utterance
 
 Audio = Source | Utterance | tuple[Any, int] | Mapping[str, Any]
-_MOST_CHANNELS = 64
+_MOST_AVERAGED = 8  # channels. More rows than this are likelier to be a batch of recordings.
 _LOWEST_RATE, _HIGHEST_RATE = 1000, 768_000
 _WHAT_TO_PASS = "Pass a path, an utterance, or a pair of samples and their rate, such as (samples, 16000)."
 
@@ -90,10 +90,12 @@ def _of_array(item: Any, name: str, channel: int | None) -> Utterance:
     if isinstance(samples, Tensor):
         samples = (samples.float() if samples.is_floating_point() else samples).numpy(force=True)
     frames = np.asarray(samples)
-    if frames.ndim not in (1, 2) or (frames.ndim == 2 and not 0 < min(frames.shape) <= _MOST_CHANNELS):
+    if frames.ndim not in (1, 2) or (frames.ndim == 2 and not min(frames.shape)):
         raise ValueError(f"{name} has the shape {frames.shape}. Pass one recording, with at most one axis of channels.")
     if frames.dtype.kind != "f" and frames.dtype not in (np.int16, np.int32):
         raise TypeError(f"{name} holds {frames.dtype} values. Pass floats, int16 or int32.")
     frames = frames[:, None] if frames.ndim == 1 else frames.T if frames.shape[0] < frames.shape[1] else frames
+    if channel is None and frames.shape[1] > _MOST_AVERAGED:
+        raise ValueError(f"{name} has {frames.shape[1]} channels. Pass one recording in each pair, or pick a channel.")
     check_channel(name, channel, frames.shape[1])
     return Utterance(Path(name), 0, len(frames) / rate, "", _channel=channel, _array=(frames, int(rate)))

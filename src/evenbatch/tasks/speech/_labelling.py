@@ -91,9 +91,9 @@ def _record(utterance: Utterance, transcript: Transcript, manifest: Path, timest
     }
     if utterance._channel is not None:
         record["channel"] = utterance._channel
-    if utterance.text:
-        record["original_text"] = utterance.text
+    notes = {name: value for name, value in (utterance._notes or {}).items() if value == value}  # NaN is no JSON
+    if original := notes.get("original_text") or utterance.text:  # a second round keeps the first's
+        record["original_text"] = original
     if timestamps:
         record["words"] = list(map(asdict, transcript.words))
-    notes = utterance._notes or {}
     return record | {name: value for name, value in notes.items() if name.casefold() not in record}

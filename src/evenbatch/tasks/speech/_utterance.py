@@ -21,7 +21,7 @@ class Utterance:
     """`duration` seconds of a file, from `offset` on. Made by `read_utterances`.
 
     The `path` of a tar file's member is the tar file's, then the member's name. That of audio inside a Parquet or
-    Arrow file is that file's, then the row's number, then the name that the row gives.
+    Arrow file is that file's, then the row's number with a hash of its audio, then the name that the row gives.
     """
 
     path: Path

@@ -55,9 +55,13 @@ def embedded_rows(path: Path, column: str) -> Iterator[tuple[str, dict[str, Any]
         names = audio.flatten()[audio.type.get_field_index("path")].to_pylist()
         for record, name, (start, size) in zip(records, names, places, strict=True):
             number += 1
-            member = f"{number}/{PurePosixPath(name or '').name or 'audio'}"
-            recording = Recording(path, member, start, size, stored_in=arrow) if size else None
-            yield f"row {number}", record | {"audio_filepath": member if size else name}, recording
+            if not size:
+                yield f"row {number}", record | {"audio_filepath": name}, None
+                continue
+            # A manifest may keep this name, which must not lead to other audio once the rows have been reordered.
+            mark = Recording(arrow, "row", start, size).fingerprint().hex()[:8]
+            member = f"{number}-{mark}/{PurePosixPath(name or '').name or 'audio'}"
+            yield f"row {number}", record | {"audio_filepath": member}, Recording(path, member, start, size, arrow)
 
 
 def _batches(arrow: Path, column: str) -> Iterator[tuple[Any, list[tuple[int, int]]]]:

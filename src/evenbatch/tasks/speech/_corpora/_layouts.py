@@ -81,7 +81,7 @@ class Lister:
         if path.suffix.lower() in SUFFIXES:
             raise ValueError(f"{path} is a recording, not a corpus. List it and its transcript with speech manifest.")
         if column := audio_column(path):
-            return self._of_records(path, embedded_rows(path, column))
+            return self._of_records(path, self._rows_with_audio(path, column))
         column = "audio_filepath"
         if {".csv", ".tsv"} & set(map(str.lower, path.suffixes)):
             head = [line for _, line in islice(lines_in(path), 20)]
@@ -92,6 +92,13 @@ class Lister:
                 return _ljspeech_entries(path)
             column = header.kind[0] if header else "file_name" if path.name.lower().startswith("metadata") else column
         return self._of_records(path, ((line, record, None) for line, record in manifest_records(path, column)))
+
+    def _rows_with_audio(self, path: Path, column: str) -> Iterator[tuple[str, dict[str, Any], Recording | None]]:
+        for line, record, embedded in embedded_rows(path, column):
+            if record["audio_filepath"] or is_skipped(record):
+                yield line, record, embedded
+            else:
+                self.missing.append(f'{path}, {line}: "{column}" is empty. Give the row its audio, or remove it.')
 
     def _of_records(self, path: Path, rows: Iterator[tuple[str, dict[str, Any], Recording | None]]) -> Iterator[Entry]:
         shards, left_out, supervisions = self.shards or Shards(path), Counter[str](), set()

@@ -96,7 +96,7 @@ class Shards:
                 members = list(chain.from_iterable(self._list(archive).values()))
             self._members[archive] = {recording.member: recording for recording in members}
         if name not in self._members[archive]:
-            raise MissingFile(f"{archive} holds no {name}. Correct the path.")
+            raise MissingFile(f"{archive} holds no {name}. If it has changed, make the manifest again.")
         return self._members[archive][name]
 
     @cached_property
