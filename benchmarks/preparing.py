@@ -24,7 +24,7 @@ def _chats():
         turns = [[*pair["conversations"], pair["chosen"]] for pair in json.load(stored)]
     long = [[{"role": ROLES[turn["from"]], "content": turn["value"]} for turn in chat] for chat in turns]
     short = [[message | {"content": message["content"][:200]} for message in chat] for chat in long]
-    return {"whole": long * 6, "200 characters a turn": short * 18}
+    return {"whole": long * 4, "200 characters a turn": short * 12}
 
 
 def chats():

@@ -214,7 +214,7 @@ def test_a_run_resumes_with_another_budget_on_the_samples_that_it_began_with(cli
     train = ("lm", "train", "long", "--model", "tiny", "--out", "run", "--json")
     assert cli(*train, "--budget", 64, "--steps", 1).status == 0
     assert cli(*train, "--budget", 256, "--steps", 2).status == 0
-    assert cli(*train, "--budget", 32, "--steps", 3).status.endswith("--budget is 32. Pass --budget 64.")
+    assert "--budget is 32. Pass --budget 64." in cli(*train, "--budget", 32, "--steps", 3).status
     assert cli(*train, "--budget", 64, "--steps", 3).result["steps"] == 3
 
 
@@ -225,3 +225,23 @@ def test_numbered_shards_and_a_folder_are_each_one_source_of_a_mixture(cli):
     mixed = ("--weights", "3,1", "--steps", 2, "--out", "run")
     assert cli("lm", "train", "web-00", "web-01", "code", *TRAIN[3:], *mixed).status == 0
     assert json.loads(Path("run/settings.json").read_text())["settings"]["weights"].keys() == {"web-*", "code"}
+
+
+@pytest.mark.long
+def test_two_processes_share_a_text_that_is_over_the_budget(cli):
+    Path("long.txt").write_text("Even batches out. " * 6)
+    cli("lm", "prepare", "long.txt", "--tokenizer", "bytes", "--out", "long")
+    train = ("lm", "train", "long", "--model", "tiny", "--context", 128, "--epochs", 3, "--json")
+    assert "--context-parallel" in cli(*train, "--budget", 64, "--out", "refused").status
+    cli(*train, "--budget", 128, "--out", "whole")
+    split = (*train, "--budget", 64, "--context-parallel", "all", "--validation", "tokens", "--out", "split")
+    torchrun(2, "-m", "evenbatch", *map(str, split))
+    assert len(losses("whole")) == 3 and losses("split") == pytest.approx(losses("whole"), abs=1e-4)
+
+
+def test_a_mixture_of_experts_is_not_split(cli):
+    sizes = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2}
+    config = transformers.MixtralConfig(vocab_size=257, num_key_value_heads=2, num_local_experts=2, **sizes)
+    transformers.MixtralForCausalLM(config).save_pretrained("experts")
+    done = cli("lm", "train", "tokens", "--model", "experts", "--context-parallel", "all", "--out", "run")
+    assert "Leave --context-parallel out" in done.status

@@ -1,5 +1,6 @@
 """`evenbatch lm`. Each command imports the task itself, as that takes seconds and may not be installed."""
 
+import os
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Annotated, Any
@@ -10,6 +11,7 @@ from evenbatch.cli import _options as options
 from evenbatch.cli._common import printable, quieten, report
 from evenbatch.cli._mixtures import WeightsOption, sources_of, weights_by_name
 from evenbatch.cli._reading import ChatOption, IgnoreOption, SeparatorOption, unescaped
+from evenbatch.cli._sharing import ContextParallelOption, block_of
 from evenbatch.cli._show import counting
 from evenbatch.cli._train import TrainingFlags, budget_flag, fixed_budget, with_training_flags
 from evenbatch.tasks._internal import defaults
@@ -102,6 +104,7 @@ def train(
     model: _Model,
     context: _Context = None,
     budget: Annotated[Any, budget_flag("Tokens in a batch. By default 4096, or the longest chat.", whole=True)] = None,
+    context_parallel: ContextParallelOption = "1",
     weights: WeightsOption = None,
     lr: Annotated[float | None, typer.Option(metavar="X", help="The peak learning rate.")] = None,
     lora: Annotated[
@@ -115,17 +118,23 @@ def train(
     """Train on whole documents, packed with no padding. --lr is 0.00005, 0.0002 for LoRA and 0.002 for tiny."""
     from evenbatch.tasks import lm  # isort: skip - first, so that a missing package names this extra
     from evenbatch import training
-    from evenbatch.tasks.lm._internal import cutting_of
+    from evenbatch.tasks.lm._internal import check_can_split, cutting_of
     from evenbatch.training._internal import device_named, is_bf16, stored_identity
 
     quieten()
-    longest_allowed = fixed_budget(budget)
-    if longest_allowed and context and context > longest_allowed:
-        raise ValueError(f"--context {context} does not fit --budget {budget}. Lower the one, or raise the other.")
+    block, given_budget = block_of(context_parallel), fixed_budget(budget)
+    sharing_ranks = int(os.environ.get("WORLD_SIZE", "1")) if block == "all" else block
+    if given_budget and context and context > given_budget * sharing_ranks:
+        on_ranks = f" on {sharing_ranks} ranks" * (sharing_ranks > 1)
+        raise ValueError(
+            f"--context {context} does not fit --budget {budget}{on_ranks}. Lower the one or raise the other, or let "
+            "more ranks share a sample with --context-parallel."
+        )
     sources = sources_of(tokens, weights, grouped=weights is not None)
     settings = flags.settings(
         weights=None if weights is None else weights_by_name(weights, sources),
-        budget=budget or max(defaults.TOKENS, context or 0),
+        budget=budget or max(defaults.TOKENS, -(-(context or 0) // sharing_ranks)),
+        context_parallel=block,
         lr=(2e-3 if model == "tiny" else 2e-4 if lora else 5e-5) if lr is None else lr,
     )
     frozen_in_bf16 = lora and is_bf16(device_named(flags.device), flags.precision)
@@ -133,17 +142,21 @@ def train(
     first = next(iter(sources.values()))
     loaded = lm.load(model, tokenizer=tokenizer, tokens=first, seed=flags.seed, lora=lora, dtype=dtype)
     begun = stored_identity(flags.out) or {}
-    cutting = cutting_of(begun, loaded[0], context, longest_allowed)
+    cutting = cutting_of(begun, loaded[0], context, given_budget)
     files = first if len(sources) == 1 and weights is None else sources
     task = lm.LanguageTask(files, *loaded, recompute=recompute, **cutting)
-    if budget != "auto" and (longest := int(task.sizes.max())) > (longest_allowed or settings.budget):
-        if budget:
-            shorten = "" if begun else f", or --context {budget} to keep only the turns that fit"
-            sample = "A sample of this run" if begun else "A chat"
-            raise ValueError(
-                f"{sample} has {longest:,} tokens, and --budget is {budget:,}. Pass --budget {longest}{shorten}."
-            )
-        settings = replace(settings, budget=longest)
+    if block != 1:
+        check_can_split(task)
+    longest = int(task.sizes.max())
+    needed = -(-longest // sharing_ranks)
+    if given_budget and needed > given_budget:
+        shorten = "" if begun else f", or --context {given_budget * sharing_ranks} to keep only the turns that fit"
+        raise ValueError(
+            f"{'A sample of this run' if begun else 'A chat'} has {longest:,} tokens, and --budget is {budget:,}. Pass "
+            f"--budget {needed}{shorten}. Or let more ranks share a sample, with --context-parallel."
+        )
+    if budget is None:
+        settings = replace(settings, budget=max(needed, fixed_budget(settings.budget)))
     held_out = (
         lm.LanguageTask(flags.validation, *loaded, **cutting | {"whole_turns": True}) if flags.validation else None
     )

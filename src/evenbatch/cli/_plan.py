@@ -16,6 +16,7 @@ from evenbatch.cli._mixtures import WeightsOption, sources_of, weights_by_name
 from evenbatch.cli._plan_inputs import Measured, Measurer
 from evenbatch.cli._plan_line import line_of_code
 from evenbatch.cli._reading import ChatOption, IgnoreOption, SeparatorOption, unescaped
+from evenbatch.cli._sharing import ContextParallelOption, block_of
 from evenbatch.cli._show import counting, guard_page, show, show_mixture
 from evenbatch.cli._train import passes_of
 from evenbatch.planning import Cost
@@ -48,9 +49,7 @@ def plan(
     layout: options.LayoutOption = options.Layout.padded,
     ranks: options.RanksOption = 1,
     accumulate: options.AccumulateOption = 1,
-    context_parallel: Annotated[
-        str, typer.Option(metavar="N", help="Let blocks of N ranks, or all, share a long sample.")
-    ] = "1",
+    context_parallel: ContextParallelOption = "1",
     seed: options.SeedOption = 0,
     max_samples: options.MaxSamplesOption = None,
     multiple_of: Annotated[
@@ -126,15 +125,13 @@ def plan(
 
 def _sharing(ranks: str, layout: options.Layout, is_mixture: bool) -> dict[str, int | str]:
     """The option for `--context-parallel`, or none."""
-    if (block := ranks.strip().lower()) == "1":
+    if (block := block_of(ranks)) == 1:
         return {}
-    if block != "all" and not block.isdecimal():
-        raise ValueError(f"--context-parallel is {ranks!r}. Pass a number of ranks, or all.")
     if is_mixture:
         raise ValueError("--context-parallel is for an epoch, and not a mixture. Plan one dataset, with no --steps.")
     if layout is not options.Layout.packed:
         raise ValueError("--context-parallel lays the pieces of samples end to end. Pass --layout packed.")
-    return {"context_parallel": block if block == "all" else int(block)}
+    return {"context_parallel": block}
 
 
 def _cut(source: Measured, context: int | None) -> Measured:

@@ -14,6 +14,7 @@ from evenbatch._support.checks import whole
 from evenbatch._support.reading.tokens import Tokens, documents_in, open_source
 from evenbatch._support.types import Source
 from evenbatch._support.wrappers import unwrapped
+from evenbatch.distributed._internal import splits_samples
 from evenbatch.tasks._pretrained import check_trained, layout_for, short_name
 from evenbatch.tasks.lm._adapter import base_identity, save_unnamed_base
 from evenbatch.tasks.lm._experts import Balancing
@@ -122,6 +123,8 @@ class LanguageTask(Task):
     def loss(self, batch: dict[str, Any]) -> tuple[Tensor, int]:
         if not self._balancing.weight:
             return self._summed_loss(batch), len(batch["targets"])
+        if splits_samples(self.model):
+            check_can_split(self)
         with self._balancing.watching():
             loss = self._summed_loss(batch, output_router_logits=True)
         sizes, counts = batch["sizes"], batch["counts"]
@@ -177,6 +180,14 @@ class LanguageTask(Task):
     def _log_probs(self, batch: dict[str, Any], summed: bool, **options: bool) -> Tensor:
         inputs = batch["inputs"] | options
         return score_targets(self.model, inputs, batch["targets"], places=batch["places"], summed=summed).log_probs
+
+
+def check_can_split(task: LanguageTask) -> None:
+    if task._balancing.weight:
+        raise ValueError(
+            "A mixture of experts takes its balancing loss over a whole document, on one rank. Leave "
+            "--context-parallel out, or set router_aux_loss_coef to 0 in the model's config."
+        )
 
 
 def cutting_of(begun: Mapping[str, Any], model: Any, context: int | None, budget: int | None) -> dict[str, Any]:
