@@ -55,10 +55,6 @@ class Usage:
     batch_costs: Floats  # (batches,) the cost of the batch
     keys_fetched: int = 0  # by all batches, from other ranks
 
-    @property
-    def paid(self) -> Floats:
-        return self.batch_costs
-
     def padding(self) -> tuple[float, ...]:
         totals = zip(self.size_sums.sum(axis=1).tolist(), self.occupied.sum(axis=1).tolist(), strict=True)
         return tuple(max(1 - total / occupied, 0.0) if occupied else 0.0 for total, occupied in totals)
