@@ -111,9 +111,10 @@ class SizeCheck:
         return (self._layout if isinstance(self._layout, str) else self._layout[dimension]) == "padded"
 
     def _limit(self, planned: Floats, dimension: int) -> float:
-        """The budget, or what the plan gave a sample that is over it."""
+        """The budget, or what the plan gave a batch that is over it, whose samples go alone or are split."""
         budget: Any = self._budget[dimension] if np.ndim(self._budget) else self._budget  # type: ignore[index, arg-type]
-        return np.inf if budget is None else max(float(budget), planned[:, dimension].max())
+        given = planned[:, dimension].max() if self._is_padded(dimension) else planned[:, dimension].sum()
+        return np.inf if budget is None else max(float(budget), given)
 
     def _occupied(self, extent: Extent, dimension: int) -> int:
         return extent.cells if self._is_padded(dimension) else extent.real

@@ -6,6 +6,7 @@ import numpy as np
 
 from evenbatch._support.wrappers import unwrapped
 from evenbatch.integrations._loader_checks import check_dataset, check_sampler, is_iterable
+from evenbatch.integrations.transformers._media import has_media
 from evenbatch.integrations.transformers._options import AttachOptions
 from evenbatch.integrations.transformers._pairs import check_order_is_free, on_pairs, truncates_to
 from evenbatch.integrations.transformers._private import custom_sampler
@@ -19,12 +20,14 @@ def check_trainer(trainer: Any, options: AttachOptions) -> None:
     if options.packed:
         _check_can_pack(trainer, options)
     _check_arguments(trainer.args)
-    if options.context is not None:
-        _check_can_cut(trainer, options.context)
     if options.finds_budget:
         _check_can_find_budget(trainer, options)
     _check_parallelism(trainer)
     _check_training_set(trainer)
+    if options.context is not None:
+        _check_can_cut(trainer, options.context)
+    if options.splits:
+        _check_can_split(trainer, options)
 
 
 def _check_can_pack(trainer: Any, options: AttachOptions) -> None:
@@ -50,6 +53,8 @@ def _check_can_cut(trainer: Any, context: int) -> None:
         raise ValueError(
             "context cuts documents for a causal language model. Truncate these samples, and leave it out."
         )
+    if has_media(trainer):
+        raise ValueError("context would cut an image or a recording from its place in the text. Leave it out.")
     if (limit := truncates_to(trainer)) is not None:
         raise ValueError(
             f"The trainer has cut every sample to its max_length of {limit:,} already, so context={context} would "
@@ -76,6 +81,22 @@ def _check_can_find_budget(trainer: Any, options: AttachOptions) -> None:
         raise ValueError('A CPU does not say how much memory training may take. Pass it, as in memory="4GiB".')
 
 
+def _check_can_split(trainer: Any, options: AttachOptions) -> None:
+    args, is_stream = trainer.args, is_iterable(trainer.train_dataset)
+    refused = {
+        "a mixture or a stream": options.is_mixture or is_stream,
+        "pairs of answers": on_pairs(trainer),
+        "label_smoothing_factor, which needs the logits": args.label_smoothing_factor,
+        "compute_loss_func, which needs the logits": trainer.compute_loss_func is not None,
+        "use_liger_kernel": args.use_liger_kernel,
+        "tensor parallelism": trainer.get_tp_size() > 1,
+        "images or audio": has_media(trainer),
+    }
+    for other, applies in refused.items():
+        if applies:
+            raise ValueError(f"context_parallel does not work with {other}. Leave one of the two out.")
+
+
 def _check_parallelism(trainer: Any) -> None:
     if trainer.args.n_gpu > 1:
         raise ValueError("DataParallel would split each batch again. Start a process for each GPU, with torchrun.")
@@ -88,7 +109,10 @@ def _check_parallelism(trainer: Any) -> None:
     }
     for kind, is_on in refused.items():
         if is_on:
-            raise ValueError(f"attach does not support {kind}. Turn it off, or use evenbatch.BatchSampler with group=.")
+            raise ValueError(
+                f"attach does not support {kind}. Turn it off, or use evenbatch.BatchSampler with group=. To share "
+                "long samples among ranks, pass context_parallel= to attach."
+            )
 
 
 def _check_training_set(trainer: Any) -> None:

@@ -9,9 +9,7 @@ import torch
 from torch import Tensor
 
 from evenbatch.tensors import concat, pad
-from evenbatch.tensors._internal import IGNORED
-
-_OF_A_FLAT_ROW = ("cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k", "seq_idx")
+from evenbatch.tensors._internal import IGNORED, ROW_KEYWORDS, is_per_token, without_blank_tiles
 
 
 @dataclass(frozen=True)
@@ -31,7 +29,7 @@ class Flattened:
         rounded = -(-tokens // self.multiple_of) * self.multiple_of
         row = concat(samples, rounded if self.multiple_of > 1 else None, causal=self.causal)
         del row["attention_mask"]  # the model is prepared
-        return other_fields | row
+        return without_blank_tiles(other_fields) | row
 
     def in_rows(self, collated: Mapping[str, Any]) -> dict[str, Any] | None:
         """The same samples with a row each, padded on the right. None if the collator itself gives a flat row."""
@@ -41,7 +39,7 @@ class Flattened:
 
 def _samples_in(collated: Mapping[str, Any]) -> tuple[list[dict[str, Tensor]], dict[str, Any]]:
     """Each sample's fields with no padding, and the batch's fields that have no entry for each token."""
-    batch = {name: value for name, value in collated.items() if name not in _OF_A_FLAT_ROW}
+    batch = {name: value for name, value in collated.items() if name not in ROW_KEYWORDS}
     ids, mask = batch.get("input_ids"), batch.pop("attention_mask", None)
     mask = mask if isinstance(mask, Tensor) else None
     if not isinstance(ids, Tensor) or ids.ndim != 2 or (mask is not None and mask.shape != ids.shape):
@@ -51,7 +49,7 @@ def _samples_in(collated: Mapping[str, Any]) -> tuple[list[dict[str, Tensor]], d
     if mask is None and len(ids) == 1 and "position_ids" in batch:  # it is flat already
         starts = (batch["position_ids"][0].diff() < 1).nonzero()[:, 0] + 1
         lengths = np.diff([0, *starts.tolist(), ids.shape[1]]).tolist()
-    by_token = [name for name, value in batch.items() if isinstance(value, Tensor) and value.shape[:2] == ids.shape]
+    by_token = [name for name, value in batch.items() if is_per_token(name, value, ids.shape)]
     _check_only_padding_is_masked(real, batch["labels"] if "labels" in by_token else None)
     columns = [batch.pop(name)[real].split(lengths) for name in by_token]
     return [dict(zip(by_token, sample, strict=True)) for sample in zip(*columns, strict=True)], batch

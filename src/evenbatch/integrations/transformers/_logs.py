@@ -18,8 +18,11 @@ class StepLog:
     """`options` are the plan's. `sizes` are some of the dataset's, or None for a stream."""
 
     def __init__(self, options: Mapping[str, Any], sizes: Floats | None, parallel: DataParallel) -> None:
-        self._parallel = parallel
-        self._options, self._sizes = Options.among(options, oversize="alone", step_budget=None), sizes
+        self._parallel, self._splits = parallel, options.get("context_parallel", 1) != 1
+        self._options, self._sizes = (
+            Options.among(options, oversize="alone", step_budget=None, context_parallel=1),
+            sizes,
+        )
         self._dimensions: Sequence[Dimension] = ()
         self._since_log: Counter[str] = Counter()
         self.samples = 0  # of the whole run
@@ -51,6 +54,8 @@ class StepLog:
             "tokens_per_step": (totals["tokens"], totals["steps"]),
             "step_efficiency": (totals["useful"], totals["time"]),
         }
+        if self._splits:  # a rank then computes other pieces than its own batch
+            del figures["step_efficiency"]
         return {name: round(total / count, 4) for name, (total, count) in figures.items() if total}
 
 

@@ -1,20 +1,24 @@
 """Have a trainer take one batch's loss as if that were the whole step, and weigh it by its targets."""
 
 import logging
+import math
 from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cached_property, partial
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from evenbatch._support.wrappers import unwrapped
+from evenbatch.distributed._internal import splitting
 from evenbatch.integrations._loader import Batch
-from evenbatch.integrations._targets import IGNORED, TargetCounter, Targets
+from evenbatch.integrations._targets import IGNORED, TargetCounter
 from evenbatch.integrations.transformers._isolation import setting
 from evenbatch.integrations.transformers._logs import StepLog
+from evenbatch.integrations.transformers._options import AttachOptions
 from evenbatch.integrations.transformers._pairs import on_pairs, uneven_gather
 from evenbatch.integrations.transformers._positions import check_positions, most_positions
 from evenbatch.integrations.transformers._private import num_items_in, prepared_inputs
@@ -39,8 +43,8 @@ class _Turn(NamedTuple):
 class WeighedSteps:
     """Runs the steps of one call of `train`."""
 
-    def __init__(self, trainer: Any, served: TrainerLoader, targets: Targets) -> None:
-        self._trainer, self._served, self._targets = trainer, served, targets
+    def __init__(self, trainer: Any, served: TrainerLoader, options: AttachOptions) -> None:
+        self._trainer, self._served, self._options = trainer, served, options
         self._parallel = DataParallel.of(trainer)
         self.log = StepLog(served.options, served.some_sizes(), self._parallel)
         self._turns: deque[_Turn] = deque()
@@ -78,6 +82,7 @@ class WeighedSteps:
         with (
             explaining_out_of_memory(lambda: turn.batch.sizes, self._served.options["budget"]),
             as_whole_step(trainer, inputs) as items,
+            splitting(trainer.model, self._options.splits),
             setting(accelerator, "gather", gather),
             setting(accelerator, "backward", weighed_backward),
         ):
@@ -94,9 +99,11 @@ class WeighedSteps:
 
     @cached_property
     def _counter(self) -> TargetCounter:
-        if self._targets is not None:
-            return TargetCounter(self._targets, is_causal(self._trainer.model))
-        counter = find_targets(self._trainer, self._served.some_samples, self._served.collate, self._loss_of)
+        if self._options.targets is not None:
+            return TargetCounter(self._options.targets, is_causal(self._trainer.model))
+        largest = np.ravel(self._options.budget)[0] / 2 if self._options.splits else math.inf  # a pair runs whole
+        samples = partial(self._served.some_samples, largest)
+        counter = find_targets(self._trainer, samples, self._served.collate, self._loss_of)
         _log.info("The trainer's loss is weighed with targets=%r.", counter.targets)
         return counter
 

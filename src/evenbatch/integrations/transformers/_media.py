@@ -8,13 +8,18 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
+from torch.distributed.tensor import DTensor
 
 from evenbatch._support.types import Ints
 from evenbatch._support.wrappers import unwrapped
+from evenbatch.integrations._loader_checks import is_iterable
 from evenbatch.integrations.transformers._isolation import trying_collator
 from evenbatch.integrations.transformers._measure import Count, count_records, media_tokens_in
+from evenbatch.integrations.transformers._pairs import on_pairs
+from evenbatch.integrations.transformers._ranks import DataParallel
 from evenbatch.integrations.transformers._records import conversation_of, is_conversation, undecoded
 from evenbatch.integrations.transformers._sizes import measured
+from evenbatch.integrations.transformers._vision import is_balanced
 from evenbatch.planning import Cost
 from evenbatch.tensors._internal import IGNORED, is_per_token, media_in, takes_media, tower_weights_per_token
 
@@ -22,11 +27,29 @@ _Collate = Callable[[list[Any]], Any]
 
 
 def has_media(trainer: Any) -> bool:
-    """Whether the model takes images or audio, and the collator is to make the tokens."""
-    model, dataset = unwrapped(trainer.model), trainer.train_dataset
-    if not hasattr(model, "base_model_prefix") or model.config.is_encoder_decoder or not model.can_generate():
+    """Whether the model takes images or audio, and the collator is to make the tokens of a set that can be indexed."""
+    dataset = trainer.train_dataset
+    if not _has_towers(trainer.model) or is_iterable(dataset) or not len(dataset) or on_pairs(trainer):
         return False
-    return takes_media(model) and not (isinstance(sample := dataset[0], Mapping) and "input_ids" in sample)
+    return not (isinstance(sample := dataset[0], Mapping) and "input_ids" in sample)
+
+
+def needs_every_tower(trainer: Any) -> bool:
+    """Whether ranks would hang, or miss a gradient, if one skipped a tower. DDP that seeks unused weights does not."""
+    args = trainer.args
+    if DataParallel.of(trainer).ranks == 1 or not _has_towers(trainer.model) or is_balanced(trainer.model):
+        return False
+    is_sharded = trainer.is_fsdp_enabled or trainer.is_deepspeed_enabled
+    is_sharded = is_sharded or any(isinstance(weight, DTensor) for weight in trainer.model.parameters())
+    switches = [getattr(args, f"{kind}_checkpointing", False) for kind in ("gradient", "activation")]
+    recomputes = any(switches) or unwrapped(trainer.model).is_gradient_checkpointing
+    return is_sharded or recomputes or args.ddp_find_unused_parameters is False
+
+
+def _has_towers(model: Any) -> bool:
+    model = unwrapped(model)
+    is_decoder = hasattr(model, "base_model_prefix") and not model.config.is_encoder_decoder and model.can_generate()
+    return is_decoder and takes_media(model)
 
 
 def media_sizes(trainer: Any, loader: Any, show_progress: bool) -> Ints:
@@ -71,20 +94,25 @@ class WithEveryTower:
     fillers: list[_Filler] = field(default_factory=list)
 
     def learn(self, samples: Iterable[Any]) -> None:
-        """Choose the fillers among some samples of the training set. None is needed if all have the same inputs."""
+        """Choose the fillers among some samples of the training set."""
         shortest: dict[frozenset[str], _Filler] = {}
         for sample in samples:
             batch = self.collate([copy.copy(sample)])
-            filler = _Filler(sample, _tower_inputs(batch), _real_ids(batch, 0))
+            if not (names := _tower_inputs(batch)):
+                continue
+            filler = _Filler(sample, names, _real_ids(batch, 0))
             if filler.names not in shortest or len(filler.ids) < len(shortest[filler.names].ids):
                 shortest[filler.names] = filler
-        self.fillers = sorted((filler for filler in shortest.values() if filler.names), key=lambda f: len(f.ids))
+        self.fillers = sorted(shortest.values(), key=lambda filler: len(filler.ids))
 
     def __call__(self, samples: list[Any]) -> Any:
-        if not self.fillers:
-            return self.collate(samples)
         batch = self.collate(list(map(copy.copy, samples)))  # a collator may change its samples
         present, added = _tower_inputs(batch), []
+        if unknown := present.difference(*(filler.names for filler in self.fillers)):
+            raise ValueError(
+                f"A batch has {min(unknown)}, and none of the samples that attach looked at has, so the other ranks "
+                "would skip that tower. Put such a sample first in the training set."
+            )
         for filler in self.fillers:
             if not filler.names <= present:
                 present |= filler.names
@@ -109,7 +137,7 @@ class WithEveryTower:
 
 def filler_candidates(dataset: Any, sizes: Any) -> list[int]:
     """The shortest sample with each mix of images, audio and video. `sizes` are those of `media_sizes`, or None."""
-    if not is_conversation(dataset[0]):
+    if not isinstance(dataset[0], Mapping) or not is_conversation(dataset[0]):
         with_media = [] if sizes is None else np.flatnonzero(sizes[:, 1])
         return [int(with_media[sizes[with_media, 0].argmin()])] if len(with_media) else []
     shortest: dict[frozenset[str], int] = {}
@@ -121,6 +149,8 @@ def filler_candidates(dataset: Any, sizes: Any) -> list[int]:
 
 
 def _tower_inputs(batch: Mapping[str, Any]) -> frozenset[str]:
+    if not isinstance(batch, Mapping) or "input_ids" not in batch:
+        return frozenset()
     shape = batch["input_ids"].shape
     return frozenset(name for name in media_in(batch) if not is_per_token(name, batch[name], shape))
 

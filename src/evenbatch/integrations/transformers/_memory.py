@@ -4,15 +4,14 @@ The trainer counts its steps before it prepares the model, and the count needs t
 once as far as the start of training, and then for the run itself.
 """
 
-import copy
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from itertools import islice
+from functools import partial
 from typing import Any, NoReturn
 
 import numpy as np
 
-from evenbatch.distributed._internal import gathered, raise_on_all_ranks
+from evenbatch._support.types import Ints
 from evenbatch.integrations._loader_checks import is_iterable
 from evenbatch.integrations.transformers._isolation import keeping_trainer, setting
 from evenbatch.integrations.transformers._loss import TrainingStep, as_whole_step
@@ -20,7 +19,6 @@ from evenbatch.integrations.transformers._training_set import TrainingSet
 from evenbatch.training import find_budget
 
 _STREAMED = 2048  # first samples of a stream, which stand for it
-_REREAD = 32  # of those, to see that reading them used none up
 
 
 class _Prepared(Exception):
@@ -58,36 +56,25 @@ def budget_of(
     trainer: Any, training_step: TrainingStep, data: TrainingSet, collate: Callable[[list[Any]], Any], **options: Any
 ) -> float:
     """Every process must call it, after `prepare_model`. `options` are `find_budget`'s."""
-    samples, sizes = _first_of_stream(data) if is_iterable(data.dataset) else (data.dataset, data.flat_sizes())
+    if is_iterable(data.dataset):
+        samples = data.first_samples(_STREAMED)
+        sizes = np.array(list(map(data.sizes, samples)))
+    else:
+        samples, sizes = data.dataset, data.flat_sizes()
+    subsets = [np.arange(len(sizes))]
+    if (
+        data.tower_sizes is not None and not data.tower_sizes.all()
+    ):  # a token of an image may take more than one of text
+        subsets.append(np.flatnonzero(data.tower_sizes))
 
-    def step(indices: list[int]) -> None:
-        batch = collate([_unshared(samples[index]) for index in indices])
+    def step(subset: Ints, places: list[int]) -> None:
+        batch = collate([_unshared(samples[index]) for index in subset[places].tolist()])
         with as_whole_step(trainer, batch) as items:
             training_step(trainer.model_wrapped, batch, items)
 
+    options |= {"optimizer": trainer.optimizer, "device": trainer.args.device}
     with keeping_trainer(trainer):
-        return find_budget(step, sizes, optimizer=trainer.optimizer, device=trainer.args.device, **options)
-
-
-def _first_of_stream(data: TrainingSet) -> tuple[list[Any], Any]:
-    """The first rank's, since all must run the same batches."""
-    sources = list(data.dataset.values()) if isinstance(data.dataset, Mapping) else [data.dataset]
-
-    def first_samples(source: Any) -> list[Any]:
-        source = copy.deepcopy(source) if hasattr(source, "state_dict") else source  # reading would move its state
-        samples = list(islice(source, _STREAMED // len(sources) + 1))
-        again = islice(source, min(_REREAD, len(samples)))
-        if not np.array_equal(list(map(data.sizes, again)), list(map(data.sizes, samples[:_REREAD]))):
-            raise ValueError(
-                'budget="auto" reads the first samples of the stream, and it does not begin with them again. Seed its '
-                "shuffle, or pass a number as the budget."
-            )
-        return samples
-
-    samples = gathered(raise_on_all_ranks(lambda: [sample for source in sources for sample in first_samples(source)]))[
-        0
-    ]
-    return samples, list(map(data.sizes, samples))
+        return min(find_budget(partial(step, subset), sizes[subset], **options) for subset in subsets)
 
 
 def _unshared(sample: Any) -> Any:

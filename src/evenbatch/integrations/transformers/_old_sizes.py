@@ -9,8 +9,9 @@ from typing import Any
 
 import numpy as np
 
+from evenbatch._support.private_datasets import is_arrow, stored_rows
 from evenbatch._support.types import Ints
-from evenbatch.integrations.transformers._sizes import is_arrow, measured, stored_rows
+from evenbatch.integrations.transformers._sizes import measured
 from evenbatch.sampler._internal import sizes_hash, with_fingerprint
 
 CORRECTED = "measure"  # the key that marks a stream's state whose sizes are today's

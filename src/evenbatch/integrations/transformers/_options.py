@@ -31,9 +31,9 @@ class AttachOptions:
             raise TypeError(f'budget is {self.budget!r}. Pass a number, or "auto" to find it from the memory.')
         if self.memory is not None and not self.finds_budget:
             raise ValueError('memory is what budget="auto" may fill, and the budget is given. Pass only one of them.')
-        for name in ("buckets", "context_parallel"):
-            if self.finds_budget and name in self.plan:
-                raise ValueError(f'budget="auto" cannot try the batches of a plan with {name}. Pass a number.')
+        if self.finds_budget and ("buckets" in self.plan or self.splits):
+            name = "context_parallel" if self.splits else "buckets"
+            raise ValueError(f'budget="auto" cannot try the batches of a plan with {name}. Pass a number.')
 
     @property
     def finds_budget(self) -> bool:
@@ -43,6 +43,11 @@ class AttachOptions:
     def packed(self) -> bool:
         layout = self.plan.get("layout", "padded")
         return (layout if isinstance(layout, str) else layout[0]) == "packed"
+
+    @property
+    def splits(self) -> bool:
+        """Whether ranks may share a sample."""
+        return bool(self.plan.get("context_parallel", 1) != 1)
 
     @property
     def is_mixture(self) -> bool:

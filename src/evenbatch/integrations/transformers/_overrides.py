@@ -3,6 +3,7 @@
 - `get_train_dataloader` serves the plan, and `get_resumed_dataloader` skips none of it a second time.
 - `set_initial_training_values` counts the steps that are left, which other ranks or another budget change.
 - `get_batch_samples` counts a step's targets, and `training_step` weighs each batch's loss by them.
+- `prediction_step` lets ranks share an evaluated sample, under `context_parallel`.
 - `log` adds what the steps held, and corrects the samples a second.
 - `save_state` writes the position of now. The trainer asks its callbacks only at a checkpoint.
 
@@ -27,6 +28,7 @@ from transformers.trainer import TRAINER_STATE_NAME
 from transformers.trainer_callback import ExportableState, TrainerCallback, TrainerState
 
 from evenbatch._support.wrappers import unwrapped
+from evenbatch.distributed._internal import splitting
 from evenbatch.integrations.transformers import _private
 from evenbatch.integrations.transformers._accumulation import set_accumulation, users_accumulation
 from evenbatch.integrations.transformers._isolation import setting
@@ -41,7 +43,7 @@ _log = logging.getLogger("evenbatch")
 _KEY = "evenbatch"  # among the `stateful_callbacks` of trainer_state.json
 _PUBLIC_METHODS = (
     *("get_train_dataloader", "get_resumed_dataloader", "set_initial_training_values"),
-    *("get_batch_samples", "training_step", "log", "save_state"),
+    *("get_batch_samples", "training_step", "prediction_step", "log", "save_state"),
 )
 _METHODS = {name: name for name in _PUBLIC_METHODS} | _private.METHODS  # ours, and the trainer's that it replaces
 
@@ -69,7 +71,7 @@ class Overrides:
             setattr(trainer, theirs, getattr(self, ours))
 
     def _follow(self, served: TrainerLoader) -> None:
-        self._served, self._steps = served, WeighedSteps(self._trainer, served, self._options.targets)
+        self._served, self._steps = served, WeighedSteps(self._trainer, served, self._options)
         self._stream_states: dict[int, dict[str, Any]] = {}  # by the step at which they were gathered
 
     def training_loop(self, **arguments: Any) -> Any:
@@ -147,6 +149,13 @@ class Overrides:
         if not self._steps.in_step:  # a caller's own batch
             return self.plain.training_step(model, inputs, num_items_in_batch)
         return self._steps.train(self.plain.training_step, model, inputs)
+
+    def prediction_step(
+        self, model: Any, inputs: Any, prediction_loss_only: bool, *arguments: Any, **options: Any
+    ) -> Any:
+        """A split sample has no logits, so it stays whole where they are wanted."""
+        with splitting(self._trainer.model, self._options.splits and prediction_loss_only):
+            return self.plain.prediction_step(model, inputs, prediction_loss_only, *arguments, **options)
 
     def log(self, logs: dict[str, float], *arguments: Any, **options: Any) -> None:
         loader = self._served.loader

@@ -11,12 +11,14 @@ import numpy as np
 
 from evenbatch._support.types import Budget
 from evenbatch._support.wrappers import unwrapped
+from evenbatch.distributed._internal import prepare_to_split
 from evenbatch.integrations._loader import Loader, kind_of, with_fixed
 from evenbatch.integrations.transformers._accumulation import set_accumulation, users_accumulation
 from evenbatch.integrations.transformers._checks import check_trainer
 from evenbatch.integrations.transformers._flatten import Flattened
 from evenbatch.integrations.transformers._isolation import trying_collator
 from evenbatch.integrations.transformers._loss import TrainingStep
+from evenbatch.integrations.transformers._media import WithEveryTower, needs_every_tower, tower_cost
 from evenbatch.integrations.transformers._memory import budget_of
 from evenbatch.integrations.transformers._old_sizes import CORRECTED, for_sizes, old_stream_size
 from evenbatch.integrations.transformers._options import AttachOptions
@@ -88,7 +90,7 @@ class Planner:
         limits = {
             name: options[name] for name in ("layout", "max_samples", "multiple_of", "oversize") if name in options
         }
-        collate = self._collator(self._plain_loader().collate_fn)
+        collate = self._collator(self._running_every_tower(self._plain_loader().collate_fn, data))
         search = {"memory": self._options.memory, "most": most, "accumulates": accumulates}
         return budget_of(self._trainer, training_step, data, collate, **limits, **search)
 
@@ -100,24 +102,32 @@ class Planner:
 
     def _loader(self, data: TrainingSet, run: Mapping[str, Any] | None) -> TrainerLoader:
         trainer, plain, options = self._trainer, self._plain_loader(), self._plan_options(data)
+        sizes, collate = data.sizes, self._running_every_tower(plain.collate_fn, data)
+        if self.has_budget and data.tower_sizes is not None and not isinstance(sizes, Mapping):
+            sizes, options = np.stack([sizes, data.tower_sizes], axis=1), _with_towers(options, trainer.model)
         if self.has_budget:
             began = None if run is None else run.get("step_size", {})
             options, step_size = run_options(options, began, budget_found=self._options.finds_budget)
             run = {"step_size": step_size} | ({"found_budget": self._budget} if self._options.finds_budget else {})
         else:
             options |= {"budget": None, "step_budget": None, "max_samples": 1}
+        # Either puts more into a batch than the plan has counted.
+        shares_prompts = on_pairs(trainer) and self._options.packed
+        adds_fillers = isinstance(collate, WithEveryTower) and bool(collate.fillers)
         make = partial(
             Loader,
             plain,
-            data.sizes,
+            sizes,
             options["budget"],
             {name: value for name, value in options.items() if name != "budget"},
             "trainer",
             **{name: options[name] for name in ("rank", "ranks", "accumulate")},
             dataset=data.dataset,
-            check_sizes=not (on_pairs(trainer) and self._options.packed),  # a shared prompt is in the batch twice
+            check_sizes=not (shares_prompts or adds_fillers),
         )
-        served = TrainerLoader(make, self._collator(plain.collate_fn), options, data.sizes, run)
+        served = TrainerLoader(make, self._collator(collate), options, sizes, run)
+        if self._options.splits:
+            prepare_to_split(trainer.model, served.loader.sampler)
         if served.loader.kind == "epoch" and (self.has_budget or options.get("oversize") != "drop"):
             self._check_longest(served, data.flat_sizes())
         set_accumulation(trainer, served.loader.accumulate)
@@ -159,6 +169,14 @@ class Planner:
             "empty": "filler",
         }
 
+    def _running_every_tower(self, collate: Any, data: TrainingSet) -> Any:
+        if not needs_every_tower(self._trainer):
+            return collate
+        with_fillers = WithEveryTower(collate)
+        with trying_collator(self._trainer):
+            with_fillers.learn(data.samples_of_each_medium())
+        return with_fillers
+
     def _collator(self, collate: Any) -> Any:
         """For the packed layout, the model is made ready for it too."""
         model = unwrapped(self._trainer.model)
@@ -180,6 +198,13 @@ class Planner:
             with trying_collator(self._trainer):
                 batch = served.collate([copy.copy(served.dataset[longest])])
             check_positions(batch, limit, f"Sample {longest:,}")
+
+
+def _with_towers(options: Mapping[str, Any], model: Any) -> dict[str, Any]:
+    """Add a dimension for the tokens that a tower computes. It has no limit, and only levels that work."""
+    first = {"layout": "padded", "step_budget": None} | dict(options) | {"cost": options["cost"] or Cost()}
+    second = {"budget": None, "step_budget": None, "layout": "packed", "multiple_of": 1, "cost": tower_cost(model)}
+    return {**options, **{name: (first[name], second[name]) for name in second if first[name] is not None}}
 
 
 def _any_source(sizes: Any) -> Any:

@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 from torch.utils.data import Subset
 from transformers.utils.logging import tqdm
 
+from evenbatch._support.private_datasets import is_arrow, stored_rows
 from evenbatch._support.types import Ints
 from evenbatch.integrations._size_check import INPUTS
 from evenbatch.sampler._internal import size_of
@@ -129,16 +130,6 @@ class _Reordered(Subset[Any]):
 
     def __getitems__(self, indices: list[int]) -> list[Any]:
         return [self[index] for index in indices]
-
-
-def is_arrow(dataset: Any) -> bool:
-    """A `datasets.Dataset` whose samples are its stored rows, and not what a transform makes of them."""
-    return hasattr(dataset, "column_names") and hasattr(dataset, "_indices") and dataset.format["type"] != "custom"
-
-
-def stored_rows(dataset: Any) -> Any:
-    """Where a shuffle or a selection points. No public call gives this without copying every row."""
-    return slice(None) if dataset._indices is None else dataset._indices.column(0).to_numpy()
 
 
 def _rows_and_width(value: Any) -> tuple[int, int]:

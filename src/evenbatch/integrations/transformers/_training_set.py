@@ -1,8 +1,10 @@
 """A trainer's training set, as a plan needs it: measured, cut to the context, and with a mixture's sources in turn."""
 
+import copy
 import logging
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from itertools import islice
 from typing import Any
 
 import numpy as np
@@ -10,7 +12,10 @@ from numpy.typing import NDArray
 
 from evenbatch._support.types import Ints
 from evenbatch._support.wrappers import unwrapped
+from evenbatch.distributed._internal import gathered, raise_on_all_ranks
 from evenbatch.integrations._loader_checks import is_iterable
+from evenbatch.integrations._size_check import spread
+from evenbatch.integrations.transformers._media import filler_candidates, has_media, media_sizes
 from evenbatch.integrations.transformers._options import AttachOptions
 from evenbatch.integrations.transformers._pairs import on_pairs, pair_sizes, truncates_to
 from evenbatch.integrations.transformers._sizes import Measure, end_to_end, measured, source_indices
@@ -18,6 +23,8 @@ from evenbatch.sampler import Chunks
 
 _log = logging.getLogger("evenbatch")
 _MANY_TRUNCATED = 0.01  # of the samples
+_REREAD = 32  # first samples of a stream, to see that reading them used none up
+_SEARCHED = 64  # samples, for one with each kind of media
 
 
 @dataclass(frozen=True, eq=False)
@@ -26,11 +33,38 @@ class TrainingSet:
     dataset: Any  # what the plan's indices point into
     sizes: Any  # an array, a mixture's dict of those, or a stream's function
     buckets: Any = None
+    tower_sizes: Ints | None = None  # of each sample's tokens, those that stand for images or audio
 
     def flat_sizes(self) -> NDArray[Any]:
         """One for each sample of a `dataset` that can be indexed."""
         is_mixture = isinstance(self.sizes, Mapping)
         return np.concatenate(list(self.sizes.values())) if is_mixture else np.asarray(self.sizes)
+
+    def first_samples(self, count: int) -> list[Any]:
+        """Of a stream, as the first rank reads it. Every process must call it."""
+        sources = list(self.dataset.values()) if isinstance(self.dataset, Mapping) else [self.dataset]
+        each = count // len(sources) + 1
+        by_source = raise_on_all_ranks(lambda: [self._first_of(source, each) for source in sources])
+        return [sample for samples in gathered(by_source)[0] for sample in samples]
+
+    def _first_of(self, source: Any, count: int) -> list[Any]:
+        source = copy.deepcopy(source) if hasattr(source, "state_dict") else source  # reading would move its state
+        samples = list(islice(source, count))
+        again = islice(source, min(_REREAD, len(samples)))
+        if not np.array_equal(list(map(self.sizes, again)), list(map(self.sizes, samples[:_REREAD]))):
+            raise ValueError(
+                "attach has to look at the stream's first samples, and it does not begin with them again. Seed its "
+                "shuffle, and have each loop over it start anew."
+            )
+        return samples
+
+    def samples_of_each_medium(self) -> list[Any]:
+        """Some samples, among which should be a short one with each of images, audio and video."""
+        if is_iterable(self.dataset):
+            return self.first_samples(_SEARCHED)
+        sizes = None if self.tower_sizes is None else np.stack([self.flat_sizes(), self.tower_sizes], axis=1)
+        indices = {*filler_candidates(self.dataset, sizes), *spread(len(self.dataset), _SEARCHED)}
+        return [self.dataset[index] for index in sorted(indices)]
 
 
 def training_set_of(trainer: Any, plain_loader: Any, options: AttachOptions) -> TrainingSet:
@@ -44,7 +78,12 @@ def training_set_of(trainer: Any, plain_loader: Any, options: AttachOptions) -> 
         )
         return TrainingSet(original, _streamed_chunks(original, options.context), size)
     show_progress = trainer.is_local_process_zero() and not trainer.args.disable_tqdm
-    data = TrainingSet(original, plain_loader.dataset, _sizes(trainer, plain_loader, options, show_progress), buckets)
+    if options.sizes is None and has_media(trainer):
+        sizes, tower_sizes = media_sizes(trainer, plain_loader, show_progress).T
+        data = TrainingSet(original, plain_loader.dataset, sizes, buckets, tower_sizes if tower_sizes.any() else None)
+    else:
+        sizes = _sizes(trainer, plain_loader, options, show_progress)
+        data = TrainingSet(original, plain_loader.dataset, sizes, buckets)
     if options.sources is None and options.context is None:
         return data
     if (count := len(data.flat_sizes())) != len(original):
@@ -56,7 +95,8 @@ def training_set_of(trainer: Any, plain_loader: Any, options: AttachOptions) -> 
         return data
     sizes = data.flat_sizes()
     by_source = {name: sizes[indices] for name, indices in sources.items()}
-    return replace(data, dataset=end_to_end(data.dataset, sources), sizes=by_source)
+    tower_sizes = None if data.tower_sizes is None else data.tower_sizes[np.concatenate(list(sources.values()))]
+    return replace(data, dataset=end_to_end(data.dataset, sources), sizes=by_source, tower_sizes=tower_sizes)
 
 
 def _sizes(trainer: Any, plain_loader: Any, options: AttachOptions, show_progress: bool) -> Any:

@@ -8,9 +8,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from evenbatch._support.private_datasets import is_arrow, stored_rows
 from evenbatch.integrations._size_check import extents_of
 from evenbatch.integrations._targets import TargetCounter, labels_in
-from evenbatch.integrations.transformers._sizes import is_arrow, stored_rows
 
 Group = tuple[int, ...]  # the numbers of the chosen samples in one batch
 PADDED: Group = (-1,)  # the shortest sample alone, but with the padding that it has in a pair

@@ -1,0 +1,37 @@
+"""`attach` measures samples with images by itself, and keeps every rank's tower running."""
+
+import pytest
+
+from evenbatch.integrations.transformers._media import WithEveryTower
+
+from support import media_jobs, multimodal
+from support.launch import on_ranks
+
+PLAIN, RECOMPUTED, BALANCED = ("packed", False, False), ("packed", True, False), ("packed", True, True)
+
+
+@pytest.mark.parametrize("layout", ["packed", pytest.param("padded", marks=pytest.mark.long)])
+def test_a_divided_step_has_one_padded_batchs_gradient(layout, tmp_path):
+    assert media_jobs.error_of_a_step(media_jobs.MIXED, layout, tmp_path, gradient_accumulation_steps=3) < 1e-3
+
+
+@pytest.mark.parametrize(
+    ("how", "cases"),
+    [
+        ("fsdp2", [PLAIN]),
+        pytest.param("fsdp2", [BALANCED], marks=pytest.mark.long),
+        pytest.param("ddp", [PLAIN, RECOMPUTED, BALANCED, ("padded", True, False)], marks=pytest.mark.long),
+    ],
+)
+def test_a_rank_with_only_text_hangs_no_other_and_spoils_no_gradient(how, cases, tmp_path):
+    for errors in on_ranks(2, media_jobs.with_a_rank_of_text, how, cases, str(tmp_path)):
+        assert isinstance(errors, list), errors
+        assert max(errors) < 1e-3, errors
+
+
+def test_an_image_that_no_filler_stands_for_stops_the_run():
+    family = multimodal.Family(multimodal.tiny("llava"))
+    collate = WithEveryTower(family.collate)
+    collate.learn([family.sample(0, 4)])
+    with pytest.raises(ValueError, match=r"pixel_values.*first in the training set"):
+        collate([family.sample(1, 4)])

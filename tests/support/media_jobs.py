@@ -1,0 +1,43 @@
+"""A small Qwen3-VL under `attach`. One padded batch of all the samples gives the right update."""
+
+import copy
+
+import numpy as np
+import torch
+
+from evenbatch.integrations.transformers import attach, balance_vision
+
+from support import multimodal
+from support.heads import one_step_trainer
+from support.sharded_trainer_jobs import shard_on_gloo, whole_weights
+
+MIXED = [(1, 3), (0, 30), (2, 4), (1, 5), (0, 8), (0, 12)]  # each sample's images and words
+ONE_IMAGE = [(0, 9), (0, 30), (1, 4), (0, 5), (0, 8), (0, 12)]
+
+
+def error_of_a_step(shapes, layout, folder, balanced=False, **changes):
+    family = multimodal.Family(model := multimodal.tiny("qwen3_vl"))
+    samples = [family.sample(*shape) for shape in shapes]
+    gradients = multimodal.loss_and_gradients(copy.deepcopy(model), family.collate(samples))
+    expected = np.concatenate([gradients[name].flatten().numpy() for name, _ in model.named_parameters()])
+    before = torch.cat([weight.detach().flatten() for weight in model.parameters()]).numpy()
+
+    def collate(numbers):
+        """It makes the tokens, as a processor does."""
+        return family.collate([samples[number["number"]] for number in numbers])
+
+    numbers = [{"number": number} for number in range(len(samples))]
+    trainer = one_step_trainer(balance_vision(model) if balanced else model, numbers, collate, folder, **changes)
+    attach(trainer, 100, layout=layout, fair=False)
+    assert len(trainer.get_train_dataloader()) == trainer.args.gradient_accumulation_steps
+    trainer.train()
+    return float(np.linalg.norm(before - whole_weights(trainer) - expected) / np.linalg.norm(expected))
+
+
+def with_a_rank_of_text(how, cases, folder):
+    """Only one of a step's four batches has an image. A case is a layout, and whether to recompute and to balance."""
+    changes = {"gradient_accumulation_steps": 2} | shard_on_gloo(how)
+    return [
+        error_of_a_step(ONE_IMAGE, layout, folder, balanced, gradient_checkpointing=recomputes, **changes)
+        for layout, recomputes, balanced in cases
+    ]
