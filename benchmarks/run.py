@@ -33,7 +33,8 @@ TABLES = {
     table.__name__: table
     for table in (
         *(quality.padded, quality.packed, quality.long_contexts, quality.rows, fairness.learning_trial),
-        *(one_step.one_step, speed.planning, speed.scaling, cliffs.cliffs, cliffs.compiling),
+        *(one_step.one_step, one_step.shared_prompts, cliffs.buckets),
+        *(speed.planning, speed.scaling, cliffs.cliffs, cliffs.compiling),
         *(mixing.mixtures, mixing.mixture_scale, mixing.streams, embedding.embeddings),
         *(language.fine_tuning, language.windows, spoken.transcription, spoken.speech_training),
         *(spoken.decoding, spoken.long_recordings),
