@@ -6,6 +6,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+_CPU_BLOCK = 768  # the fewest queries for which the CPU's kernel takes its largest tiles
+
 
 class AttentionSpec(NamedTuple):
     """How a layer attends. A `window`, `chunk` or `softcap` of 0 is none."""
@@ -28,7 +30,7 @@ def attend_span(
     queries, keys = query.shape[2], key.shape[2]
     by_hand = bool(spec.softcap) or sinks is not None
     is_plainly_causal = spec.causal and mask is None and not (by_hand or spec.is_local(keys))
-    if is_plainly_causal and query.is_cpu and keys > max(2 * queries, 1024):
+    if is_plainly_causal and query.is_cpu and keys > 1024 and keys - queries > queries / 4:
         return _attend_after_long_prefix(query, key, value, spec)
     needs_causal_mask = spec.causal and (by_hand or _mask_beats_idle_queries(queries, keys, query.device))
     if mask is None and (spec.is_local(keys) or needs_causal_mask):
@@ -49,6 +51,15 @@ def attend_span(
 
 
 def _attend_after_long_prefix(query: Tensor, key: Tensor, value: Tensor, spec: AttentionSpec) -> Tensor:
+    """A block of queries at a time, with the keys up to its end, since a mask saves no work."""
+    outputs, end = [], key.shape[2] - query.shape[2]
+    for block in query.chunk(max(query.shape[2] // _CPU_BLOCK, 1), dim=2):
+        end += block.shape[2]
+        outputs.append(_attend_at_lower_right(block, key[:, :, :end], value[:, :, :end], spec))
+    return torch.cat(outputs, dim=2)
+
+
+def _attend_at_lower_right(query: Tensor, key: Tensor, value: Tensor, spec: AttentionSpec) -> Tensor:
     """With the queries reversed, each row of the mask is the row above, shifted by one. So it takes no memory."""
     queries, keys = query.shape[2], key.shape[2]
     line = query.new_zeros(queries + keys - 1)
