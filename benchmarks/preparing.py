@@ -52,5 +52,5 @@ def _ratio(folder, workers):
     def ours():
         lm.prepare(folder / "chats", folder / "tokenizer", folder / "tokens", workers=workers)
 
-    our_times, their_times = timed(ours, theirs)
+    our_times, their_times = timed(ours, theirs, rounds=5)
     return spread(our_times / their_times)
