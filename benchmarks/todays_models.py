@@ -172,7 +172,9 @@ def _train_on_pictures(folder):
     table, budget = table.cast_column("images", datasets.List(datasets.Image())), round(BATCH_SIZE * sizes.mean())
 
     def sft(prepare=None, **options):
-        config = trl.SFTConfig(**_arguments(folder, BATCH_SIZE, max_length=None, **options))
+        config = trl.SFTConfig(
+            **_arguments(folder, BATCH_SIZE, max_length=None, remove_unused_columns=False, **options)
+        )
         return _epoch(trl.SFTTrainer(_vision_language(), config, None, table, None, processor), prepare)
 
     ways = {
