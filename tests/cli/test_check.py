@@ -52,6 +52,6 @@ def test_without_pytorch_it_checks_the_planner_and_says_so():
 def test_afterwards_the_usual_plans_compile_nothing(tmp_path):
     environment = os.environ | {"NUMBA_CACHE_DIR": str(tmp_path), "NUMBA_CPU_NAME": "generic"}
     python("-c", WITHOUT_PYTORCH, "check", env=environment)
-    cached = set(tmp_path.rglob("*.kernel"))
+    cached = set(tmp_path.rglob("*.nbc"))
     python("-c", USUAL_PLANS, env=environment)
-    assert cached and set(tmp_path.rglob("*.kernel")) == cached
+    assert cached and set(tmp_path.rglob("*.nbc")) == cached
