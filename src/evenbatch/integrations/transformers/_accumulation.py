@@ -6,7 +6,7 @@ _REMEMBERED = "evenbatch_accumulation"  # on the arguments, since several traine
 
 
 def users_accumulation(args: Any) -> int:
-    given, planned = getattr(args, _REMEMBERED, (None, None))
+    given, planned = getattr(args, _REMEMBERED, (0, 0))
     return given if args.gradient_accumulation_steps == planned else args.gradient_accumulation_steps
 
 

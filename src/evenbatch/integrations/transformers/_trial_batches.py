@@ -60,9 +60,9 @@ def _cells(batch: Any) -> int:
 
 def rarest_class(dataset: Any) -> list[int]:
     """A sample of it, where the classes can be listed cheaply. Only that would show a loss that weighs it more."""
-    first = dataset[0] if is_arrow(dataset) or isinstance(dataset, list) else None
+    first: Any = dataset[0] if is_arrow(dataset) or isinstance(dataset, list) else None
     name = next((name for name in ("labels", "label") if name in first), None) if isinstance(first, Mapping) else None
-    if name is None or (not isinstance(first[name], int) and getattr(first[name], "ndim", 1)):  # type: ignore[index]
+    if name is None or (not isinstance(first[name], int) and getattr(first[name], "ndim", None) != 0):
         return []
     if isinstance(dataset, list):
         classes = np.array([sample[name] for sample in dataset])
