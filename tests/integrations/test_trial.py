@@ -84,6 +84,14 @@ def test_a_loss_that_takes_a_row_for_a_sample_is_refused_packed_unless_it_reads_
     torch.testing.assert_close(gradient_of(packed), gradient_of(made(MeanOfSamples, per_device_train_batch_size=9)))
 
 
+def test_gpt2_is_packed_though_the_trainer_counts_its_first_labels(tmp_path):
+    torch.manual_seed(0)
+    model = heads.without_dropout(hf.GPT2LMHeadModel(hf.GPT2Config(vocab_size=64, n_embd=16, n_layer=1, n_head=2)))
+    expected = model(**pad(samples_for("causal"))).loss.item()
+    trainer = one_step_trainer(model, samples_for("causal"), pad, tmp_path, gradient_accumulation_steps=3)
+    assert attach(trainer, 64, layout="packed").train().training_loss == pytest.approx(expected, rel=1e-4)
+
+
 def test_weighted_classes_are_refused_and_right_with_a_function(tmp_path):
     torch.manual_seed(0)
     model = hf.BertForSequenceClassification(hf.BertConfig(**heads.BERT))

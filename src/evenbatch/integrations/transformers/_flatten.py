@@ -34,7 +34,12 @@ class Flattened:
     def in_rows(self, collated: Mapping[str, Any]) -> dict[str, Any] | None:
         """The same samples with a row each, padded on the right. None if the collator itself gives a flat row."""
         samples, other_fields = _samples_in(collated)
-        return other_fields | pad(samples) if len(samples) == len(collated["input_ids"]) else None
+        if len(samples) != len(collated["input_ids"]):
+            return None
+        rows = pad(samples)
+        if self.causal and "labels" in rows:  # as in the flat row. The trainer counts GPT-2's among the targets
+            rows["labels"][:, 0] = IGNORED
+        return other_fields | rows
 
 
 def _samples_in(collated: Mapping[str, Any]) -> tuple[list[dict[str, Tensor]], dict[str, Any]]:
