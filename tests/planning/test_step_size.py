@@ -20,7 +20,7 @@ def step_sizes(plan, sizes=SIZES):
 
 
 def suggested(error):
-    return json.loads(re.search(r"pass step_budget=(.*), the least", str(error))[1].replace("None", "null"))
+    return json.loads(re.search(r"[Pp]ass step_budget=(.*), the least", str(error))[1].replace("None", "null"))
 
 
 @pytest.mark.parametrize(("ranks", "turns"), [(1, 128), (8, 16), (48, 3), (64, 2), (200, 1)])
@@ -172,3 +172,39 @@ def test_a_run_that_began_with_steps_of_one_batch_keeps_them(began):
 def test_more_ranks_than_a_kept_step_has_samples_are_refused():
     with pytest.raises(ValueError, match="too few for 8 ranks"):
         run(run(max_samples=4)[1], max_samples=4, ranks=8)
+
+
+@pytest.mark.parametrize("max_samples", [1, 8])
+@pytest.mark.parametrize(("layout", "least"), [("packed", 0.93), ("padded", 0.75)])  # a few padded samples leave gaps
+def test_a_step_keeps_its_size_on_any_ranks_when_max_samples_ends_the_batches(layout, least, max_samples):
+    shares = []
+    for ranks in (1, 3, 64):
+        plan = eb.plan(SIZES, 8192, step_budget=2**16, layout=layout, ranks=ranks, max_samples=max_samples)
+        assert np.diff(plan.offsets).max() <= max_samples
+        shares.append(step_sizes(plan).mean() / 2**16)
+    assert least <= min(shares) <= max(shares) <= 1.1 * min(*shares, 1)
+
+
+@pytest.mark.parametrize("ranks", [1, 64])
+def test_a_step_keeps_its_size_when_another_dimension_ends_the_batches(ranks):
+    sizes = np.column_stack([SIZES, np.random.default_rng(1).integers(0, 500, len(SIZES))])
+    plan = eb.plan(sizes, [8192, 2000], step_budget=[2**16, None], layout="packed", ranks=ranks)
+    assert 0.93 <= step_sizes(plan).mean() / 2**16 <= 1
+
+
+def test_max_samples_adds_no_turns_where_it_is_loose_or_the_samples_are_too_few():
+    assert eb.plan(SIZES, 8192, step_budget=2**16, layout="packed", max_samples=100).slots == 8
+    assert eb.plan(SIZES[:100], 8192, step_budget=2**16, layout="packed", max_samples=5).slots == 20
+
+
+def test_a_stream_refuses_a_step_that_max_samples_would_shrink():
+    options = {"size": int, "layout": "packed", "step_budget": 2**16, "window": 64}
+    with pytest.raises(ValueError, match=r"would hold 1\d% of step_budget"):
+        next(eb.Stream(SIZES, 8192, max_samples=8, **options).steps())
+    step = next(eb.Stream(SIZES, 8192, max_samples=100, **options).steps())
+    assert sum(map(sum, step.batches)) >= 0.98 * 2**16
+
+
+def test_one_rank_is_not_told_to_use_fewer():
+    with pytest.raises(ValueError, match=r"%\. Pass step_budget="):
+        eb.plan(SIZES, 8192, step_budget=100)

@@ -22,7 +22,7 @@ def whole(name: str, value: object, least: int | None = None, most: float | None
     if least is not None and int(value) < least:
         raise ValueError(f"{name} is {short(value)}. Pass {least} or more.")
     if most is not None and int(value) > most:
-        raise ValueError(f"{name} is {short(value)}. Pass {most:g} or less.")
+        raise ValueError(f"{name} is {short(value)}. Pass {int(most):,} or less.")
     return int(value)
 
 

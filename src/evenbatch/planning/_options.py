@@ -42,6 +42,7 @@ class Options:
     batches_multiple_of: int = 1
     context_parallel: ContextParallel = 1
     batch_limit: tuple[float | None, ...] | None = None  # a batch's part of `step_budget`, from `with_turns`
+    step_dimensions: tuple[int, ...] = ()  # those that `step_budget` is to fill, if other limits may end a batch first
 
     def __post_init__(self) -> None:
         most = None if self.max_samples is None else min(whole("max_samples", self.max_samples, least=1), MOST_SAMPLES)

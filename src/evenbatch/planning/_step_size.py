@@ -1,6 +1,8 @@
 """Divide a step of a given size among the ranks: into how many turns, and batches of what size."""
 
 import math
+from bisect import bisect_left
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
@@ -15,6 +17,8 @@ from evenbatch.planning._options import MOST_SLOTS, Options, StepSize
 FAIR_SLOTS = 4  # padded batches, from as many ranges of size, that train as well as a shuffle
 MOST_LIFT = 1.1  # of the mean step, by samples that go alone
 _LEAST_KEPT = 0.8  # of the mean step, when it is divided for fairness
+_LEAST_PACKED, _LEAST_PADDED = 0.99, 0.95  # of the step, which more turns reach when other limits end batches first
+_LEAST_STREAMED = 0.9  # of the step, in a stream, whose turns are fixed before its sizes are known
 _SAMPLED = 1 << 18  # sizes that an estimate looks at
 _ROUNDING = 1e-12
 
@@ -33,6 +37,8 @@ def with_turns(options: Options, sizes: ArrayLike | None) -> Options:
     columns = max(columns_in(step.budget), columns_in(options.budget)) if sample is None else sample.shape[1]
     budgets = budgets_of("budget", options.budget, columns)
     step_budgets = budgets_of("step_budget", step.budget, columns)
+    stepped = tuple(column for column, limit in enumerate(step_budgets) if limit)
+    other_limits = step.samples is None and (options.max_samples or any(np.delete(np.array(budgets), stepped)))
 
     def divided(turns: int) -> Options:
         slots = turns * options.ranks
@@ -43,6 +49,7 @@ def with_turns(options: Options, sizes: ArrayLike | None) -> Options:
             accumulate=turns,
             step_budget=None,
             batch_limit=limits if any(limits) else None,
+            step_dimensions=stepped if other_limits else (),
             max_samples=max_samples,
         )
 
@@ -51,6 +58,9 @@ def with_turns(options: Options, sizes: ArrayLike | None) -> Options:
     if sample is None or not len(sample):
         return undivided
     _check_lift(undivided, sample)
+    if undivided.step_dimensions:
+        fewest = _turns_to_fill(divided, fewest, sample, len(sizes))  # type: ignore[arg-type]
+        undivided = divided(fewest)
     if step.may_divide and _gains_by_dividing(undivided, sample):
         for parts in range(math.ceil(FAIR_SLOTS / undivided.slots), 1, -1):
             candidate = divided(fewest * parts)
@@ -61,9 +71,15 @@ def with_turns(options: Options, sizes: ArrayLike | None) -> Options:
 
 
 def check_step_size(options: Options, sizes: ArrayLike) -> None:
-    """Refuse options from `with_turns` if samples of these sizes would make the steps too large."""
-    if options.batch_limit is not None and len(sample := _sample_of(sizes)):
-        _check_lift(options, sample)
+    """Refuse options from `with_turns` if samples of these sizes would make the steps too large or too small."""
+    if options.batch_limit is None or not len(sample := _sample_of(sizes)):
+        return
+    _check_lift(options, sample)
+    if options.step_dimensions and (share := _filled(options, sample)[0]) < _LEAST_STREAMED:
+        raise ValueError(
+            f"max_samples, or the budget of a dimension with no step_budget, ends the batches so early that a step "
+            f"would hold {share:.0%} of step_budget. Raise that limit, or pass accumulate in place of step_budget."
+        )
 
 
 def _sample_of(sizes: ArrayLike) -> Floats:
@@ -111,15 +127,44 @@ def _lift(options: Options, sample: Floats) -> float:
     return float(loads.sum(axis=1).max() / (alone.sum() + loads[:, ~alone].sum(axis=1).max()))
 
 
+def _filled(options: Options, sample: Floats) -> tuple[float, float]:
+    """Estimate the share of `step_budget` in the mean step, and the batches for each sample, under all the limits."""
+    dimensions = dimensions_of(options, sample)
+    loads = _loads(dimensions, sample)
+    wanted = loads[list(options.step_dimensions)]
+    if not wanted.any():
+        return 1.0, 1.0
+    taken = np.vstack([loads.clip(max=1), np.full(loads.shape[1], 1 / (options.max_samples or math.inf))])
+    if any(dimension.padded for dimension in dimensions):  # a batch's samples are alike, so each meets its own limit
+        batches = taken.max(axis=0).mean()
+        return wanted.max(axis=0).mean() / batches, batches
+    batches = taken.mean(axis=1).max()
+    return wanted.mean(axis=1).max() / batches, batches
+
+
+def _turns_to_fill(divided: Callable[[int], Options], fewest: int, sample: Floats, samples: int) -> int:
+    """The fewest turns whose steps reach their size, though `max_samples` or another budget ends batches first."""
+    options = divided(fewest)
+    least = _LEAST_PADDED if "padded" in np.ravel(options.layout) else _LEAST_PACKED
+    share, batches_a_sample = _filled(options, sample)
+    if share >= least:
+        return fewest
+    all_in_one_step = math.ceil(batches_a_sample * samples / options.ranks)
+    most = max(min(all_in_one_step, min(samples, MOST_SLOTS) // options.ranks), fewest)
+    turns = bisect_left(range(most), True, fewest, key=lambda turns: _filled(divided(turns), sample)[0] >= least)
+    return turns - 1 if turns > fewest and _filled(divided(turns), sample)[0] > MOST_LIFT else turns
+
+
 def _check_lift(options: Options, sample: Floats) -> None:
     if (lift := _lift(options, sample)) <= MOST_LIFT:
         return
     limits = options.batch_limit or ()
     step_budgets = [None if limit is None else limit * options.slots for limit in limits]
     by = f" by {lift - 1:.0%}" if lift < 1e6 else ""
+    remedy = "Use fewer ranks, or pass" if options.ranks > 1 else "Pass"
     raise ValueError(
         f"A step of {_shown(step_budgets)} leaves {_shown(list(limits))} for each of its {options.slots:,} batches. "
-        f"So many samples are larger that the mean step would be over it{by}. Use fewer ranks, or pass "
+        f"So many samples are larger that the mean step would be over it{by}. {remedy} "
         f"step_budget={_shown(_least_step(options, step_budgets, sample))}, the least above it that works."
     )
 
