@@ -1,5 +1,9 @@
 """`measure` against the processor itself, which decodes every file."""
 
+import base64
+import json
+from pathlib import Path
+
 import datasets
 import numpy as np
 import pytest
@@ -52,6 +56,52 @@ def test_each_count_is_the_processors_and_no_file_is_decoded(family, records, mo
     assert not caplog.text
 
 
+def test_a_picture_counts_the_same_however_it_is_given(tmp_path, monkeypatch, caplog):
+    processor, question, exif = processors.idefics(), {"role": "user", "content": "What?"}, Image.Exif()
+    exif[0x0112] = 6
+    for name in ("a.jpg", "a.tiff"):
+        picture(70, 200).save(tmp_path / name, exif=exif)
+    path, url = str(tmp_path / "a.jpg"), "https://pictures.invalid/a.jpg"
+    content = Path(path).read_bytes()
+    monkeypatch.setattr(
+        hf.image_utils.httpx, "get", lambda *_, **__: hf.image_utils.httpx.Response(200, content=content)
+    )
+    encoded = base64.b64encode(content).decode()
+    files = [str(tmp_path / "a.tiff"), encoded, f"data:image/jpeg;base64,{encoded}", url]
+    records = [{"messages": [question, ANSWER], "images": [file]} for file in files]
+    expected = by_processor(processor, records)
+    parts = [{"type": "image_url", "image_url": {"url": path}}, {"type": "text", "text": "What?"}]
+    records.append({"messages": [{"role": "user", "content": parts}, ANSWER]})
+    records.append({"messages": [question, ANSWER], "images": [f"file://{path}", None], "file_name": "a.jpg"})
+    assert measure(records, processor).tolist() == expected + expected[:2]
+    assert not caplog.text
+
+
+def test_a_records_tools_and_template_options_are_counted():
+    processor = processors.gemma()
+    processor.chat_template += "{{ note }}{% for tool in tools or [] %}{{ tool.name }}{% endfor %}"
+    extras = [{}, {"tools": json.dumps([{"name": "abc"}])}, {"chat_template_kwargs": {"note": "12345"}}]
+    sizes = measure([{"messages": [ANSWER]} | extra for extra in extras], processor)
+    assert (sizes - sizes[0]).tolist() == [0, 3, 5]
+
+
+@pytest.mark.parametrize(
+    "record",
+    [
+        {"messages": [{"role": "user", "content": "Which?"}], "picture_number": 7},
+        {"messages": [{"role": "user", "content": [{"type": "image"}]}], "picture_number": 7},
+        {"messages": [{"role": "user", "content": "Which?"}], "image": "below/its/folder.jpg"},
+        {"messages": [{"from": "human", "value": "Which?"}]},
+    ],
+)
+def test_a_record_that_only_its_collator_can_read_is_counted_by_it(record):
+    texts = [{"messages": [{"role": "user", "content": "a" * length}]} for length in (1, 50)]
+    processor, records = processors.qwen(), [*texts, record]
+    expected = [*((tokens, 0) for tokens in measure(texts, processor).tolist()), (300, 256)]
+    counts = _measure.count_records(records, processor, lambda number, _: _measure.Count(*expected[number]))
+    assert list(map(tuple, counts.tolist())) == expected
+
+
 def test_the_real_smolvlm_processor(data, records):
     processor = hf.AutoProcessor.from_pretrained("HuggingFaceTB/SmolVLM-256M-Instruct", size={"longest_edge": 1024})
     assert measure(records[:8], processor).tolist() == by_processor(processor, records[:8])
@@ -86,6 +136,9 @@ def test_recordings_are_measured_at_the_models_rate(tmp_path):
         ({"text": "a"}, ValueError, "no list of messages"),
         ({"messages": [{"role": "user", "content": [{"type": "image"}]}], "images": []}, ValueError, "1 places"),
         ({"messages": [{"role": "user", "content": "a"}], "images": ["missing.jpg"]}, FileNotFoundError, "missing.jpg"),
+        ({"messages": [ANSWER], "image_path": "cat.JPG"}, ValueError, "'image_path' holds a file"),
+        ({"messages": [ANSWER], "pictures": [picture(8, 8)]}, ValueError, "'pictures' holds a file"),
+        ({"prompt": [ANSWER], "chosen": [ANSWER], "rejected": [ANSWER], "images": []}, ValueError, "pair of answers"),
     ],
 )
 def test_a_bad_record_is_named(record, error, message, records):

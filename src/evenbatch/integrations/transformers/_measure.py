@@ -18,8 +18,14 @@ from transformers.utils.logging import tqdm
 
 from evenbatch._support.private_transformers import image_layout
 from evenbatch._support.types import Ints
-from evenbatch.integrations.transformers._headers import audio_length, image_size
-from evenbatch.integrations.transformers._records import Conversation, conversation_of, undecoded
+from evenbatch.integrations.transformers._headers import NoHeaderError, audio_length, image_size
+from evenbatch.integrations.transformers._records import (
+    Conversation,
+    check_no_file_is_unread,
+    conversation_of,
+    undecoded,
+    unread_columns,
+)
 
 _log = logging.getLogger("evenbatch")
 _TRIED_SIZES = [(64, 64), (150, 700), (700, 420)]  # if all have one text, then so has any size
@@ -35,43 +41,44 @@ def measure(records: Iterable[Any], processor: Any) -> Ints:
 
     Args:
         records: A list or a `datasets.Dataset`. Each has `messages`, or a `prompt` and a `completion`. Its files are in
-            the messages' content, or in `images` or `audio`. A file is a path, bytes, a PIL image or an array.
+            the messages' content, or in `images` or `audio`. A file is a path, a URL, bytes, base64, a PIL image or
+            an array.
         processor: The model's, as from `AutoProcessor`. The count is that of its `apply_chat_template`.
     """
     if not hasattr(processor, "tokenizer"):
         raise TypeError(f"processor is a {type(processor).__name__}. Pass the model's processor, from AutoProcessor.")
-    return count_records(records, processor, lambda _, conversation: _by_processor(conversation, processor))[:, 0]
+    return count_records(records, processor, lambda _, record: _by_processor(record, processor))[:, 0]
 
 
 def count_records(
     records: Iterable[Any],
     processor: Any,
-    exact: Callable[[int, Conversation], Count],
+    exact: Callable[[int, Any], Count],
     show_progress: bool = False,
     limit: float = np.inf,
 ) -> Ints:
-    """A `Count` for each record. `exact` gives the true one, from a record's number and its conversation.
+    """A `Count` for each record. `exact` gives the true one, from a record's number and the record.
 
     It may cut a record to `limit` tokens.
     """
     counter, counts, witnesses = _QuickCounter(processor), [], _Witnesses()
     for number, record in enumerate(_progress(records, show_progress)):
         with _naming(number):
-            conversation = conversation_of(record)
-            if (count := counter.count(conversation)) is None:
-                count = exact(number, conversation)
+            if (count := counter.count(record)) is None:
+                count = exact(number, record)
             elif count.tokens < limit:
-                witnesses.add(number, conversation, count)
+                witnesses.add(number, record, count)
             counts.append((min(count.tokens, limit), count.media_tokens))
 
     table = np.array(counts, np.int64).reshape(-1, 2)
-    added = {exact(number, conversation).tokens - table[number, 0] for number, conversation in witnesses.chosen()}
+    added = {exact(number, record).tokens - table[number, 0] for number, record in witnesses.chosen()}
     if len(added) <= 1:  # such as a first token that the template does not write
         table[witnesses.numbers, 0] += sum(added)
         return table
     _log.warning("The files' headers do not give these records' sizes, so each is processed in full. That is slower.")
     for number, record in enumerate(_progress(records, show_progress)):
-        table[number] = exact(number, conversation_of(record))
+        with _naming(number):
+            table[number] = exact(number, record)
     return table
 
 
@@ -96,16 +103,27 @@ def _naming(number: int) -> Iterator[None]:
         raise
 
 
-def _by_processor(conversation: Conversation, processor: Any) -> Count:
+def _by_processor(record: Any, processor: Any) -> Count:
     """Blank images and silence stand in for the files."""
-    conversation = conversation.with_files("image", lambda image: _blank(image_size(image)))
+    check_no_file_is_unread(record, conversation := conversation_of(record))
+    conversation = _with_stand_ins(conversation, "image", lambda image: _blank(image_size(image)))
     if conversation.files("audio"):
         rate = processor.feature_extractor.sampling_rate
-        conversation = conversation.with_files("audio", lambda audio: np.zeros(audio_length(audio, rate), np.float32))
+        conversation = _with_stand_ins(conversation, "audio", lambda audio: np.zeros(audio_length(audio, rate), "f4"))
     batch = processor.apply_chat_template(
-        [conversation.messages], tools=conversation.tools, tokenize=True, return_dict=True
+        [conversation.messages], tokenize=True, return_dict=True, **conversation.template_options
     )
     return Count(len(batch["input_ids"][0]), media_tokens_in(batch["input_ids"][0], processor))
+
+
+def _with_stand_ins(conversation: Conversation, kind: str, stand_in: Callable[[Any], Any]) -> Conversation:
+    def replaced(file: Any) -> Any:
+        try:
+            return stand_in(file)
+        except NoHeaderError:
+            return file
+
+    return conversation.with_files(kind, replaced)
 
 
 def _blank(size: tuple[int, int]) -> Any:
@@ -119,18 +137,18 @@ class _Witnesses:
 
     def __init__(self) -> None:
         self.numbers: list[int] = []
-        self._best: dict[int, tuple[float, int, Conversation]] = {}
+        self._best: dict[int, tuple[float, int, Any]] = {}
 
-    def add(self, number: int, conversation: Conversation, count: Count) -> None:
+    def add(self, number: int, record: Any, count: Count) -> None:
         self.numbers.append(number)
-        images = len(conversation.files("image"))
-        merits = 0, images, -images, count.media_tokens, -(count.media_tokens or np.inf), count.tokens
+        images = len(conversation_of(record).files("image"))
+        merits = 0, images, -images, count.media_tokens, -(count.media_tokens or np.inf), count.tokens, -count.tokens
         for kind, merit in enumerate(merits):
             if kind not in self._best or merit > self._best[kind][0]:
-                self._best[kind] = merit, number, conversation
+                self._best[kind] = merit, number, record
 
-    def chosen(self) -> list[tuple[int, Conversation]]:
-        return list({number: conversation for _, number, conversation in self._best.values()}.items())
+    def chosen(self) -> list[tuple[int, Any]]:
+        return list({number: record for _, number, record in self._best.values()}.items())
 
 
 class _ImageText(NamedTuple):
@@ -149,15 +167,20 @@ class _QuickCounter:
                 self._only_text = texts.pop()
             self._knows_images = True
 
-    def count(self, conversation: Conversation) -> Count | None:
-        """None if only the processor can tell."""
-        if conversation.kinds() - ({"image"} if self._knows_images else set()):
+    def count(self, record: Any) -> Count | None:
+        """None if only the processor or the collator can tell. If the record is at fault, they will say so."""
+        with suppress(Exception):  # such as a URL, a path below a collator's own folder, or messages in its own form
+            conversation = conversation_of(record)
+            if conversation.kinds() or not unread_columns(record):
+                return self._count(conversation)
+        return None
+
+    def _count(self, conversation: Conversation) -> Count | None:
+        types = {part["type"] for message in conversation.messages for part in message["content"]}
+        if types - ({"text", "image"} if self._knows_images else {"text"}):
             return None
-        try:
-            sizes = list(map(image_size, conversation.files("image")))
-        except TypeError:  # such as a URL
-            return None
-        text = self._processor.apply_chat_template(conversation.messages, tools=conversation.tools, tokenize=False)
+        sizes, options = list(map(image_size, conversation.files("image"))), conversation.template_options
+        text = self._processor.apply_chat_template(conversation.messages, tokenize=False, **options)
         between = text.split(self._processor.image_token) if sizes else [text]
         if len(between) != len(sizes) + 1:
             return None
