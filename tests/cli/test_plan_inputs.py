@@ -116,8 +116,31 @@ def test_audio_is_measured_in_seconds(gives):
     for number, size in enumerate(SIZES[:10]):
         soundfile.write(f"clips/{number}.wav", np.zeros(size * 80), 8000)
     write("manifest.jsonl", [{"audio_filepath": f"clips/{number}.wav"} for number in range(10)])
-    for name in ("clips", "manifest.jsonl"):
-        assert gives(SIZES[:10] / 100, "seconds", name)["code"].startswith("eb.BatchSampler(sizes, ")
+    for names in (["clips"], ["manifest.jsonl"], sorted(Path("clips").iterdir())):
+        assert gives(SIZES[:10] / 100, "seconds", *names)["code"].startswith("eb.BatchSampler(sizes, ")
+    gives(SIZES[:2] / 100, "seconds", Path("clips/0.wav").rename("yes.WAV"), "clips/1.wav")
+    gives(SIZES[:1] / 100, "seconds", "yes.WAV")
+
+
+@pytest.mark.parametrize("name", ["a.bin", "z.bin"])
+def test_texts_beside_their_tokens_are_refused(cli, name):
+    write("data/texts.jsonl", [{"text": text} for text in TEXTS])
+    np.concatenate(IDS).astype("<u2").tofile(f"data/{name}")
+    for flags in ([], ["--tokenizer", "bytes"]):
+        assert f"data/{name} holds tokens, and data/texts.jsonl does not" in cli("plan", "data", *flags).status
+
+
+def test_it_says_where_the_sizes_may_not_be_those_of_training(cli):
+    def notes(*arguments):
+        return " ".join(cli("plan", *arguments, "--json").result["notes"])
+
+    padded = [{"input_ids": [*ids, 0], "attention_mask": [1] * len(ids) + [0]} for ids in IDS]
+    assert "padding is counted" in notes(write("padded.jsonl", padded))
+    assert not notes(write("ids.jsonl", [{"input_ids": ids, "attention_mask": [1] * len(ids)} for ids in IDS]))
+    assert "refuses to cut" in notes("ids.jsonl", "--context", 100) and not notes("ids.jsonl", "--context", 200)
+    np.save("flat.npy", np.concatenate(IDS))
+    assert "If they are tokens" in notes("flat.npy")
+    assert "and evenbatch as eb" in cli("plan", "ids.jsonl", "--quadratic", 0.1).out
 
 
 @pytest.mark.parametrize(

@@ -13,7 +13,7 @@ from evenbatch._support.reading.folders import files_under
 from evenbatch.cli import _options as options
 from evenbatch.cli._common import OVERSIZE, printable, report
 from evenbatch.cli._mixtures import WeightsOption, sources_of, weights_by_name
-from evenbatch.cli._plan_inputs import Measured, Measurer
+from evenbatch.cli._plan_inputs import Measured, Measurer, is_recording
 from evenbatch.cli._plan_line import line_of_code
 from evenbatch.cli._reading import ChatOption, IgnoreOption, SeparatorOption, unescaped
 from evenbatch.cli._sharing import ContextParallelOption, block_of
@@ -21,6 +21,9 @@ from evenbatch.cli._show import counting, guard_page, show, show_mixture
 from evenbatch.cli._train import passes_of
 from evenbatch.planning import Cost
 
+_CUT_NOTE = (
+    "--context cuts every long sample as a text. attach refuses to cut one whose prompt is masked, as a chat's may be."
+)
 _SHARE = " Or let more ranks share a sample, with --ranks and --context-parallel."
 
 
@@ -80,7 +83,8 @@ def plan(
     page = guard_page(
         html, [path for given in file for path in files_under(given) if path != html or path == given], overwrite
     )
-    paths = sources_of(file, weights)
+    are_recordings = len(file) > 1 and all(map(is_recording, file))  # each is a sample, and not a dataset
+    paths = {f"{len(file):,} recordings": file} if are_recordings else sources_of(file, weights)
     is_mixture = len(paths) > 1 or weights is not None or steps is not None or max_passes is not None
     passes = passes_of(max_passes, list(paths))
     sharing = _sharing(context_parallel, layout, is_mixture)
@@ -141,7 +145,10 @@ def _cut(source: Measured, context: int | None) -> Measured:
     if source.sizes.dtype.kind == "f" or source.unit not in (None, "tokens"):
         raise ValueError("--context counts tokens, and these sizes do not. For a text, pass --tokenizer.")
     spans = chunk_spans(source.sizes.astype(np.int64) - 1, context - 1, keep_empty=True)
-    return replace(source, sizes=spans.targets + 1, where=lambda chunk: source.where(int(spans.documents[chunk])))
+    notes = (*source.notes, _CUT_NOTE) if len(spans.targets) > len(source.sizes) else source.notes
+    return replace(
+        source, sizes=spans.targets + 1, where=lambda chunk: source.where(int(spans.documents[chunk])), notes=notes
+    )
 
 
 def _unit_of(sources: dict[str, Measured]) -> str | None:

@@ -23,6 +23,8 @@ _AUDIO_FIELDS = {"audio_filepath", "audio_filename", "audio_file", "audio"}
 _SPEECH_LISTS = ("wav.scp", "metadata.csv", "metadata.jsonl", "metadata.parquet", "tarred_audio_manifest.json")
 _PEEKED_RECORDS = 20
 _CHARACTERS_NOTE = "The sizes are counts of characters. For tokens, pass --tokenizer with your model's name."
+_PADDED_NOTE = "The input_ids may be padded, and padding is counted. Tokenize with no padding, or pass --tokenizer."
+_NPY_NOTE = "Each number in the .npy is taken for a sample's size. If they are tokens, pass --tokenizer."
 
 
 @dataclass(frozen=True, eq=False)
@@ -49,8 +51,8 @@ class Measurer:
     count: Callable[[str], None]
 
     def measure(self, paths: list[Path]) -> Measured:
-        if paths[0].is_dir() and _holds_speech(paths[0]) and not (self.column or self.tokenizer):
-            return self._speech_folder(paths)
+        if _holds_speech(paths[0]) and not (self.column or self.tokenizer):
+            return self._speech(paths)
         try:
             return self._shards(token_shards(paths))
         except MixedSplitsError as mixed:
@@ -61,6 +63,8 @@ class Measurer:
 
     def _shards(self, shards: list[Path]) -> Measured:
         first = shards[0]
+        if len(shards) > 1:
+            _check_one_kind(shards)
         if not first.is_file():  # a pipe, or Megatron's index with no tokens beside it
             return self._documents(shards) if self.tokenizer and first.exists() else self._stored(shards)
         if holds_tokens(first) or stored_format(first) is Format.NPY:
@@ -82,9 +86,14 @@ class Measurer:
 
     def _stored(self, shards: list[Path]) -> Measured:
         read = read_shards(shards, self.column, self.counts)
-        is_padded = read.column == "input_ids" and len(read.sizes) > 1 and read.sizes.min() == read.sizes.max()
-        note = "All input_ids are equally long. If they are padded, tokenize with no padding, or pass --tokenizer."
-        return Measured(read.sizes, read.where, read.unit, read.column, (note,) if is_padded else ())
+        notes, is_file = [], shards[0].is_file()
+        if read.column == "input_ids":
+            is_even = len(read.sizes) > 1 and read.sizes.min() == read.sizes.max()
+            masks = (record.get("attention_mask") for record in (_first_records(shards[0], None) if is_file else ()))
+            notes += [_PADDED_NOTE] * bool(is_even or any(isinstance(mask, list) and 0 in mask for mask in masks))
+        if is_file and stored_format(shards[0]) is Format.NPY and read.sizes.dtype.kind in "iu" and not self.column:
+            notes.append(_NPY_NOTE)
+        return Measured(read.sizes, read.where, read.unit, read.column, tuple(notes))
 
     def _column_holds_text(self, path: Path) -> bool:
         if self.column is None or self.counts:
@@ -141,12 +150,12 @@ class Measurer:
                         yield size
                     size *= not passage.last
 
-    def _speech_folder(self, folders: list[Path]) -> Measured:
+    def _speech(self, paths: list[Path]) -> Measured:
         from evenbatch.tasks.speech._internal import Recording, audio_files, measure
 
-        if any((folders[0] / name).is_file() for name in _SPEECH_LISTS):
-            return self._utterances(folders)
-        files = audio_files(list(map(str, folders)))
+        if any((paths[0] / name).is_file() for name in _SPEECH_LISTS):
+            return self._utterances(paths)
+        files = audio_files(list(map(str, paths)))
         seconds = self._counted(measure(Recording(Path(file))).seconds for file in files)
         return Measured(np.fromiter(seconds, np.float64), files.__getitem__, "seconds")
 
@@ -178,9 +187,22 @@ class Measurer:
         return Encoder(self.tokenizer or "", self._text_column, self.chat, self.ignore)
 
 
-def _holds_speech(folder: Path) -> bool:
-    names = (path.name.lower() for path in files_under(folder))
-    return any(name in ("wav.scp", _SPEECH_LISTS[-1]) or Path(name).suffix in _AUDIO_SUFFIXES for name in names)
+def is_recording(path: Path) -> bool:
+    return path.suffix.lower() in _AUDIO_SUFFIXES and not path.is_dir()
+
+
+def _holds_speech(path: Path) -> bool:
+    if not path.is_dir():
+        return is_recording(path)
+    return any(file.name.lower() in ("wav.scp", _SPEECH_LISTS[-1]) or is_recording(file) for file in files_under(path))
+
+
+def _check_one_kind(shards: list[Path]) -> None:
+    """A token file that lies beside the texts it was made from would count them twice."""
+    tokens = next(filter(holds_tokens, shards), None)
+    others = (shard for shard in shards if not holds_tokens(shard) and stored_format(shard).is_text)
+    if tokens is not None and (text := next(others, None)) is not None:
+        raise ValueError(f"{tokens} holds tokens, and {text} does not. Name the files of one kind.")
 
 
 def _first_records(path: Path, column: str | None) -> list[dict[str, Any]]:

@@ -33,7 +33,8 @@ def line_of_code(
     left_out = (*_THE_TRAINERS, *(_IN_THE_UNIT if unit == "characters" else ()))
     options = {name: value for name, value in options.items() if name not in left_out} | {"context": context}
     in_tokens = "auto" if given_budget is None or unit == "characters" else given_budget
-    lead = "To train on such batches, import attach from evenbatch.integrations.transformers, and add:"
+    also = " and evenbatch as eb" if "cost" in options else ""
+    lead = f"To train on such batches, import attach from evenbatch.integrations.transformers{also}, and add:"
     return lead, _call("attach(trainer", in_tokens, options)
 
 

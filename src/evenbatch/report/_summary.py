@@ -64,7 +64,7 @@ def notes(comparison: Comparison) -> list[str]:
     if stats.unfairness > 5 and comparison.problem.options.slots == 1:  # type: ignore[operator]
         sentences.append(
             "A step of one batch holds samples of like size. For fair steps, divide the budget by four and pass "
-            "--accumulate 4."
+            "--accumulate 4. fit and attach take such steps by default."
         )
     if comparison.run_steps > stats.steps:
         sentences.append(
