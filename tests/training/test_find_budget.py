@@ -150,6 +150,33 @@ def test_an_optimisers_state_is_known_before_it_exists():
         assert optimizer_memory(optimizer, meter).state == 0
 
 
+def test_a_workspace_that_the_first_update_makes_is_not_taken_for_state():
+    workspaces = []
+
+    class Multiplying(torch.optim.SGD):  # as Muon and Adafactor do, which makes cuBLAS allocate once
+        def step(self):
+            if not workspaces:
+                workspaces.append(torch.empty(8_519_680, dtype=torch.uint8))
+            super().step()
+
+    weight = nn.Parameter(torch.ones(200, 300))
+    predicted = optimizer_memory(Multiplying([weight], momentum=0.9), meter_for(torch.device("cpu"), Alive([], [])))
+    assert predicted.state == weight.nbytes
+
+
+@pytest.mark.parametrize("device", ["cuda", "cuda:0"])
+def test_a_gpu_is_never_asked_for_more_than_it_can_give(device, monkeypatch, caplog):
+    gib = 2**30
+    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda _: (18 * gib, 24 * gib))
+    monkeypatch.setattr(torch.cuda, "memory_reserved", lambda _: 2 * gib)
+    monkeypatch.setattr(torch.cuda, "current_device", lambda: 0)
+    monkeypatch.setattr(torch.cuda.memory, "_lazy_init", lambda: None)
+    monkeypatch.setattr(torch._C, "_cuda_getMemoryFraction", lambda _: 1.0, raising=False)
+    meter = meter_for(torch.device(device), Alive([], []))
+    assert [meter.allowed(asked) / gib for asked in (None, 19 * gib, 24 * gib)] == [17.5, 19, 17.5]
+    assert caplog.text.count("can give only 20.00 GiB") == 1
+
+
 def test_a_model_that_does_not_fit_is_refused():
     model = nn.Linear(512, 512)
     memory = Tensors().at_start + 2.5 * model.weight.nbytes

@@ -81,7 +81,7 @@ def find_budget(
     alive = Alive.now()
     device = _device_of(alive) if device is None else torch.device(device)
     meter = meter_for(device, alive)
-    allowed = min(gathered(meter.capacity() if memory is None else bytes_in(memory), group))
+    allowed = min(gathered(meter.allowed(None if memory is None else bytes_in(memory)), group))
     of_optimizer = OptimizerMemory() if optimizer is None else optimizer_memory(optimizer, meter)
 
     with Trial(step, meter, of_optimizer.state + reserve, flag("accumulates", accumulates), group) as trial:

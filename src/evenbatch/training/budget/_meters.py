@@ -1,6 +1,7 @@
 """Count the bytes that a process's tensors take on a device. Nothing else here depends on the kind of device."""
 
 import gc
+import logging
 import os
 from collections.abc import Callable
 from contextlib import suppress
@@ -14,7 +15,9 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from evenbatch._support.files import redirected
+from evenbatch.training.budget._messages import in_words
 
+_log = logging.getLogger("evenbatch")
 _USABLE = 0.9  # of what a GPU can give. The rest is for the gaps between the allocator's blocks
 _LIBRARIES = 2**29  # bytes that NCCL and kernels take later, outside PyTorch's allocator
 
@@ -40,8 +43,8 @@ class Alive:
 
 
 class Meter(Protocol):
-    def capacity(self) -> int:
-        """The bytes that tensors may safely take."""
+    def allowed(self, asked: int | None) -> int:
+        """The bytes that tensors may take: as `asked`, if the device has so many, or else as many as are safe."""
 
     def in_use(self) -> int: ...
 
@@ -61,12 +64,18 @@ class _GpuMeter:
         if not hasattr(self._backend, "max_memory_allocated"):
             raise ValueError(f"PyTorch does not record the peak memory of {device}. Pass a number as the budget.")
 
-    def capacity(self) -> int:
+    def allowed(self, asked: int | None) -> int:
         free, total = self._backend.mem_get_info(self._device)
         can_give = free + self._backend.memory_reserved(self._device)
         if self._device.type == "cuda":
-            can_give = min(can_give, total * torch.cuda.get_per_process_memory_fraction(self._device))
-        return int(_USABLE * can_give - min(_LIBRARIES, can_give / 10))
+            can_give = min(can_give, total * torch.cuda.get_per_process_memory_fraction(self._device.index))
+        if asked is not None and asked <= can_give:
+            return asked
+        safe = int(_USABLE * can_give - min(_LIBRARIES, can_give / 10))
+        if asked is not None:  # a trial holds no optimiser state, so it would pass where the run would not
+            amounts = map(in_words, (asked, can_give, safe))
+            _log.warning("memory is %s, and the GPU can give only %s. The budget is found for %s.", *amounts)
+        return safe
 
     def in_use(self) -> int:
         return int(self._backend.memory_allocated(self._device))
@@ -87,7 +96,9 @@ class _CpuMeter:
         gradients = [tensor.grad for tensor in alive.trainable() if tensor.grad is not None]
         self._in_use = _storage_bytes([*alive.tensors, *gradients]) + _bucket_bytes(alive.modules)
 
-    def capacity(self) -> int:
+    def allowed(self, asked: int | None) -> int:
+        if asked is not None:
+            return asked
         raise ValueError(
             "A CPU has no memory of its own to find a budget from. Say how much the tensors may take, as in "
             'memory="8GiB" (--memory 8GiB for a command), or pass a number as the budget.'

@@ -30,6 +30,7 @@ def optimizer_memory(optimizer: Any, meter: Meter) -> OptimizerMemory:
             continue
         counts = [local(parameter).numel() for parameter in trained]
         largest = trained[counts.index(max(counts))]
+        _trial_update(optimizer, group, largest, meter, 1)  # cuBLAS keeps a workspace from the first product it makes
         (kept, for_one), (_, for_two) = (_trial_update(optimizer, group, largest, meter, count) for count in (1, 2))
         lacking = sum(count for count, weight in zip(counts, trained, strict=True) if not optimizer.state.get(weight))
         state += kept * lacking
