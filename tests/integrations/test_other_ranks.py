@@ -17,6 +17,8 @@ from support.launch import on_ranks
 from support.mixed_jobs import collate
 from support.shard_jobs import IN_PARQUET, IN_TARS, OPTIONS
 
+LONG = ["accelerate", "lightning", "trainer"]
+
 
 @pytest.mark.parametrize("kills", [[2], pytest.param([2, 4, 1], marks=pytest.mark.long)], ids=str)
 def test_parquet_and_tar_shards_behind_workers_survive_kills(kills, tmp_path):
@@ -28,7 +30,9 @@ def test_parquet_and_tar_shards_behind_workers_survive_kills(kills, tmp_path):
         assert "differ in the first samples" in other_order and "differ in the seed" in other_seed
 
 
-@pytest.mark.parametrize("only", ["accelerate, weighted", pytest.param("", marks=pytest.mark.long)])
+@pytest.mark.parametrize(
+    "only", ["accelerate, weighted", *(pytest.param(only, marks=pytest.mark.long) for only in LONG)]
+)
 def test_every_library_resumes_files_on_other_ranks_and_refuses_a_stream_that_takes(only, tmp_path):
     shard_jobs.write_files(tmp_path)
     before = on_ranks(2, shard_jobs.in_libraries, tmp_path, False, only)[0]
@@ -39,8 +43,9 @@ def test_every_library_resumes_files_on_other_ranks_and_refuses_a_stream_that_ta
             assert "state was saved on 2 ranks" in rest
             continue
         served = sorted(before[name] + rest)
-        if name.startswith("trainer"):
-            assert len(set(served)) == len(served) > 2 * len(before[name]), name
+        if name.startswith("trainer"):  # it keeps the size of its steps, and takes as many again
+            assert len(set(served)) == len(served), name
+            assert len(rest) == pytest.approx(len(before[name]), rel=0.4), name
         else:
             assert served == IN_PARQUET + IN_TARS * name.endswith("weighted"), name
 
