@@ -129,6 +129,21 @@ def test_it_leaves_no_trace():
     assert traces() == before and not optimizer.state and (chances, model.layerdrop) == ({0}, 0.1)
 
 
+def test_a_step_that_would_train_is_refused_before_its_update():
+    model = nn.Linear(4, 1)
+    optimizer, before = torch.optim.AdamW(model.parameters()), model.weight.tolist()
+
+    def step(indices):
+        model(torch.ones(len(indices), 4)).sum().backward()
+        optimizer.step()
+
+    with pytest.raises(ValueError, match="would train the model"):
+        find_budget(step, SIZES, memory="1TB", optimizer=optimizer)
+    assert model.weight.tolist() == before and not optimizer.state and model.weight.grad is None
+    step([0])
+    assert model.weight.tolist() != before
+
+
 def test_an_optimisers_state_is_known_before_it_exists():
     meter = meter_for(torch.device("cpu"), Alive([], []))
     for kind, options in [

@@ -3,10 +3,11 @@
 import math
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor, nn
+from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from evenbatch._support.errors import is_out_of_memory
 from evenbatch._support.keeping import keeping_buffers, keeping_gradients, keeping_random_state
@@ -37,6 +38,7 @@ class Trial(ExitStack):
         self.enter_context(keeping_buffers(alive.modules))
         self.enter_context(_running_every_layer(alive.modules))
         self.enter_context(torch.enable_grad())
+        self.enter_context(register_optimizer_step_pre_hook(_refuse_update))
 
     def peak_of(self, indices: list[int]) -> float:
         """Infinite if the device ran out of memory."""
@@ -71,6 +73,13 @@ class Trial(ExitStack):
 
     def _of_any_rank(self, nbytes: float) -> float:
         return max(gathered(nbytes, self._group))
+
+
+def _refuse_update(*_: object) -> NoReturn:
+    raise ValueError(
+        "The step calls its optimiser, so finding the budget would train the model. Have it run only the forward and "
+        "backward pass, and give find_budget the optimiser as optimizer=."
+    )
 
 
 def _is_dense(gradient: Any) -> bool:
