@@ -56,7 +56,7 @@ def saved_tensors_are_hooked() -> bool:
 
 def compiler_settings(**settings: bool) -> Any:
     """A context in which the compiler has these settings."""
-    return torch._dynamo.config.patch(**settings)
+    return torch._dynamo.config.patch(settings)
 
 
 def running_ddp() -> Any:

@@ -86,7 +86,7 @@ def fit(
         with Learner(task, settings, device, optimizer, schedule) as learner, deferred_signals() as signals:
             sampler, record = sampler_of(task, settings, learner, record)
             if settings.context_parallel != 1:
-                prepare_to_split(task.model, sampler)
+                prepare_to_split(task.model, sampler)  # type: ignore[arg-type]  # it refuses a mixture
                 learner.enter_context(splitting(task.model))
             learner.replicate()
             budget = record.found_budget or settings.budget
@@ -101,7 +101,7 @@ class _Loop:
     task: Task
     settings: Settings
     budget: Any  # a number, where the settings say "auto"
-    sampler: IndexSampler
+    sampler: IndexSampler[Any]
     learner: Learner
     run: Run
     signals: list[int]
@@ -224,14 +224,14 @@ class _Loop:
                 self.run.export(step, self.task.export)
 
 
-def _last_step(sampler: IndexSampler, settings: Settings, taken: int) -> int:
+def _last_step(sampler: IndexSampler[Any], settings: Settings, taken: int) -> int:
     later_epochs = math.inf if settings.epochs is None else settings.epochs - sampler.epoch - 1
     left = (sampler.remaining + later_epochs * len(sampler)) / sampler.accumulate if later_epochs >= 0 else 0
     return int(max(taken, min(taken + left, settings.steps or math.inf)))
 
 
 def _steps(
-    task: Task, sampler: IndexSampler, settings: Settings, taken: int, total: int
+    task: Task, sampler: IndexSampler[Any], settings: Settings, taken: int, total: int
 ) -> Iterator[tuple[Step[_Loading], RunPosition]]:
     """Yield each step that is left, with the share of the run that is over before and after it.
 
@@ -254,7 +254,7 @@ def _steps(
         sampler.set_epoch(sampler.epoch + 1)
 
 
-def _batch_key(sampler: IndexSampler, settings: Settings, taken: int, number: int, indices: list[int]) -> int:
+def _batch_key(sampler: IndexSampler[Any], settings: Settings, taken: int, number: int, indices: list[int]) -> int:
     """What seeds a batch's `rng`. It is this rank's batch `number` after `taken` steps."""
     if sampler.has_epochs:
         return key_of(key_of(settings.seed, sampler.epoch), indices[0])

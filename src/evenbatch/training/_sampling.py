@@ -34,7 +34,7 @@ def check_layout(task: Task, settings: Settings) -> None:
         raise ValueError("layout is 'packed', and the task pads, so its batches would pass the budget. Leave it out.")
 
 
-def sampler_of(task: Task, settings: Settings, learner: Learner, record: Record) -> tuple[IndexSampler, Record]:
+def sampler_of(task: Task, settings: Settings, learner: Learner, record: Record) -> tuple[IndexSampler[Any], Record]:
     """Return it, and the record with the size of its steps and any budget that was found."""
     if not settings.finds_budget:
         sampler, step_size = _planned(task, settings, settings.budget, record)
@@ -55,7 +55,7 @@ def sampler_of(task: Task, settings: Settings, learner: Learner, record: Record)
     return sampler, replace(record, step_size=step_size, found_budget=budget)
 
 
-def _planned(task: Task, settings: Settings, budget: Any, record: Record) -> tuple[IndexSampler, dict[str, Any]]:
+def _planned(task: Task, settings: Settings, budget: Any, record: Record) -> tuple[IndexSampler[Any], dict[str, Any]]:
     decided = {"budget": budget, "layout": _layout(task, settings), "cost": settings.cost or cost_of(task)}
     options = options_among(vars(settings) | decided) | {"ranks": rank_and_ranks()[1]}
     options, step_size = run_options(options, _step_size_of(record), budget_found=settings.finds_budget)

@@ -37,7 +37,7 @@ def source_tallies(task: Task, batches: Sequence[list[int]], losses: Sequence[Te
     return sums.T.ravel().tolist()
 
 
-def source_metrics(sampler: IndexSampler, sums: Sequence[float]) -> dict[str, dict[str, float | None]]:
+def source_metrics(sampler: IndexSampler[Any], sums: Sequence[float]) -> dict[str, dict[str, float | None]]:
     """Each source's share and passes so far, and its mean loss in this step, from all ranks' tallies."""
     served = sampler.served()
     return {

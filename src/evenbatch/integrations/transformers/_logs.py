@@ -24,8 +24,8 @@ class StepLog:
             sizes,
         )
         self._dimensions: Sequence[Dimension] = ()
-        self._since_log: Counter[str] = Counter()
-        self.samples = 0  # of the whole run
+        self._since_log: Any = Counter()  # its counts are floats
+        self.samples: float = 0  # of the whole run
 
     def add(self, step: list[Batch], targets: float) -> float:
         """Record a step, and return its targets on all ranks. Every rank must call it, and it communicates once."""
@@ -39,8 +39,8 @@ class StepLog:
             if batch.samples:
                 used = usage(batch.sizes, self._dimensions, np.arange(batch.samples), np.array([0, batch.samples]))
                 costs[turn, rank], useful = used.batch_costs[0], useful + used.useful[0]
-        samples, tokens = sum(batch.samples for batch in real), sum(_tokens(batch.data) for batch in real)
-        totals = self._parallel.summed([targets, samples, tokens, useful, *costs.ravel()])
+        counts = sum(batch.samples for batch in real), sum(_tokens(batch.data) for batch in real)
+        totals = self._parallel.summed([targets, *counts, useful, *costs.ravel()])
         targets, samples, tokens, useful, *all_costs = totals
         time = ranks * np.reshape(all_costs, costs.shape).max(axis=1).sum()
         self._since_log.update(steps=1, samples=samples, tokens=tokens, useful=useful, time=float(time))

@@ -138,7 +138,7 @@ class WithEveryTower:
 def filler_candidates(dataset: Any, sizes: Any) -> list[int]:
     """The shortest sample with each mix of images, audio and video. `sizes` are those of `media_sizes`, or None."""
     if not isinstance(dataset[0], Mapping) or not is_conversation(dataset[0]):
-        with_media = [] if sizes is None else np.flatnonzero(sizes[:, 1])
+        with_media: Any = [] if sizes is None else np.flatnonzero(sizes[:, 1])
         return [int(with_media[sizes[with_media, 0].argmin()])] if len(with_media) else []
     shortest: dict[frozenset[str], int] = {}
     for index, record in enumerate(undecoded(dataset)):

@@ -134,7 +134,7 @@ class _Hook:
     def _as_output(self, features: list[tuple[Tensor, ...]]) -> Any:
         pooled, *deepstack = map(list, zip(*features, strict=True))
         pooler_output = torch.stack(pooled) if self._family.stacks_features else pooled
-        return _Features(pooler_output=pooler_output, deepstack_features=deepstack or None)  # type: ignore[call-arg]
+        return _Features(pooler_output=pooler_output, deepstack_features=deepstack or None)
 
 
 def _add_to_embeddings(model: Any, kwargs: dict[str, Any], zero: Tensor) -> None:

@@ -136,7 +136,7 @@ def _compare(
             expected = token_outputs(call_padded(others | padded | {"attention_mask": is_real.long()}))
         result = token_outputs(call_flat(others | {name: values[None] for name, values in joined.items()}, flat_row))
     if flat_row.positions_run_on:
-        _compare_positions(*positions, flat_row, is_real)
+        _compare_positions(positions[0], positions[1], flat_row, is_real)
     if result.shape[:2] != (1, sum(lengths)) or not is_close(backbone, result[0], expected[is_real]):
         raise ValueError("a sample's output in a flat row is not its output in a padded batch")
 

@@ -63,7 +63,8 @@ class Trial(ExitStack):
     def _run(self, indices: list[int]) -> None:
         self._step(indices)
         if not self._accumulates:
-            nbytes = sum(local(parameter.grad).nbytes for parameter in self._parameters if _is_dense(parameter.grad))
+            gradients: list[Any] = [parameter.grad for parameter in self._parameters]
+            nbytes = sum(local(gradient).nbytes for gradient in gradients if _is_dense(gradient))
             self._gradient_bytes = max(self._gradient_bytes, nbytes)
             self._drop_gradients()
 
