@@ -12,6 +12,7 @@ from torch.utils.data import DataLoader
 
 import evenbatch as eb
 from evenbatch import Shards
+from evenbatch.sampler._internal import shards_of_datasets_stream
 
 from support.stream_jobs import size_of
 
@@ -218,11 +219,13 @@ def test_states_and_shards_that_do_not_belong_together_are_refused():
     files = Files([90] * 8)
     _, states = run(on_ranks(2, files.shards), 10)
     _, later = run(on_ranks(2, files.shards), 11)
+    _, reseeded = run(on_ranks(2, files.shards, seed=1), 10)
     _, plain = run(on_ranks(2, lambda: range(900)), 10)
     for ranks, samples, given, message in [
         (3, files.shards(), states[0], "a list with the states of all 2"),
         (3, files.shards(), [states[0], states[0]], "a list with the states of all 2"),
         (3, files.shards(), [states[0], later[1]], "not from one step"),
+        (3, files.shards(), [states[0], reseeded[1]], "not from one run"),
         (3, range(900), plain, "Only a stream of evenbatch.Shards"),
         (2, files.shards(), plain, "state is of a plain iterable"),
         (2, range(900), states, "state is of Shards"),
@@ -251,3 +254,15 @@ def test_states_and_shards_that_do_not_belong_together_are_refused():
 def test_a_mistake_is_refused(samples, message):
     with pytest.raises((TypeError, ValueError), match=message):
         list(stream(samples()))
+
+
+def test_a_shuffled_parquet_stream_does_not_sleep_at_the_end_of_each_file(tmp_path, monkeypatch):
+    files = [str(tmp_path / f"{number}.parquet") for number in range(3)]
+    for number, file in enumerate(files):
+        datasets.Dataset.from_dict({"id": list(range(30 * number, 30 * number + 30))}).to_parquet(file)
+    rows = datasets.IterableDataset.from_parquet(files, cache_dir=str(tmp_path)).shuffle(seed=0, buffer_size=8)
+    monkeypatch.setattr("time.sleep", (slept := []).append)
+    expected = [row for number in range(3) for row in rows.shard(3, number)]
+    slept.clear()
+    assert list(shards_of_datasets_stream(rows)) == expected
+    assert not slept

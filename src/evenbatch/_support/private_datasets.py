@@ -58,6 +58,15 @@ def reads_files_apart(stream: Any) -> bool:
     )
 
 
+def file_of(stream: Any, number: int) -> Any:
+    """One file, without the stage by which `shuffle` mixes files, since that sleeps for 5 s at a Parquet file's end."""
+    file = stream.shard(stream.num_shards, number)  # whose stages are all new
+    for stage in _stages(file):
+        if type(getattr(stage, "ex_iterable", None)).__name__ == "InterleavedShardsExamplesIterable":
+            stage.ex_iterable = stage.ex_iterable.ex_iterable
+    return file
+
+
 def _stages(stream: Any) -> Iterator[Any]:
     """Each call such as `map` or `shuffle` adds to a tree of iterables."""
     waiting = [stream._ex_iterable]

@@ -1,12 +1,13 @@
 """Find this rank's state among those that were saved, or make it from all of them if the ranks have changed."""
 
+from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from evenbatch.sampler._codec import decoding, sealed
-from evenbatch.sampler.stream._parts import redealt
+from evenbatch.sampler.stream._parts import Deal, redealt
 from evenbatch.sampler.stream._shard_reader import deal_in, entry_of
 from evenbatch.sampler.stream._state import UNREAD_SOURCE, check_state, positions_in
 
@@ -69,6 +70,18 @@ def _redealt(states: list[_State], sources: Collection[str], rank: int, ranks: i
     return sealed("stream", {**current[0], **window, **position})
 
 
+def _check_one_deal(deals: list[Deal]) -> None:
+    """In one run, a shard that is not cut into stripes belongs to one rank."""
+    holders = Counter(shard for deal in deals for shard in set().union(deal.parts, *deal.lanes))
+    for deal in deals:
+        for shard in set().union(*deal.lanes):
+            if holders[shard] > 1 and not (shard in deal.parts and deal.parts[shard].is_shared):
+                raise ValueError(
+                    f"Two of the states hold shard {shard}, so they are not from one run with one seed. Pass the "
+                    "states that all the ranks of one run saved together."
+                )
+
+
 def _redealt_source(
     name: str, current: list[_State], ended: list[_State], rank: int, ranks: int
 ) -> tuple[dict[str, Any], Any]:
@@ -79,6 +92,7 @@ def _redealt_source(
         waiting = np.isin(positions_in(entry, "held"), positions_in(entry, "waiting"))
         deal.put_back(shards[waiting], offsets[waiting])
         deals.append(deal)
+    _check_one_deal(deals)
     lengths = {
         int(shard): length for state in ended for shard, length in state.get("lengths", {}).get(name, {}).items()
     }

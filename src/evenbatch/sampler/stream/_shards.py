@@ -58,7 +58,7 @@ def shards_of_datasets_stream(stream: Any) -> Shards | None:
     """Its files, if reading each alone gives the same samples. One that is not shuffled keeps its order."""
     if not (private_datasets.is_stream(stream) and private_datasets.reads_files_apart(stream) and stream.num_shards):
         return None
-    read, count = partial(stream.shard, stream.num_shards), stream.num_shards
+    read, count = partial(private_datasets.file_of, stream), stream.num_shards
     is_shuffled = bool(private_datasets.shuffle_states(stream))
     shards = Shards(read, count) if is_shuffled else Shards(read, count, interleave=1)
     shards._from_datasets, shards._first_epoch_in_order = True, not is_shuffled
