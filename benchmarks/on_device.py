@@ -144,16 +144,20 @@ def _documents(bench):
 def trainer(bench):
     samples, tokens, budget = _documents(bench)
 
-    def way(plan=None, collate=pad, attention="sdpa", **options):
-        arguments = transformers.TrainingArguments(**bench.arguments(per_device_train_batch_size=DOCUMENTS, **options))
+    def way(plan=None, collate=pad, attention="sdpa", parts=1, **options):
+        step = {"per_device_train_batch_size": DOCUMENTS // parts, "gradient_accumulation_steps": parts}
+        arguments = transformers.TrainingArguments(**bench.arguments(**step, **options))
         return _trained(bench, transformers.Trainer(bench.model(attention), arguments, collate, samples), plan)
 
     flattening, attention = transformers.DataCollatorWithFlattening(), _flat_attention(bench)
+    rebalanced = partial(way, train_sampling_strategy="batch_rebalance")
     ways = {
         "evenbatch": partial(way, {"budget": budget, "layout": "packed"}),
         "evenbatch, padded": partial(way, {"budget": budget}),
         "default": way,
         "length-grouped": partial(way, train_sampling_strategy="group_by_length"),
+        "`batch_rebalance`, 2 batches a step": partial(rebalanced, parts=2),
+        "`batch_rebalance`, 4 batches a step": partial(rebalanced, parts=4),
         f"flattened, {attention}": partial(way, collate=flattening, attention=attention),
     }
     yield from bench.rows("`Trainer`", tokens, ways)
