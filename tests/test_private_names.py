@@ -60,6 +60,24 @@ def test_a_models_attention_is_read_and_set():
     assert [private_transformers.attention_of(part) for part in (config, config.text_config)] == ["sdpa", "eager"]
 
 
+def test_many_tensors_are_multiplied_in_place():
+    private_torch.multiply_all(tensors := [torch.ones(1), torch.ones(2)], 3)
+    assert torch.cat(tensors).tolist() == [3, 3, 3]
+
+
+def test_a_config_knows_its_revision():
+    assert private_transformers.hub_revision(transformers.LlamaConfig(_commit_hash="abc")) == "abc"
+
+
+def test_a_speech_models_frames_and_masks():
+    with torch.device("meta"):
+        model = transformers.Wav2Vec2ForCTC(transformers.Wav2Vec2Config(num_hidden_layers=1)).eval()
+        parakeet = transformers.ParakeetForCTC(transformers.ParakeetCTCConfig(encoder_config={"num_hidden_layers": 1}))
+    assert private_transformers.frames_after_convolutions(model, torch.tensor(16_000)) == 49
+    assert private_transformers.frames_after_subsampling(parakeet, torch.tensor([800])).tolist() == [100]
+    assert private_transformers.spec_augmented(model, hidden := torch.ones(1, 20, 768)) is hidden
+
+
 def test_zero3_is_switched_off_for_a_while():
     config = type("Config", (), {"is_zero3": lambda _: True})()
     deepspeed.set_hf_deepspeed_config(config)

@@ -30,6 +30,11 @@ def saved_buffers(module: nn.Module) -> dict[str, Tensor]:
     return {name: buffer for name, buffer in buffers if name not in module._non_persistent_buffers_set}
 
 
+def multiply_all(tensors: list[Tensor], factor: float) -> None:
+    """In place, with one kernel for many tensors."""
+    torch._foreach_mul_(tensors, factor)
+
+
 def flash_attention(*arguments: Any, **options: Any) -> Tensor:
     return torch.ops.aten._flash_attention_forward(*arguments, **options)[0]
 

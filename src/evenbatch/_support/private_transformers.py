@@ -33,6 +33,24 @@ def image_layout(processor: Any, size: tuple[int, int]) -> tuple[int, Any]:
     return int(tokens), (size[0] > size[1], tiling and str(tiling(*size, {})))
 
 
+def hub_revision(config: Any) -> str | None:
+    """The commit of the hub's repository that the config was loaded from."""
+    return getattr(config, "_commit_hash", None)
+
+
+def frames_after_convolutions(speech_model: Any, lengths: Any) -> Any:
+    """For wav2vec2's family, and for w2v-BERT."""
+    return speech_model._get_feat_extract_output_lengths(lengths)
+
+
+def frames_after_subsampling(parakeet: Any, lengths: Any) -> Any:
+    return parakeet._get_subsampling_output_length(lengths)
+
+
+def spec_augmented(speech_model: Any, hidden_states: Any) -> Any:
+    return speech_model.base_model._mask_hidden_states(hidden_states)
+
+
 def is_sharded_by_zero3(module: Any) -> bool:
     return any(hasattr(weight, "ds_id") for weight in module.parameters())
 

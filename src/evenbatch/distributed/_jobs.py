@@ -100,7 +100,7 @@ class Dispatch(NamedTuple):
 
     def _records_due(self, outlines: list[Any], columns: list[Path]) -> dict[int, tuple[int, list[Any]]]:
         """By the number of each of this rank's items: who encoded it, and its output, with specs for the tensors."""
-        due = {}
+        due: dict[int, tuple[int, list[Any]]] = {}
         for worker, jobs in enumerate(self.jobs):
             is_due = [job.home == self.rank and job.wanted for job in jobs]
             if any(is_due):

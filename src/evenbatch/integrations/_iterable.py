@@ -55,7 +55,7 @@ class IterableSource:
         self._checks_samples = options.get("check_samples", True)
         self._sharded = flag("sharded", options.pop("sharded", False))
         self._plain, self._dataset, self._budget = plain, dataset, budget
-        self._options = options | {"collate": partial(_collated, collate, self._size, size_check)}
+        self._options: dict[str, Any] = options | {"collate": partial(_collated, collate, self._size, size_check)}
         self._build(not_by_shards=set())
 
     def _build(self, not_by_shards: set[str]) -> None:

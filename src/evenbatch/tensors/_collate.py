@@ -43,6 +43,9 @@ class FlatRowMask:
     __hash__ = object.__hash__
 
 
+torch.serialization.add_safe_globals([FlatRowMask])  # so that `torch.load` reads a row that was saved
+
+
 def pad(
     samples: Sequence[Mapping[str, Any]],
     *,

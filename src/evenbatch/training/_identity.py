@@ -13,6 +13,7 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
 from evenbatch._support.outputs import file_checksum
+from evenbatch._support.private_transformers import hub_revision
 from evenbatch.distributed._internal import gathered, raise_on_all_ranks, rank_and_ranks
 from evenbatch.sampler._internal import sizes_hash
 from evenbatch.training._task import Task, digest_of
@@ -110,7 +111,7 @@ def _hub_snapshot(model: Any, name: str) -> Path | None:
     from huggingface_hub import try_to_load_from_cache
 
     try:
-        config = try_to_load_from_cache(name, "config.json", revision=getattr(model.config, "_commit_hash", None))
+        config = try_to_load_from_cache(name, "config.json", revision=hub_revision(model.config))
     except (ValueError, AttributeError):  # it is no hub name, or no transformers model
         return None
     return Path(config).parent if isinstance(config, str) else None

@@ -21,6 +21,7 @@ from torch.optim import AdamW, Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
 from evenbatch._support.modes import without_cudnn_attention
+from evenbatch._support.private_torch import multiply_all
 from evenbatch._support.random import key_of
 from evenbatch.distributed._internal import raise_on_all_ranks, rank_and_ranks, summed
 from evenbatch.training._checkpoint import Checkpoint, KeyPath
@@ -132,7 +133,7 @@ class Learner(ExitStack):
             if not math.isfinite(norm):
                 raise _diverged("gradient", position.step)
             over_clip = max(1, norm / (self._settings.clip or math.inf))
-            torch._foreach_mul_(self._gradients(), loss_scale / over_clip)
+            multiply_all(self._gradients(), loss_scale / over_clip)
             self.optimizer.step()
             if self._callers_schedule is not None:
                 self._callers_schedule.step()

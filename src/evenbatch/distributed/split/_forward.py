@@ -35,7 +35,7 @@ _NO_LOGITS = (
 
 
 @dataclass
-class SplitOutput(ModelOutput):
+class SplitOutput(ModelOutput):  # type: ignore[misc]
     """For this rank's own samples. A call with labels has a `loss`, and `score_targets` reads the others."""
 
     loss: Tensor | None = None

@@ -47,7 +47,7 @@ def conversation_of(record: Any) -> Conversation:
     turns = record["messages"] if "messages" in record else record["prompt"] + (record.get("completion") or [])
     messages = [{**_set_fields(turn), "content": _parts_of(turn.get("content"))} for turn in turns]
     for kind, columns in _COLUMNS.items():
-        files = next((record[name] for name in columns if record.get(name) is not None), [])
+        files: Any = next((record[name] for name in columns if record.get(name) is not None), [])
         files = files if _is_list_of_files(files) else [files]
         _fill_in(messages, kind, [file for file in files if file is not None])
     tools = json.loads(tools) if isinstance(tools := record.get("tools") or None, str) else tools

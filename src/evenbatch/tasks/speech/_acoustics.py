@@ -20,6 +20,7 @@ from torch.nn.utils import parametrize
 from torch.nn.utils.rnn import pad_sequence
 
 from evenbatch._support.modes import evaluating, without_gradients
+from evenbatch._support.private_transformers import frames_after_convolutions, frames_after_subsampling, spec_augmented
 from evenbatch._support.types import Layout
 from evenbatch.planning import Cost
 from evenbatch.tasks.speech._convolutions import features_of, positions_of
@@ -62,12 +63,12 @@ class Acoustics:
         """Exact for the families above and any that takes the waveform. For others it is scaled from silence."""
         samples = torch.as_tensor(np.maximum(seconds, _SHORTEST) * self.rate).round().long()
         if self._takes_waveform:
-            return self.model._get_feat_extract_output_lengths(samples).numpy()
+            return frames_after_convolutions(self.model, samples).numpy()
         if self._family == _PARAKEET:
-            return self.model._get_subsampling_output_length(samples // self.extractor.hop_length).long().numpy()
+            return frames_after_subsampling(self.model, samples // self.extractor.hop_length).long().numpy()
         if self._family == _BERT:  # its extractor's windows are 400 samples long, and 160 apart
             stacked = (1 + (samples - 400) // 160) // self.extractor.stride
-            return self.model._get_feat_extract_output_lengths(stacked).numpy()
+            return frames_after_convolutions(self.model, stacked).numpy()
         short, long = self._frames_in_silence
         return np.maximum(short + (seconds - 1) * (long - short) / 8, 1).astype(np.int64)
 
@@ -96,7 +97,7 @@ class Acoustics:
         features, mask = _padded(inputs)
         with _stored_statistics(self.model):
             logits = self.model(features, attention_mask=mask).logits
-        frames = self.model._get_subsampling_output_length(mask.sum(1)).tolist()
+        frames = frames_after_subsampling(self.model, mask.sum(1)).tolist()
         return [row[:count] for row, count in zip(logits, frames, strict=True)]
 
     def _bert(self, inputs: list[Tensor]) -> list[Tensor]:
@@ -114,7 +115,7 @@ class Acoustics:
     def _masked(self, row: Tensor) -> Tensor:
         """SpecAugment, which refuses a row that is shorter than a mask."""
         fits = row.shape[1] >= self.model.config.mask_time_length
-        return self.model.base_model._mask_hidden_states(row) if fits else row
+        return spec_augmented(self.model, row) if fits else row
 
     def _scored(self, row: Tensor, lengths: list[int]) -> list[Tensor]:
         return list(self.model.lm_head(self.model.dropout(row))[0].split(lengths))
@@ -122,9 +123,7 @@ class Acoustics:
     def _alone(self, inputs: Tensor) -> Tensor:
         base, config = self.model.base_model, self.model.config
         span = getattr(config, "mask_time_length", 0) + 2
-        frames = (
-            self.model._get_feat_extract_output_lengths(inputs.shape[1]) if self._takes_waveform else inputs.shape[1]
-        )
+        frames = frames_after_convolutions(self.model, inputs.shape[1]) if self._takes_waveform else inputs.shape[1]
         training, base.training = base.training, base.training and bool(frames >= span)  # masking refuses fewer frames
         try:
             return self.model(inputs).logits[0]
