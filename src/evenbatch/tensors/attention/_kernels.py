@@ -47,8 +47,7 @@ def flash(
     if not spec.dropout and options.keys() <= _options_of_varlen_attn():
         from torch.nn.attention.varlen import varlen_attn
 
-        output: Any = varlen_attn(*inputs, *extents, **options)  # type: ignore[arg-type, call-arg]
-        return output[None]
+        return varlen_attn(*inputs, *extents, **options)[None]  # type: ignore[arg-type, call-arg, call-overload]
     sides = {"window_size_left": left, "window_size_right": right} if spec.window else {}
     output = private_torch.flash_attention(
         *inputs, *extents, spec.dropout, spec.causal, False, scale=spec.scale, **sides
