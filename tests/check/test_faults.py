@@ -42,6 +42,12 @@ def test_a_pytorch_that_is_too_old(monkeypatch):
     assert "torch is 2.4.0, and evenbatch needs >=2.8" in fault_of(_machine.supported)
 
 
+def test_what_only_another_extra_needs_is_no_fault(monkeypatch):
+    needs = ["transformers>=5.20; extra == 'train'", "transformers<5; extra == 'haystack'"]
+    monkeypatch.setattr(metadata, "requires", lambda _: needs)
+    assert outcome_of("", _machine.supported).passed
+
+
 @pytest.mark.parametrize("check", [_batches.flat, _batches.shared_prefixes, _batches.unpadded])
 def test_attention_that_ignores_a_window(check, monkeypatch):
     monkeypatch.setattr(_batches, "_ALL", only := {"Mistral": _batches._ALL["Mistral"]})

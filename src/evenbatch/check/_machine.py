@@ -19,11 +19,12 @@ def supported() -> str:
     """An install without the `train` extra leaves whatever PyTorch was there."""
     from packaging.requirements import Requirement  # it comes with transformers
 
-    needs = [need for need in map(Requirement, metadata.requires("evenbatch") or ()) if need.name in TRAINING]
+    of_any_extra = [need for need in map(Requirement, metadata.requires("evenbatch") or ()) if need.name in TRAINING]
+    needs = [need for need in of_any_extra if not need.marker or need.marker.evaluate({"extra": "train"})]
     unmet = [
         f"{need.name} is {metadata.version(need.name)}, and evenbatch needs {need.specifier}"
         for need in needs
         if not need.specifier.contains(metadata.version(need.name), prereleases=True)
     ]
-    expect(not unmet, "; ".join(dict.fromkeys(unmet)) + '. Run: pip install "evenbatch[train]"')
+    expect(not unmet, "; ".join(unmet) + '. Run: pip install "evenbatch[train]"')
     return "PyTorch, transformers and Accelerate are supported"
