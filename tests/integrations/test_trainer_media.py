@@ -2,9 +2,9 @@
 
 import pytest
 
-from evenbatch.integrations.transformers._media import WithEveryTower
+from evenbatch.integrations.transformers._media import WithEveryTower, media_sizes
 
-from support import media_jobs, multimodal
+from support import media_jobs, multimodal, pictured_pairs
 from support.launch import on_ranks
 
 PLAIN, RECOMPUTED, BALANCED = ("packed", False, False), ("packed", True, False), ("packed", True, True)
@@ -35,3 +35,24 @@ def test_an_image_that_no_filler_stands_for_stops_the_run():
     collate.learn([family.sample(0, 4)])
     with pytest.raises(ValueError, match=r"pixel_values.*first in the training set"):
         collate([family.sample(1, 4)])
+
+
+@pytest.mark.parametrize("max_length", [None, 45])
+def test_a_pair_with_images_is_measured_as_its_collator_makes_it(max_length, tmp_path):
+    trainer = pictured_pairs.trainer_of(pictured_pairs.MIXED, tmp_path, max_length=max_length)
+    lengths = [trainer.data_collator([pair])["attention_mask"].sum(1).tolist() for pair in trainer.train_dataset]
+    loader = trainer.get_train_dataloader()
+    assert media_sizes(trainer, loader, False, False)[:, 0].tolist() == [2 * max(rows) for rows in lengths]
+    assert media_sizes(trainer, loader, True, False)[:, 0].tolist() == list(map(sum, lengths))
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("layout", ["packed", "padded"])
+def test_pairs_with_images_train_as_under_the_plain_trainer(layout, tmp_path):
+    pictured_pairs.planned_as_plain(pictured_pairs.MIXED, layout, tmp_path)
+
+
+@pytest.mark.long
+def test_pairs_with_images_leave_no_ranks_tower_idle(tmp_path):
+    for refusal in on_ranks(2, pictured_pairs.on_two_ranks, str(tmp_path)):
+        assert refusal.startswith("Some of the pairs have no image"), refusal

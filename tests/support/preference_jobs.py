@@ -85,7 +85,7 @@ def trained(trainer):
     return [line["loss"] for line in trainer.state.log_history[:-1]], change, tokens
 
 
-def _assert_same_training(found, expected):
+def assert_same_training(found, expected):
     np.testing.assert_allclose(found[0], expected[0], atol=2e-4)
     torch.testing.assert_close(found[1], expected[1], atol=2e-6, rtol=1e-3)
 
@@ -96,7 +96,7 @@ def unpadded_as_plain(kinds, folder, lora=False):
         for model in filter(None, (trainer.model, getattr(trainer, "ref_model", None))):
             unpad(model)
         found = trained(trainer)
-        _assert_same_training(found, expected)
+        assert_same_training(found, expected)
         assert sum(found[2]) < 0.9 * sum(expected[2])
     return "same"
 
@@ -108,7 +108,7 @@ def planned_as_plain(kind, layout, folder, count=12, **changes):
     trainer = trainer_of(kind, folder, pairs(count), gradient_accumulation_steps=4 // ranks, **changes)
     assert len(attach(trainer, budget=budget, layout=layout).get_train_dataloader()) == 4 // ranks
     found = trained(trainer)
-    _assert_same_training(found, trained(plain))
+    assert_same_training(found, trained(plain))
     assert max(map(max, gathered(found[2]))) <= budget
     return trainer.state.log_history[0]
 

@@ -15,9 +15,17 @@ from evenbatch._support.wrappers import unwrapped
 from evenbatch.integrations._loader_checks import is_iterable
 from evenbatch.integrations.transformers._isolation import trying_collator
 from evenbatch.integrations.transformers._measure import Count, count_records, media_tokens_in
-from evenbatch.integrations.transformers._pairs import on_pairs
+from evenbatch.integrations.transformers._pairs import check_can_unpad, on_pairs, unpad_models
 from evenbatch.integrations.transformers._ranks import DataParallel
-from evenbatch.integrations.transformers._records import conversation_of, is_conversation, undecoded
+from evenbatch.integrations.transformers._records import (
+    ANSWERS,
+    OneAnswer,
+    conversation_of,
+    has_file_columns,
+    has_files,
+    is_conversation,
+    undecoded,
+)
 from evenbatch.integrations.transformers._sizes import measured
 from evenbatch.integrations.transformers._vision import is_balanced
 from evenbatch.planning import Cost
@@ -29,8 +37,10 @@ _Collate = Callable[[list[Any]], Any]
 def has_media(trainer: Any) -> bool:
     """Whether the model takes images or audio, and the collator is to make the tokens of a set that can be indexed."""
     dataset = trainer.train_dataset
-    if not _has_towers(trainer.model) or is_iterable(dataset) or not len(dataset) or on_pairs(trainer):
+    if not _has_towers(trainer.model) or is_iterable(dataset) or not len(dataset):
         return False
+    if on_pairs(trainer):
+        return has_file_columns(dataset[0])
     return not (isinstance(sample := dataset[0], Mapping) and "input_ids" in sample)
 
 
@@ -39,11 +49,29 @@ def needs_every_tower(trainer: Any) -> bool:
     args = trainer.args
     if DataParallel.of(trainer).ranks == 1 or not _has_towers(trainer.model) or is_balanced(trainer.model):
         return False
-    is_sharded = trainer.is_fsdp_enabled or trainer.is_deepspeed_enabled
-    is_sharded = is_sharded or any(isinstance(weight, DTensor) for weight in trainer.model.parameters())
     switches = [getattr(args, f"{kind}_checkpointing", False) for kind in ("gradient", "activation")]
     recomputes = any(switches) or unwrapped(trainer.model).is_gradient_checkpointing
-    return is_sharded or recomputes or args.ddp_find_unused_parameters is False
+    return _is_sharded(trainer) or recomputes or args.ddp_find_unused_parameters is False
+
+
+def check_pairs_run_every_tower(trainer: Any) -> None:
+    """A filler cannot stand in for a pair, since the trainer would count it in its mean."""
+    if DataParallel.of(trainer).ranks == 1 or not on_pairs(trainer) or not has_media(trainer):
+        return
+    has_sharded_reference = getattr(trainer, "ref_model", None) is not None and _is_sharded(trainer)
+    if not has_sharded_reference and not needs_every_tower(trainer):
+        return
+    if len(set(map(has_files, undecoded(trainer.train_dataset)))) > 1:
+        balancing = ", or call evenbatch.integrations.transformers.balance_vision(trainer.model) before attach"
+        raise ValueError(
+            "Some of the pairs have no image, so a rank could skip a tower that the others run. Train on those in a "
+            f"run of their own{'' if has_sharded_reference else balancing}."
+        )
+
+
+def _is_sharded(trainer: Any) -> bool:
+    by_trainer = trainer.is_fsdp_enabled or trainer.is_deepspeed_enabled
+    return by_trainer or any(isinstance(weight, DTensor) for weight in trainer.model.parameters())
 
 
 def _has_towers(model: Any) -> bool:
@@ -52,21 +80,37 @@ def _has_towers(model: Any) -> bool:
     return is_decoder and takes_media(model)
 
 
-def media_sizes(trainer: Any, loader: Any, show_progress: bool) -> Ints:
-    """Each sample's tokens, and those of them that a tower computes. The collator has the last word."""
+def media_sizes(trainer: Any, loader: Any, packed: bool, show_progress: bool) -> Ints:
+    """Each sample's tokens, and those of them that a tower computes. A pair's rows share no prompt."""
+    if not on_pairs(trainer):
+        return _row_sizes(trainer, loader, loader.dataset, slice(None), show_progress)
+    chosen, rejected = (
+        _row_sizes(trainer, loader, OneAnswer(loader.dataset, answer), row, show_progress)
+        for row, answer in enumerate(ANSWERS)
+    )
+    sizes, longer = chosen + rejected, np.maximum(chosen[:, 0], rejected[:, 0])
+    if packed:
+        unpad_models(trainer)
+        check_can_unpad(trainer, longer.max())
+    else:
+        sizes[:, 0] = 2 * longer
+    return sizes
+
+
+def _row_sizes(trainer: Any, loader: Any, records: Any, rows: int | slice, show_progress: bool) -> Ints:
+    """Of some of the rows that the collator makes of each sample. The collator has the last word."""
     config, dataset, collator = unwrapped(trainer.model).config, loader.dataset, trainer.data_collator
     limit = getattr(collator, "max_length", None) or np.inf
 
     def collated(sample: Any) -> Count:
         batch = loader.collate_fn([copy.copy(sample)])
-        ids = batch["input_ids"]
-        ids = ids[batch["attention_mask"].bool()] if isinstance(batch.get("attention_mask"), Tensor) else ids.flatten()
+        ids = _real_ids(batch, rows).flatten()
         return Count(len(ids), media_tokens_in(ids.numpy(), config))
 
     processor = getattr(collator, "processor", trainer.processing_class)
     with trying_collator(trainer):
         if hasattr(processor, "tokenizer") and is_conversation(dataset[0]):
-            return count_records(dataset, processor, lambda index, _: collated(dataset[index]), show_progress, limit)
+            return count_records(records, processor, lambda index, _: collated(dataset[index]), show_progress, limit)
         return measured(dataset, collated, show_progress)
 
 
@@ -141,7 +185,8 @@ def filler_candidates(dataset: Any, sizes: Any) -> list[int]:
         with_media: Any = [] if sizes is None else np.flatnonzero(sizes[:, 1])
         return [int(with_media[sizes[with_media, 0].argmin()])] if len(with_media) else []
     shortest: dict[frozenset[str], int] = {}
-    for index, record in enumerate(undecoded(dataset)):
+    records = OneAnswer(dataset, ANSWERS[0]) if ANSWERS[0] in dataset[0] else undecoded(dataset)
+    for index, record in enumerate(records):
         best = shortest.setdefault(kinds := conversation_of(record).kinds(), index)
         if sizes is not None and sizes[index, 0] < sizes[best, 0]:
             shortest[kinds] = index
@@ -155,6 +200,6 @@ def _tower_inputs(batch: Mapping[str, Any]) -> frozenset[str]:
     return frozenset(name for name in media_in(batch) if not is_per_token(name, batch[name], shape))
 
 
-def _real_ids(batch: Mapping[str, Any], row: int) -> Tensor:
+def _real_ids(batch: Mapping[str, Any], row: int | slice) -> Tensor:
     mask = batch.get("attention_mask")
     return batch["input_ids"][row][mask[row].bool()] if isinstance(mask, Tensor) else batch["input_ids"][row]

@@ -67,21 +67,26 @@ def unpad_models(trainer: Any) -> bool:
     return will_share_prefixes(policy, True) and all(will_share_prefixes(model, False) for model in references)
 
 
+def check_can_unpad(trainer: Any, length: int) -> None:
+    """A row of that length, after `unpad_models`."""
+    if length > (limit := capabilities_of(unwrapped(trainer.model)).plain_length):
+        raise ValueError(
+            f"Past {limit:,} tokens, this model's output depends on the padding. Lower max_length to that, or "
+            'pass layout="padded".'
+        )
+
+
 def pair_sizes(trainer: Any, loader: Any, packed: bool, show_progress: bool = False) -> Ints:
     """The tokens that each pair occupies, as the collator cuts it: two padded rows, or its part of a flat one."""
     shares, sizes = packed and unpad_models(trainer), []
-    limit = capabilities_of(unwrapped(trainer.model)).plain_length if packed else np.inf
     starts = range(0, len(loader.dataset), _PAIRS_A_CALL)
     for start in tqdm(starts, desc="Measuring pairs", disable=not show_progress, delay=1):
         pairs = [loader.dataset[index] for index in range(start, min(start + _PAIRS_A_CALL, len(loader.dataset)))]
         batch = loader.collate_fn(pairs)
         if any(name.startswith("pixel_values") for name in batch):
-            raise ValueError('These pairs have images. Pass sizes=, with a size for each pair, and layout="padded".')
-        if batch["input_ids"].shape[1] > limit:
-            raise ValueError(
-                f"Past {limit:,} tokens, this model's output depends on the padding. Lower max_length to that, or "
-                'pass layout="padded".'
-            )
+            raise ValueError("These pairs have images. Put those in a column named images, or pass sizes=.")
+        if packed:
+            check_can_unpad(trainer, batch["input_ids"].shape[1])
         rows = [
             ids[mask != 0]
             for ids, mask in zip(batch["input_ids"].numpy(), batch["attention_mask"].numpy(), strict=True)

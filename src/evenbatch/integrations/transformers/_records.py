@@ -3,6 +3,7 @@
 import json
 import re
 from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
 from os import PathLike
 from typing import Any, NamedTuple
 
@@ -12,6 +13,7 @@ _FILE_COLUMNS = {name for names in _COLUMNS.values() for name in names}
 _READ_COLUMNS = {"messages", "prompt", "completion", "tools", "chat_template_kwargs", *_FILE_COLUMNS}
 _FILE_NAME = re.compile(r"\.(jpe?g|png|webp|gif|bmp|tiff?|wav|flac|mp3|ogg|opus|m4a|mp4|webm|mkv|avi|mov)$", re.I)
 _BLOCK = 256
+ANSWERS = ("chosen", "rejected")  # of a pair, in the order of its rows
 
 
 class Conversation(NamedTuple):
@@ -54,6 +56,35 @@ def conversation_of(record: Any) -> Conversation:
     return Conversation(messages, {"tools": tools or None} | _set_fields(record.get("chat_template_kwargs") or {}))
 
 
+def has_file_columns(record: Mapping[str, Any]) -> bool:
+    return bool(_FILE_COLUMNS & record.keys())
+
+
+def has_files(record: Mapping[str, Any]) -> bool:
+    """In those columns."""
+    values: list[Any] = [record.get(name) for name in _FILE_COLUMNS]
+    return any(len(value) if _is_list_of_files(value) else value is not None for value in values)
+
+
+def with_answer(record: Mapping[str, Any], answer: str) -> dict[str, Any]:
+    """A pair of answers, as its prompt and one of them."""
+    return {name: value for name, value in record.items() if name not in ANSWERS} | {"completion": record.get(answer)}
+
+
+@dataclass(frozen=True)
+class OneAnswer:
+    """Pairs, each as `with_answer` gives it. Their files are not decoded."""
+
+    pairs: Any
+    answer: str
+
+    def __len__(self) -> int:
+        return len(self.pairs)
+
+    def __iter__(self) -> Iterator[dict[str, Any]]:
+        return (with_answer(pair, self.answer) for pair in undecoded(self.pairs))
+
+
 def unread_columns(record: Mapping[str, Any]) -> list[str]:
     """Those that `conversation_of` passes over. A collator may find files by them."""
     return [name for name in _set_fields(record) if name not in _READ_COLUMNS]
@@ -61,7 +92,7 @@ def unread_columns(record: Mapping[str, Any]) -> list[str]:
 
 def check_no_file_is_unread(record: Mapping[str, Any], conversation: Conversation) -> None:
     """Where a record has files in their usual place, another column may well repeat their names."""
-    if conversation.kinds() or _FILE_COLUMNS & record.keys():
+    if conversation.kinds() or has_file_columns(record):
         return
     for name in unread_columns(record):
         if _is_file(record[name]):

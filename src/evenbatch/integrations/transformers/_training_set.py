@@ -15,7 +15,12 @@ from evenbatch._support.wrappers import unwrapped
 from evenbatch.distributed._internal import gathered, raise_on_all_ranks
 from evenbatch.integrations._loader_checks import is_iterable
 from evenbatch.integrations._size_check import spread
-from evenbatch.integrations.transformers._media import filler_candidates, has_media, media_sizes
+from evenbatch.integrations.transformers._media import (
+    check_pairs_run_every_tower,
+    filler_candidates,
+    has_media,
+    media_sizes,
+)
 from evenbatch.integrations.transformers._options import AttachOptions
 from evenbatch.integrations.transformers._pairs import on_pairs, pair_sizes, truncates_to
 from evenbatch.integrations.transformers._sizes import Measure, end_to_end, measured, source_indices
@@ -77,9 +82,10 @@ def training_set_of(trainer: Any, plain_loader: Any, options: AttachOptions) -> 
             options.plan.get("size", Measure.of(unwrapped(trainer.model))) if options.sizes is None else options.sizes
         )
         return TrainingSet(original, _streamed_chunks(original, options.context), size)
+    check_pairs_run_every_tower(trainer)
     show_progress = trainer.is_local_process_zero() and not trainer.args.disable_tqdm
     if options.sizes is None and has_media(trainer):
-        sizes, tower_sizes = media_sizes(trainer, plain_loader, show_progress).T
+        sizes, tower_sizes = media_sizes(trainer, plain_loader, options.packed, show_progress).T
         data = TrainingSet(original, plain_loader.dataset, sizes, buckets, tower_sizes if tower_sizes.any() else None)
     else:
         sizes = _sizes(trainer, plain_loader, options, show_progress)
