@@ -188,3 +188,10 @@ def test_a_loss_that_cannot_be_tried_needs_targets(tmp_path):
 def test_bad_targets_are_named(targets, message, tmp_path):
     with pytest.raises(ValueError, match=message):
         error_of_a_divided_step(*built("causal"), tmp_path, {"targets": targets})
+
+
+def test_a_sample_of_one_token_that_is_padded_on_the_left_does_not_mislead_the_trial(tmp_path):
+    rows = [{"input_ids": ids, "labels": ids} for ids in ([5], [7, 9, 4, 4, 8], [6, 3, 8] * 3, [9, 5] * 6)]
+    expected = trainer_jobs.model_of("causal")(**pad(rows)).loss.item()
+    trainer = trainer_jobs.trainer_of("causal", tmp_path, rows, num_train_epochs=1)
+    assert attach(trainer, 32, layout="packed").train().training_loss == pytest.approx(expected, rel=1e-4)

@@ -6,6 +6,7 @@ from unittest import mock
 import datasets
 import pytest
 import torch
+import transformers
 
 from evenbatch.distributed.split import _forward
 from evenbatch.integrations.transformers import attach
@@ -36,7 +37,9 @@ def under_trainer(kind, folder):
         return share
 
     with mock.patch.object(_forward, "share_out", noted):
-        attach(trainer, 16, layout="packed", context_parallel="all").train()
+        attach(trainer, 16, layout="packed", context_parallel="all")
+        trainer.evaluate()  # after which Accelerate takes the model for prepared
+        trainer.train()
     history = trainer.state.log_history
     losses, evaluations = ([line[name] for line in history if name in line] for name in ("loss", "eval_loss"))
     assert len(losses) == 2 and not all(with_gradients for with_gradients, _ in computed)
@@ -55,7 +58,22 @@ def under_trainer(kind, folder):
     return max(tokens for training, tokens in computed if training), max(len(row["input_ids"]) for row in rows)
 
 
+def weighs_a_loss_on_samples_that_are_all_long(folder):
+    """The loss is a sum, which only a trial shows."""
+
+    class Summed(transformers.Trainer):
+        def compute_loss(self, model, inputs, **_):
+            return model(**inputs, num_items_in_batch=1).loss
+
+    rows, plain = [{"input_ids": ids, "labels": ids} for ids in ([5, 9, 4] * 7, [8, 3] * 15)], model_of("causal")
+    trainer = trainer_of("flat", folder, rows, num_train_epochs=1)
+    trainer.__class__ = Summed
+    loss = attach(trainer, 16, layout="packed", context_parallel="all").train().training_loss
+    assert loss == pytest.approx(mean_loss(plain, rows).item() * (20 + 29), rel=1e-4)
+
+
 def under_trainers(folder):
+    weighs_a_loss_on_samples_that_are_all_long(Path(folder, "long"))
     return [under_trainer(kind, Path(folder, kind)) for kind in ("causal", "sft")]
 
 

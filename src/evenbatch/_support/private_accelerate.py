@@ -16,6 +16,13 @@ def is_prepared(loader: Any) -> bool:
     return getattr(loader, "_is_accelerate_prepared", False)
 
 
+def prepare_again(accelerator: Any, model: Any) -> None:
+    """Have the next `prepare` wrap a model that it has been given before."""
+    if is_prepared(model):
+        model._is_accelerate_prepared = False
+        accelerator._models[:] = [other for other in accelerator._models if other is not model]
+
+
 def shards_taken_by(frame: FrameType) -> int:
     """Among how many processes a batch sampler's caller divides it. `prepare` wraps one without a word to it."""
     caller = frame.f_locals.get("self")

@@ -1,7 +1,6 @@
 """Have a trainer take one batch's loss as if that were the whole step, and weigh it by its targets."""
 
 import logging
-import math
 from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -25,6 +24,7 @@ from evenbatch.integrations.transformers._private import num_items_in, prepared_
 from evenbatch.integrations.transformers._ranks import DataParallel
 from evenbatch.integrations.transformers._trainer_loader import TrainerLoader
 from evenbatch.integrations.transformers._trial import find_targets
+from evenbatch.integrations.transformers._trial_batches import shortened
 from evenbatch.tensors._internal import is_causal
 from evenbatch.training._internal import explaining_out_of_memory
 
@@ -101,11 +101,16 @@ class WeighedSteps:
     def _counter(self) -> TargetCounter:
         if self._options.targets is not None:
             return TargetCounter(self._options.targets, is_causal(self._trainer.model))
-        largest = np.ravel(self._options.budget)[0] / 2 if self._options.splits else math.inf  # a pair runs whole
-        samples = partial(self._served.some_samples, largest)
-        counter = find_targets(self._trainer, samples, self._served.collate, self._loss_of)
+        counter = find_targets(self._trainer, self._tried_samples, self._served.collate, self._loss_of)
         _log.info("The trainer's loss is weighed with targets=%r.", counter.targets)
         return counter
+
+    def _tried_samples(self) -> list[Any]:
+        """The trial splits no sample, so a pair of them must fit one rank."""
+        if not self._options.splits:
+            return self._served.some_samples()
+        longest = int(np.ravel(self._options.budget)[0]) // 2
+        return shortened(self._served.some_samples(), longest)
 
     def _loss_of(self, batch: Any) -> Tensor:
         """As `training_step` computes it."""

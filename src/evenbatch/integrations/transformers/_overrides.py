@@ -24,9 +24,11 @@ from types import SimpleNamespace
 from typing import Any
 
 from torch import Tensor
+from torch.nn.parallel import DistributedDataParallel
 from transformers.trainer import TRAINER_STATE_NAME
 from transformers.trainer_callback import ExportableState, TrainerCallback, TrainerState
 
+from evenbatch._support.private_accelerate import prepare_again
 from evenbatch._support.wrappers import unwrapped
 from evenbatch.distributed._internal import splitting
 from evenbatch.integrations.transformers import _private
@@ -79,6 +81,7 @@ class Overrides:
         self._resumed = None if folder is None else TrainerState.load_from_json(Path(folder, TRAINER_STATE_NAME))
         self._trainer.remove_callback(_Position)
         self._trainer.add_callback(_Position.saving(self._position))
+        self._keep_ranks_together()
         with ExitStack() as run:
             run.callback(self._end_run)
             if not self.plain.get_resumed_dataloader:
@@ -87,6 +90,14 @@ class Overrides:
                 self._find_budget(arguments)
                 run.enter_context(staying_prepared(self._trainer))
             return self.plain.training_loop(**arguments)
+
+    def _keep_ranks_together(self) -> None:
+        """After `evaluate`, Accelerate takes the model for prepared and adds no DDP, so each rank would train alone."""
+        trainer = self._trainer
+        uses_ddp = trainer.accelerator.distributed_type.value.startswith("MULTI_") and trainer.get_tp_size() == 1
+        if uses_ddp and not any(isinstance(part, DistributedDataParallel) for part in trainer.model_wrapped.modules()):
+            trainer.model_wrapped = trainer.model
+            prepare_again(trainer.accelerator, trainer.model)
 
     def _find_budget(self, arguments: dict[str, Any]) -> None:
         self._planner.forget_budget()

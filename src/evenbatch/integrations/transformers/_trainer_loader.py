@@ -1,7 +1,6 @@
 """What a `Trainer` gets in place of its `DataLoader`."""
 
 import copy
-import math
 from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 from typing import Any
@@ -55,13 +54,12 @@ class TrainerLoader:
         if self.loader.kind != "stream":
             self.loader.set_epoch(epoch)
 
-    def some_samples(self, largest: float = math.inf) -> list[Any]:
-        """From all over the dataset, or the first that a stream has served. `largest` limits only the former."""
+    def some_samples(self) -> list[Any]:
+        """From all over the dataset, or the first that a stream has served."""
         if self.loader.kind == "stream":
             return self._streamed
         indices = sorted({*spread(len(self.dataset), _CANDIDATES), *rarest_class(self.dataset)})
-        sizes = sizes_at(self._sizes, indices)[:, 0]
-        return [self.dataset[index] for index, size in zip(indices, sizes, strict=True) if size <= largest]
+        return [self.dataset[index] for index in indices]
 
     def some_sizes(self) -> Floats | None:
         return None if callable(self._sizes) else sizes_at(self._sizes, spread(len(self.dataset), _SURVEYED))

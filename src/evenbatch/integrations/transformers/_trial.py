@@ -84,6 +84,8 @@ def _batches(samples: Sequence[Any], collate: Any, shifted: bool) -> tuple[dict[
     """As they would be trained on, and a packed layout's pairs in rows."""
     if not isinstance(collate, Flattened):
         return trial_batches(samples, collate, shifted), {}
+    if shifted:  # after padding on the left, a first label looks like a target, and in a flat row it is none
+        samples = [sample for sample in samples if TargetCounter(shifted=True).count(collate([copy.copy(sample)]), 1)]
     collated = trial_batches(samples, collate.collate, shifted)
     in_rows = {group: collate.in_rows(batch) for group, batch in collated.items() if len(group) > 1}
     flat = {group: collate.flatten(batch) for group, batch in collated.items()}

@@ -43,6 +43,22 @@ def trial_batches(samples: Sequence[Any], collate: Callable[[list[Any]], Any], s
     return {(number,): alone[(number,)] for number in numbers} | pairs | padded
 
 
+def shortened(samples: Sequence[Any], longest: int) -> list[Any]:
+    """Texts of at most `longest` tokens. Longer ones keep their ends, where a chat's answer is, in unlike lengths."""
+    return [_end_of(sample, longest, max(longest // (1 + number % 4), 2)) for number, sample in enumerate(samples)]
+
+
+def _end_of(sample: Any, longest: int, kept: int) -> Any:
+    size = len(sample.get("input_ids", ())) if isinstance(sample, Mapping) else 0
+    if size <= longest:
+        return sample
+    return {name: value[-kept:] if _has_length(value, size) else value for name, value in sample.items()}
+
+
+def _has_length(value: Any, length: int) -> bool:
+    return bool(isinstance(value, list | tuple) or getattr(value, "ndim", 0)) and len(value) == length
+
+
 def _padded_alone(alone: Any, pair: Any) -> dict[Group, Any]:
     """The pair's first row, if that is plainly the same sample with more padding."""
     try:
