@@ -174,3 +174,11 @@ def test_dynamic_rotary_scaling_is_exact_up_to_its_length_and_refused_past_it():
     assert_same(model(**concat(samples[:2])).logits[0], model(**pad(samples[:2])).logits.flatten(0, 1))
     with pytest.raises(ValueError, match="longer than 20 tokens"):
         model(**concat(samples))
+
+
+@pytest.mark.parametrize("prepare", [padding_free, unpad])
+def test_an_activated_lora_is_refused(prepare):
+    peft = pytest.importorskip("peft")
+    adapter = peft.LoraConfig(task_type="CAUSAL_LM", target_modules=["k_proj"], alora_invocation_tokens=[7])
+    with pytest.raises(ValueError, match="activated LoRA"):
+        prepare(peft.get_peft_model(made("llama"), adapter))

@@ -15,6 +15,7 @@ from evenbatch.tensors.head._internal import score_targets, score_through
 from evenbatch.tensors.models._internal import (
     PaddingFreeError,
     capabilities_of,
+    check_quirks,
     class_names,
     has_dropout,
     is_causal,

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from evenbatch._support.types import Flags, Ints
-from evenbatch.tensors._internal import IGNORED, model_positions, to_host
+from evenbatch.tensors._internal import IGNORED, check_quirks, model_positions, to_host
 
 _TENSORS = (
     *("input_ids", "position_ids", "attention_mask", "cu_seq_lens_q", "used_length"),
@@ -42,6 +42,7 @@ def options_in(inputs: Mapping[str, Any]) -> dict[str, Any]:
 
 def samples_in(model: Any, inputs: Mapping[str, Any]) -> Samples:
     _check_can_split(inputs)
+    check_quirks(model)  # an adapter may have been added since the model was prepared
     given = to_host({name: inputs[name] for name in _TENSORS if isinstance(inputs.get(name), Tensor)})
     shape = given["input_ids"].shape
     for name in ("position_ids", "attention_mask", "labels", "shift_labels"):

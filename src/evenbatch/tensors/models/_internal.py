@@ -15,5 +15,11 @@ from evenbatch.tensors.models._forward import takes_flat_rows
 from evenbatch.tensors.models._media import is_per_token, media_in, tower_weights_per_token, trust_with_media
 from evenbatch.tensors.models._padded_heads import with_classifier_padding
 from evenbatch.tensors.models._probe import prepare_for_flat_rows, prepare_for_padded_calls
-from evenbatch.tensors.models._quirks import model_positions, padding_position, real_tiles, without_blank_tiles
+from evenbatch.tensors.models._quirks import (
+    check_quirks,
+    model_positions,
+    padding_position,
+    real_tiles,
+    without_blank_tiles,
+)
 from evenbatch.tensors.models._trial import on_trial

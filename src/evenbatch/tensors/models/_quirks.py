@@ -20,6 +20,8 @@ from evenbatch.tensors.models._find import on_flash
 def check_quirks(model: Any) -> None:
     if on_flash(model) and _tunes_temperature(model.config.get_text_config()):
         raise ValueError("its attention's temperature follows the place in the row")
+    if any(getattr(adapter, "alora_invocation_tokens", None) for adapter in getattr(model, "peft_config", {}).values()):
+        raise ValueError("its activated LoRA sets in at one place in each row, and not in each sample")
 
 
 def install_quirks(model: Any, undo: ExitStack) -> None:
