@@ -100,6 +100,13 @@ IDS = list(range(6))
         ({"attention_mask": [1, 1, 1, 1, 1, 0]}, "padded"),
         ({"position_ids": [0, 1, 2, 3, 0, 1]}, "packed"),
         ({"pixel_values": [[0.5]]}, "cannot be divided"),
+        ({"input_values": [0.5] * 20}, "cannot be divided"),
+        ({"cu_seqlens": [0, 2, 6]}, "cannot be divided"),
+        ({"label_mask": [False] * 3 + [True] * 3}, "without its question"),
+        ({"loss_weights": [0.0] * 3 + [0.5] * 3}, "without its question"),
+        ({"shift_labels": [1, 2, 3, 4, 5, -100]}, "twice"),
+        ({"attention_mask": [1, 1, 1, 2, 2, 2]}, "packed"),
+        ({"position_ids": [IDS] * 3}, "do not count up"),
     ],
 )
 def test_a_document_that_cannot_be_cut_is_refused_only_if_it_is_long(fields, message):
@@ -110,6 +117,10 @@ def test_a_document_that_cannot_be_cut_is_refused_only_if_it_is_long(fields, mes
             Chunks(dataset, 4)
     with pytest.raises(ValueError, match=message):
         next(iter(Chunks(iter(given), 4)))
+
+
+def test_a_weight_for_the_whole_document_goes_with_each_chunk():
+    assert [chunk["loss_scale"] for chunk in Chunks([{"input_ids": IDS, "loss_scale": 0.5}], 4)] == [0.5, 0.5]
 
 
 def test_a_mask_on_the_first_token_alone_is_no_prompt():

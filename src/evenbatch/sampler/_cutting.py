@@ -6,9 +6,18 @@ from typing import Any
 import numpy as np
 
 _IGNORED = -100  # a label
-_TARGET_MASKS = ("completion_mask", "assistant_masks", "loss_mask")
-_TIED_TO_TOKENS = ("pixel_values", "pixel_values_videos", "images", "image", "input_features", "seq_lengths")
-CHECKED_FIELDS = frozenset({"labels", "attention_mask", "position_ids", *_TARGET_MASKS, *_TIED_TO_TOKENS})
+_TARGET_MASKS = (
+    *("completion_mask", "assistant_masks", "assistant_tokens_mask", "response_mask", "action_mask"),
+    *("loss_mask", "loss_masks", "label_mask", "loss_weights", "loss_scale"),
+)
+_TIED_TO_TOKENS = (
+    *("pixel_values", "pixel_values_videos", "images", "image", "videos", "video"),
+    *("input_features", "input_values", "audio", "audios"),
+    *("seq_lengths", "cu_seqlens", "cu_seq_lens_q"),
+)
+CHECKED_FIELDS = frozenset(
+    {"labels", "shift_labels", "attention_mask", "position_ids", *_TARGET_MASKS, *_TIED_TO_TOKENS}
+)
 
 
 def token_count(document: Any, name: str) -> int:
@@ -44,16 +53,21 @@ def check_can_be_cut(document: Mapping[str, Any], name: str) -> None:
 def _fault_in(fields: Mapping[str, Any]) -> str | None:
     keep_whole = "Raise the context, or shorten it or leave it out first."
     ids = np.asarray(fields["input_ids"])
+    if "shift_labels" in fields:
+        return 'its "shift_labels" would train the token that two chunks share twice. Pass "labels" in their place.'
     for field in _TIED_TO_TOKENS:
         if field in fields and (not _is_sequence(fields[field]) or len(fields[field])):
-            return f'its "{field}" cannot be divided with its tokens. {keep_whole}'
+            return f'its "{field}" cannot be divided with its tokens. If no model reads it, remove it. {keep_whole}'
     if "attention_mask" in fields and not np.all(np.asarray(fields["attention_mask"])):
         return "it is padded. Tokenize with no padding."
-    if "position_ids" in fields and (np.diff(np.asarray(fields["position_ids"])) != 1).any():
+    if "attention_mask" in fields and (np.asarray(fields["attention_mask"]) != 1).any():
+        return 'its "attention_mask" numbers several samples, as if it were packed. Pass the documents unpacked.'
+    positions = np.asarray(fields.get("position_ids", np.arange(len(ids))))
+    if positions.shape != ids.shape or (np.diff(positions) != 1).any():
         return 'its "position_ids" do not count up by one, as if it were packed. Pass the documents unpacked.'
 
     # Nothing predicts a first token, so a mask on it alone hides no prompt.
-    masked = [field for field in _TARGET_MASKS if field in fields and not np.asarray(fields[field])[1:].all()]
+    masked = [field for field in _TARGET_MASKS if field in fields and not np.ravel(fields[field])[1:].all()]
     labels = np.asarray(fields.get("labels", ids))
     if labels.shape == ids.shape and (labels[1:] == _IGNORED).any():
         masked.append("labels")
