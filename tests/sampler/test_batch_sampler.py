@@ -138,3 +138,9 @@ def test_no_batch_mixes_buckets_and_a_resume_on_other_ranks_serves_the_rest():
     batches = [*list(before[0])[:9], *list(before[1])[:9], *after]
     assert sorted(np.concatenate(batches)) == list(range(300))
     assert {len({shapes[index] for index in batch}) for batch in batches} == {1}
+
+
+def test_a_filler_is_no_empty_sample():
+    samplers = [eb.BatchSampler([0, 7, 5], 8, rank=rank, ranks=4, empty="filler") for rank in range(4)]
+    steps = [next(sampler.steps(sampler)) for sampler in samplers]
+    assert [list(step.batches[0]) for step in steps if not step.real[0]] == [[2]]

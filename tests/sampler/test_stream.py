@@ -344,3 +344,9 @@ def test_ranks_that_never_communicate_are_level(real, name, ranks):
     assert found[False][0] >= (0.99 if packed else 0.97)
     assert found[None][0] >= found[False][0] - 0.03
     assert found[None][1] < 0.7 * found[False][1]
+
+
+def test_a_filler_is_no_empty_sample():
+    stream = eb.Stream([[], [1, 2], [3, 4, 5]], 8, layout="packed", accumulate=4)
+    (step,) = stream.steps()
+    assert [batch for batch, real in zip(step.batches, step.real, strict=True) if not real] == [[[1, 2]]]

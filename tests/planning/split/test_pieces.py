@@ -180,3 +180,16 @@ def test_what_cannot_be_split_is_refused(sizes, options, message):
 def test_equal_counts_are_refused():
     with pytest.raises(ValueError, match="equal_counts"):
         eb.plan_step([5] * 4, 10, layout="packed", ranks=4, context_parallel=2, equal_counts=True)
+
+
+def test_a_step_of_no_samples_has_no_pieces():
+    step = eb.plan_step([], 32, layout="packed", ranks=4, context_parallel=2)
+    assert step.pieces(0, 3).shape == (0, 3) and step.stats().keys_sent == 0
+
+
+@pytest.mark.parametrize("sizes", [[70, 0, 0, 60, 0], [70, 75, 71, 0]])
+def test_no_rank_loads_only_empty_samples(sizes):
+    for rank in range(2):
+        sampler = eb.BatchSampler(sizes, 40, layout="packed", context_parallel=2, rank=rank, ranks=2)
+        assert all(np.take(sizes, batch).any() for step in sampler.steps(sampler) for batch in step.batches)
+    check(planned(sizes, 40, ranks=2), sizes, 40, 2, 2, COST)

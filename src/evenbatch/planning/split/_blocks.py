@@ -44,7 +44,8 @@ class Blocks:
         """A row (sample, slot, start, stop) for each piece of a real sample. `offsets` are those of whole blocks."""
         counts = np.diff(offsets)
         empty = np.flatnonzero(counts == 0)
-        padded = empty[self._fillers(indices, offsets)[empty // self._ranks] == self._short_filler]
+        fillers = self._fillers(indices, offsets)[empty // self._ranks]
+        padded = empty[(fillers == self._short_filler) & (fillers >= 0)]
         is_real = np.repeat([True, False], [offsets[-1] - offsets[0], len(padded)])
         samples = np.append(indices[offsets[0] : offsets[-1]], np.full(len(padded), self._short_filler))
         homes = np.append(np.repeat(np.arange(len(counts)), counts), padded)
@@ -86,7 +87,8 @@ class Blocks:
 
     @cached_property
     def _smallest(self) -> int:
-        return int(self._lengths.argmin()) if len(self._lengths) else -1
+        """Of those that have a token, since a model takes no empty row."""
+        return int(np.where(self._lengths > 0, self._lengths, np.inf).argmin()) if len(self._lengths) else -1
 
     @cached_property
     def _short_filler(self) -> int:

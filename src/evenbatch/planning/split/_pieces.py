@@ -54,7 +54,19 @@ class Splitting:
         return _in_order(np.concatenate([at_home[~is_cut[blocks]], cut[is_cut[cut_blocks]]]))
 
     def homes(self, lengths: Ints, blocks: Ints) -> Ints:
-        """The slot that is to load each sample, given its block. As far as may be, it is one that computes it."""
+        """The slot that is to load each sample, given its block. As far as may be, it is one that computes it.
+
+        A model takes no empty row, so a sample with no tokens is loaded beside one that has some.
+        """
+        has_tokens = lengths > 0
+        loaded = self._homes(lengths[has_tokens], blocks[has_tokens]) if has_tokens.any() else blocks[:0]
+        of_block = np.arange(blocks.max(initial=0) + 1) * self.ranks
+        of_block[blocks[has_tokens]] = loaded
+        homes = of_block[blocks]
+        homes[has_tokens] = loaded
+        return homes
+
+    def _homes(self, lengths: Ints, blocks: Ints) -> Ints:
         cut = self._cut(lengths, blocks)
         firsts = cut[cut[:, START] == 0]
         homes = np.empty(len(lengths), np.int64)

@@ -29,9 +29,10 @@ class Samples:
 
     @cached_property
     def filler(self) -> int:
-        """The smallest sample that fits, with each dimension measured against its mean."""
+        """The smallest sample that fits and is not empty, with each dimension measured against its mean."""
         sizes, over = self.problem.sizes, self.problem.over
         relative = (sizes / np.maximum(sizes.mean(axis=0, dtype=np.float64), 1e-200)).sum(axis=1)
+        relative[relative == 0] = np.finfo(relative.dtype).max  # a model takes no empty row
         if over is not None and not over.all():
             relative[over] = np.inf
         return int(relative.argmin())

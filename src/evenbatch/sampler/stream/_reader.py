@@ -3,7 +3,7 @@
 import logging
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from itertools import compress, islice
 from typing import Any, NamedTuple
@@ -107,7 +107,14 @@ class Reader:
 
     def smallest(self) -> tuple[float, Any] | None:
         """The least load in memory, and its sample."""
-        return (float(self.loads.min()), self.samples[int(self.loads.argmin())]) if self.samples else None
+        return self._smallest_of(range(len(self.samples)))
+
+    def _smallest_of(self, places: Sequence[int]) -> tuple[float, Any] | None:
+        """A model takes no empty row, so an empty sample counts as the largest."""
+        if not places:
+            return None
+        loads = np.where(self.sizes[places].any(axis=1), self.loads[places], np.inf)
+        return float(loads.min()), self.samples[places[int(loads.argmin())]]
 
     def _name_of(self, position: int) -> str:
         return f"{self.label}[{position}]"

@@ -58,11 +58,7 @@ class ShardReader(SourceReader):
         return {str(shard): part.rest for shard, part in self._deal.parts.items() if part.is_shared and part.ended}
 
     def smallest(self) -> tuple[float, Any] | None:
-        places = [place for place, sample in enumerate(self.samples) if sample is not _SERVED]
-        if not places:
-            return None
-        place = places[int(self.loads[places].argmin())]
-        return float(self.loads[place]), self.samples[place]
+        return self._smallest_of([place for place, sample in enumerate(self.samples) if sample is not _SERVED])
 
     def check_entry(self, entry: Mapping[str, Any]) -> None:
         if "shards" not in entry:
