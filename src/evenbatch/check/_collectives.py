@@ -30,6 +30,7 @@ class _Network(nn.Module):
         super().__init__()
         self.stem, self.head, self.branch = nn.Linear(8, 8), nn.Linear(8, 1), nn.Linear(8, 1)
         self.encoder: nn.Module = nn.Sequential(nn.Linear(8, 8), nn.Tanh())
+        self.unused = nn.Linear(1, 1)  # on every rank, so it must get no gradient
 
     def forward(self, rows: Tensor) -> Tensor:
         """A rank with no rows leaves `branch` unused."""
@@ -50,7 +51,11 @@ def gradients(device: torch.device) -> str:
         (plain(rows) / len(rows)).backward()
         (parallel(share) * loss_scale(len(share))).backward()
     for (name, expected), weight in zip(plain.named_parameters(), balanced.parameters(), strict=True):
-        has_both = weight.grad is not None and expected.grad is not None
-        same = has_both and torch.allclose(weight.grad.cpu(), expected.grad)  # type: ignore[union-attr, arg-type]
-        expect(same, f"the gradient of {name} is not that of one process")
+        expect(_is_close(weight.grad, expected.grad), f"the gradient of {name} is not that of one process")
     return "DDP, loss_scale and Balanced give the gradient of one process"
+
+
+def _is_close(gradient: Tensor | None, expected: Tensor | None) -> bool:
+    if gradient is None or expected is None:
+        return gradient is expected
+    return torch.allclose(gradient.cpu(), expected)

@@ -43,9 +43,9 @@ class _Attention:
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def __call__(self, inputs: list[Tensor], spec: AttentionSpec) -> Tensor:
         query, key, value, *sinks = inputs
-        if (reach := (spec.window, spec.chunk)) not in self._fetches:
-            self._fetches[reach] = _plan_fetch(self._pieces, *reach, self._group, self._device)
-        fetch, width = self._fetches[reach], key.shape[-1]
+        if (locality := (spec.window, spec.chunk)) not in self._fetches:
+            self._fetches[locality] = _plan_fetch(self._pieces, *locality, self._group, self._device)
+        fetch, width = self._fetches[locality], key.shape[-1]
         joined = torch.cat([key, value], dim=-1)[0].transpose(0, 1)
         fetched = fetch.keys_and_values(joined, width)
         by_head = [states.transpose(0, 1)[None] for states in fetched]

@@ -187,17 +187,17 @@ def _keeps_samples_apart(forward: _Forward, like: Any, autocast_dtype: torch.dty
             modes.enter_context(torch.autograd.set_multithreading_enabled(False))
             if like.is_cuda:
                 modes.enter_context(torch.cuda.device(like.device))
-            together = _first(forward(hidden, **boundaries_for_kernels(_TRIED_LENGTHS, like.device)))[:, last]
-            (gradient,) = torch.autograd.grad(together, hidden, together.detach())
+            flat = _first(forward(hidden, **boundaries_for_kernels(_TRIED_LENGTHS, like.device)))[:, last]
+            (gradient,) = torch.autograd.grad(flat, hidden, flat.detach())
             if gradient[:, : last.start].any():
                 return False
             alone = _first(forward(hidden[:, last]))
-            (expected,) = torch.autograd.grad(alone, hidden, together.detach())
+            (expected,) = torch.autograd.grad(alone, hidden, flat.detach())
     except torch.OutOfMemoryError:
         raise
     except Exception:  # the fallbacks in plain PyTorch raise when they are given boundaries
         return False
-    pairs = (together.detach(), alone.detach()), (gradient, expected)
+    pairs = (flat.detach(), alone.detach()), (gradient, expected)
     return all((result - reference).float().norm() <= 3e-2 * reference.float().norm() for result, reference in pairs)
 
 
