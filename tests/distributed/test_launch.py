@@ -2,28 +2,45 @@ import logging
 
 import pytest
 import torch
+from torch.utils.data import DataLoader
 
 import evenbatch as eb
+from evenbatch.integrations._loader import Loader
 from evenbatch.training import _devices
 from evenbatch.training._internal import joined_on
 
 from support import group_jobs
 from support.launch import on_ranks
 
-STARTS = [lambda: joined_on("cpu"), lambda: eb.BatchSampler([1, 2, 3], 4)]
+STARTS = {
+    "fit": lambda: joined_on("cpu"),
+    "sampler": lambda: eb.BatchSampler([1, 2, 3], 4),
+    "trainer": lambda: Loader(DataLoader(["a", "bb"]), [1, 2], 4, {}, "trainer", rank=0, ranks=1, accumulate=1),
+}
 
 
-@pytest.mark.parametrize("start", STARTS, ids=["fit", "sampler"])
+@pytest.mark.parametrize("start", STARTS.values(), ids=STARTS)
 @pytest.mark.parametrize("variable", ["SLURM_STEP_NUM_TASKS", "OMPI_COMM_WORLD_SIZE", "PMI_SIZE"])
 def test_a_task_of_srun_or_mpirun_never_takes_itself_for_the_only_rank(monkeypatch, start, variable):
     monkeypatch.setenv(variable, "4")
     with pytest.raises(ValueError, match=r"started 4 tasks.*torchrun --nnodes"):
         start()
+    monkeypatch.setenv("WORLD_SIZE", "4")  # as a batch script may export it, with no RANK
+    with pytest.raises(ValueError, match="started 4 tasks"):
+        start()
     monkeypatch.setenv("WORLD_SIZE", "1")
     start()
 
 
-@pytest.mark.parametrize("start", STARTS, ids=["fit", "sampler"])
+def test_a_process_that_is_told_of_others_but_not_where_they_are_is_refused(monkeypatch):
+    monkeypatch.setenv("WORLD_SIZE", "4")
+    monkeypatch.setenv("RANK", "1")
+    monkeypatch.delenv("MASTER_ADDR", raising=False)
+    with pytest.raises(ValueError, match=r"without MASTER_ADDR.*torchrun --nnodes"):
+        joined_on("cpu")
+
+
+@pytest.mark.parametrize("start", STARTS.values(), ids=STARTS)
 @pytest.mark.parametrize("variables", [{"SLURM_NTASKS": "8", "SLURM_PROCID": "0"}, {"SLURM_STEP_NUM_TASKS": "1"}])
 def test_a_batch_script_or_a_lone_task_runs(monkeypatch, start, variables):
     for name, value in variables.items():

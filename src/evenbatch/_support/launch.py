@@ -10,21 +10,33 @@ _TASK_COUNTS = {
     "MV2_COMM_WORLD_SIZE": "mpirun",
     "PMI_SIZE": "mpirun",
 }
+_USE_TORCHRUN = (
+    "Start one task on each machine, and have it run: torchrun --nnodes MACHINES --nproc-per-node GPUS --rdzv-backend "
+    "c10d --rdzv-endpoint FIRST_MACHINE:29500 SCRIPT, with -m evenbatch in place of SCRIPT for a command."
+)
 
 
 def check_is_alone() -> None:
     """For a process with no group that is about to take itself for the only rank."""
-    if os.environ.get("WORLD_SIZE"):
+    ranks = os.environ.get("WORLD_SIZE")
+    if ranks == "1" or (ranks and os.environ.get("RANK")):
         return
     for variable, launcher in _TASK_COUNTS.items():
         if (tasks := os.environ.get(variable, "")).isdecimal() and int(tasks) > 1:
             raise ValueError(
-                f"{launcher} started {tasks} tasks, and each would take itself for the only rank. Start one task on "
-                "each machine, and have it run: torchrun --nnodes MACHINES --nproc-per-node GPUS --rdzv-backend c10d "
-                "--rdzv-endpoint FIRST_MACHINE:29500 SCRIPT, with -m evenbatch in place of SCRIPT for a command. If "
+                f"{launcher} started {tasks} tasks, and each would take itself for the only rank. {_USE_TORCHRUN} If "
                 "your script calls init_process_group itself, do that first. If the tasks are separate jobs, set "
                 "WORLD_SIZE=1."
             )
+
+
+def check_can_join() -> None:
+    """For a process that is about to join the others by the variables that `torchrun` sets."""
+    if missing := [name for name in ("RANK", "MASTER_ADDR", "MASTER_PORT") if not os.environ.get(name)]:
+        raise ValueError(
+            f"WORLD_SIZE is {os.environ['WORLD_SIZE']}, but the processes cannot find each other without "
+            f"{', '.join(missing)}. {_USE_TORCHRUN} For one process, set WORLD_SIZE=1."
+        )
 
 
 def process_group(group: Any) -> Any:

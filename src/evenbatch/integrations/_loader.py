@@ -9,8 +9,10 @@ from collections.abc import Callable, Iterator, Mapping
 from itertools import count
 from typing import Any, Literal
 
+import torch.distributed as dist
 from numpy.typing import ArrayLike
 
+from evenbatch._support.launch import check_is_alone
 from evenbatch._support.types import Budget
 from evenbatch.integrations._indexed import IndexedSource
 from evenbatch.integrations._iterable import IterableSource
@@ -48,6 +50,8 @@ class Loader:
         collate: Callable[[list[Any]], Any] | None = None,
         check_sizes: bool = True,
     ) -> None:
+        if ranks == 1 and not dist.is_initialized():
+            check_is_alone()
         self.dataset = plain.dataset if dataset is None else dataset
         self.kind, self.ranks = kind_of(self.dataset, sizes), ranks
         options = with_fixed(options, owner, {"rank": rank, "ranks": ranks})

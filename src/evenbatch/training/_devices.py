@@ -12,7 +12,7 @@ import torch.distributed as dist
 
 from evenbatch._support.checks import one_of
 from evenbatch._support.files import redirected
-from evenbatch._support.launch import check_is_alone
+from evenbatch._support.launch import check_can_join, check_is_alone
 
 PRECISIONS = ("auto", "fp32", "bf16")
 _log = logging.getLogger("evenbatch")
@@ -45,6 +45,7 @@ def joined_on(name: str, timeout: timedelta | None = None) -> torch.device:
     if device.type == "cuda":
         torch.cuda.set_device(device)
     if _is_launched() and not dist.is_initialized():
+        check_can_join()
         with redirected(1, 2):  # Gloo greets on standard output in some releases, which would spoil a command's JSON
             dist.init_process_group("nccl" if device.type == "cuda" else "gloo", timeout=timeout)
     return device
