@@ -64,3 +64,10 @@ def test_a_dict_of_shards_is_drawn_by_weight_and_resumes(tmp_path):
 def test_what_does_not_combine_with_context_parallel_is_refused_at_the_call(changes, options, message, tmp_path):
     with pytest.raises(ValueError, match=message):
         attach(trainer_jobs.trainer_of("causal", tmp_path, **changes), layout="packed", context_parallel=2, **options)
+
+
+def test_a_stream_object_is_refused_for_the_samples_that_it_reads(tmp_path):
+    stream = eb.Stream(texts(5, 8, 4), 64, size=lambda sample: len(sample["input_ids"]))
+    for dataset in (stream, {"web": stream}):
+        with pytest.raises(TypeError, match="Pass the samples that it reads"):
+            attach(on_lengths(tmp_path, dataset, max_steps=2), 64)

@@ -40,6 +40,14 @@ def number(name: str, value: object, remedy: str, least: float) -> float:
     return float(value)
 
 
+def check_not_auto(budget: object) -> None:
+    if isinstance(budget, str) and budget == "auto":
+        raise TypeError(
+            'budget is "auto", which only attach and fit can find, as they run the model. Pass a number, such as the '
+            "one that evenbatch.training.find_budget returns."
+        )
+
+
 def short(value: object) -> str:
     """Python refuses to print an integer of over 4,300 digits, and nobody wants to read one of 400."""
     return f"{Decimal(value):.3e}" if isinstance(value, int) and abs(value) > 10**30 else str(value)

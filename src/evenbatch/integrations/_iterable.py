@@ -18,8 +18,6 @@ from evenbatch.integrations._source import Batch, Position
 from evenbatch.sampler import Served, Shards, Stream
 from evenbatch.sampler._internal import find_ranks, position_of, size_of
 
-_NEED_SIZES = {"buckets": None, "context_parallel": 1, "max_passes": None}  # each with the value that asks for nothing
-
 
 class IterableSource:
     """The sizes are not known beforehand, so `sizes` can only be a function of a sample, as `size` is."""
@@ -40,11 +38,6 @@ class IterableSource:
             raise TypeError("The dataset is iterable, so it has no list of sizes. Pass size=, a function of a sample.")
         if options.get("weights") is not None and not isinstance(dataset, Mapping):
             raise ValueError("weights needs several sources. Make the loader's dataset a dict of iterable datasets.")
-        for name, default in _NEED_SIZES.items():
-            if (value := options.pop(name, None)) is not None and (default is None or value != default):
-                raise ValueError(
-                    f"{name} needs the sizes beforehand. Leave it out, or pass a dataset that can be indexed."
-                )
         self._group = find_ranks(options["rank"], options["ranks"], None)
         if self._group.ranks > 1 and not self._group.connected:
             raise ValueError(

@@ -8,10 +8,11 @@ from typing import Any
 import numpy as np
 from torch.utils import data
 
+from evenbatch._support.checks import check_not_auto
 from evenbatch._support.keeping import keeping_random_state
 from evenbatch._support.private_accelerate import is_prepared
 from evenbatch._support.types import Ints
-from evenbatch.sampler import Shards
+from evenbatch.sampler import Shards, Stream
 
 _MOST_RANKS = 8  # whose shares are compared
 
@@ -20,8 +21,11 @@ data.IterableDataset.register(Shards)  # in case they were made before PyTorch w
 
 def is_iterable(dataset: Any) -> bool:
     """An iterable dataset, or a dict of those that are drawn by weight."""
-    sources = dataset.values() if isinstance(dataset, Mapping) and dataset else [dataset]
-    return all(isinstance(source, data.IterableDataset) for source in sources)
+    return all(isinstance(source, data.IterableDataset) for source in _sources_of(dataset))
+
+
+def _sources_of(dataset: Any) -> Iterable[Any]:
+    return dataset.values() if isinstance(dataset, Mapping) and dataset else [dataset]
 
 
 def check_loader(loader: Any) -> None:
@@ -41,8 +45,9 @@ def check_loader(loader: Any) -> None:
     check_sampler(loader.batch_sampler.sampler if makes_plain_batches else loader.batch_sampler, loader.dataset)
 
 
-def check_samples_stay_whole(options: Mapping[str, Any]) -> None:
+def check_needs_no_model(budget: Any, options: Mapping[str, Any]) -> None:
     """For `prepare`, which does not see the model."""
+    check_not_auto(budget)
     if options.get("context_parallel", 1) != 1:
         raise ValueError(
             "context_parallel changes the model too, and prepare does not. Build evenbatch.BatchSampler with it, call "
@@ -51,6 +56,11 @@ def check_samples_stay_whole(options: Mapping[str, Any]) -> None:
 
 
 def check_dataset(dataset: Any) -> None:
+    if any(isinstance(source, Stream) for source in _sources_of(dataset)):
+        raise TypeError(
+            "The dataset is an evenbatch.Stream, which has made its batches already. Pass the samples that it reads, "
+            "as an IterableDataset or evenbatch.Shards, and give its options to this call."
+        )
     if not hasattr(dataset, "__len__"):
         raise TypeError(
             f"The dataset is a {type(dataset).__name__}. Pass one that can be indexed, or an IterableDataset."

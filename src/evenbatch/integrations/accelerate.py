@@ -15,7 +15,7 @@ from torch import Tensor
 from evenbatch._support.private_accelerate import prepared_models, prepared_optimizers
 from evenbatch._support.types import Budget
 from evenbatch.integrations._loader import Batch, Loader, Sizes
-from evenbatch.integrations._loader_checks import check_loader, check_samples_stay_whole
+from evenbatch.integrations._loader_checks import check_loader, check_needs_no_model
 from evenbatch.integrations._loss_weights import LossWeights
 from evenbatch.integrations._targets import Targets
 
@@ -48,7 +48,7 @@ def prepare(
         options: The sampler's.
     """
     check_loader(loader)
-    check_samples_stay_whole(options)
+    check_needs_no_model(budget, options)
     _fill_deepspeed_config(accelerator)
     place = {**_data_parallel(accelerator), "accumulate": accelerator.gradient_accumulation_steps}
     planned = Loader(loader, sizes, budget, {"empty": "filler", **options}, "accelerator", **place)

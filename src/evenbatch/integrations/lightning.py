@@ -17,12 +17,14 @@ from evenbatch._support.private_lightning import FitLoop
 from evenbatch._support.types import Budget
 from evenbatch.integrations._lightning_resume import EpochPart, resume, take_over
 from evenbatch.integrations._loader import Batch, Loader, Sizes, kind_of, with_fixed
-from evenbatch.integrations._loader_checks import check_loader, check_samples_stay_whole
+from evenbatch.integrations._loader_checks import check_loader, check_needs_no_model
 from evenbatch.integrations._loss_weights import LossWeights
 from evenbatch.integrations._targets import Targets
+from evenbatch.sampler._internal import NOT_FOR_EPOCHS, NOT_FOR_MIXTURES, NOT_FOR_STREAMS
 
 __all__ = ["prepare"]
 
+_FOREIGN_OPTIONS = {"epoch": NOT_FOR_EPOCHS, "mixture": NOT_FOR_MIXTURES, "stream": NOT_FOR_STREAMS}
 _ONE_LOADER = (
     "A planned loader must be the one training loader of the trainer that it was prepared for. Join datasets with "
     "ConcatDataset, and evaluate with a plain loader."
@@ -48,8 +50,9 @@ def prepare(
         options: The plan's.
     """
     check_loader(loader)
-    check_samples_stay_whole(options)
+    check_needs_no_model(budget, options)
     kind, options = kind_of(loader.dataset, sizes), {"empty": "filler", **options}
+    _FOREIGN_OPTIONS[kind].check(options)  # now, since the sampler is not made until `fit`
     if kind == "mixture" and trainer.max_steps < 0:
         if "steps" not in options:
             raise ValueError("A mixture has no epochs. Give the trainer max_steps.")

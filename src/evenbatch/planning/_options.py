@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields
 from typing import Any, Literal, Self
 
-from evenbatch._support.checks import MOST_SAMPLES, flag, number, one_of, whole
+from evenbatch._support.checks import MOST_SAMPLES, check_not_auto, flag, number, one_of, whole
 from evenbatch._support.types import Budget, Layout, Oversize
 from evenbatch.planning._cost import Cost
 
@@ -45,6 +45,7 @@ class Options:
     step_dimensions: tuple[int, ...] = ()  # those that `step_budget` is to fill, if other limits may end a batch first
 
     def __post_init__(self) -> None:
+        check_not_auto(self.budget)
         most = None if self.max_samples is None else min(whole("max_samples", self.max_samples, least=1), MOST_SAMPLES)
         vars(self).update(
             ranks=whole("ranks", self.ranks, least=1),

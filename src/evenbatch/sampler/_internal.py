@@ -3,6 +3,7 @@
 from evenbatch.sampler._choose import sampler_for
 from evenbatch.sampler._codec import kind_of_state
 from evenbatch.sampler._draws import Draws
+from evenbatch.sampler._foreign_options import NOT_FOR_EPOCHS, NOT_FOR_MIXTURES, NOT_FOR_STREAMS
 from evenbatch.sampler._index_sampler import IndexSampler, check_ranks_agree, group_of, is_real, sample_count
 from evenbatch.sampler._interface import Sampler, recent_targets
 from evenbatch.sampler._measure import size_of

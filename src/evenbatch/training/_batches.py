@@ -15,6 +15,7 @@ from accelerate.utils import recursively_apply
 from evenbatch.training._task import Task
 
 LOADED_AHEAD = 4  # batches, each on a thread
+_LOOKED_AT = 64  # samples that stand for a task's
 
 
 def loaded(
@@ -30,6 +31,13 @@ def loaded(
                 yield waiting.popleft()
         while waiting:
             yield waiting.popleft()
+
+
+def single_samples(task: Task) -> Iterator[Any]:
+    """Batches of one sample each, from all over the task."""
+    rng = np.random.default_rng(0)
+    for index in rng.choice(len(task.sizes), min(len(task.sizes), _LOOKED_AT), replace=False).tolist():
+        yield task.batch([index], rng)
 
 
 def tensor_bytes(batch: Any) -> int:

@@ -15,11 +15,11 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
 from evenbatch._support.random import key_of
-from evenbatch.distributed._internal import gathered, prepare_to_split, raise_on_all_ranks, splitting
+from evenbatch.distributed._internal import check_only_text, gathered, prepare_to_split, raise_on_all_ranks, splitting
 from evenbatch.sampler import Step
 from evenbatch.sampler._internal import IndexSampler
 from evenbatch.training import _resume as resume
-from evenbatch.training._batches import loaded
+from evenbatch.training._batches import loaded, single_samples
 from evenbatch.training._checkpoint import Checkpoint
 from evenbatch.training._devices import joined_on
 from evenbatch.training._evaluate import predictions
@@ -29,7 +29,7 @@ from evenbatch.training._progress import progress
 from evenbatch.training._record import Record
 from evenbatch.training._result import Result, after_step, is_best, with_best
 from evenbatch.training._run import Run
-from evenbatch.training._sampling import check_layout, sampler_of
+from evenbatch.training._sampling import check_layout, check_sizes, sampler_of
 from evenbatch.training._schedule import RunPosition
 from evenbatch.training._settings import Settings
 from evenbatch.training._signals import deferred_signals
@@ -61,8 +61,7 @@ def fit(
         optimizer: Replaces AdamW, with its `lr`, `lr_schedule`, `warmup` and `weight_decay`.
         schedule: For that optimiser. It is stepped after each update.
     """
-    if not len(task.sizes):
-        raise ValueError("The task has no samples. Give it some to train on.")
+    check_sizes(task)
     if validation is not None and validation.model is not task.model:
         raise ValueError("validation has a model of its own. Build it with the model that is trained.")
     if settings.keep_best and validation is None:
@@ -87,6 +86,7 @@ def fit(
             sampler, record = sampler_of(task, settings, learner, record)
             if settings.context_parallel != 1:
                 prepare_to_split(task.model, sampler)  # type: ignore[arg-type]  # it refuses a mixture
+                raise_on_all_ranks(partial(check_only_text, task.model, single_samples(task)))
                 learner.enter_context(splitting(task.model))
             learner.replicate()
             budget = record.found_budget or settings.budget

@@ -2,6 +2,7 @@
 
 import logging
 import math
+from collections.abc import Sized
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -24,6 +25,16 @@ from evenbatch.training.budget._internal import find_budget
 _log = logging.getLogger("evenbatch")
 _SAME_BUDGET = 0.03  # Within this, a resume keeps the budget that was found before, and so the very same batches.
 _FEW_STEPS = 20  # in an epoch
+
+
+def check_sizes(task: Task) -> None:
+    if not isinstance(getattr(task, "sizes", None), Sized):
+        raise TypeError(
+            "fit needs every sample's size beforehand, so it takes no stream. Give the task an array of sizes, or "
+            "train on the stream with attach, prepare or evenbatch.Stream."
+        )
+    if not len(task.sizes):
+        raise ValueError("The task has no samples. Give it some to train on.")
 
 
 def check_layout(task: Task, settings: Settings) -> None:

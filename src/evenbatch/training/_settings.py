@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from evenbatch._support.checks import number, one_of, whole
+from evenbatch._support.foreign_options import ForeignOptions
 from evenbatch._support.types import Budget, Layout, Oversize
 from evenbatch.planning import Cost
 from evenbatch.planning._internal import ContextParallel, Options
@@ -14,7 +15,12 @@ from evenbatch.training._devices import PRECISIONS
 from evenbatch.training._schedule import SCHEDULES
 from evenbatch.training.budget._internal import bytes_in
 
+_NOT_FOR_FIT = ForeignOptions(
+    {"buckets": None}, "is not a setting of fit. Pass it to attach or prepare, or to a BatchSampler in your own loop."
+)
 
+
+@_NOT_FOR_FIT.refused_by
 @dataclass(frozen=True, kw_only=True)
 class Settings:
     """The settings of `fit`. A run ends after `epochs` or `steps`, whichever is first. With neither, it is one epoch.

@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -26,7 +26,7 @@ from evenbatch.integrations.transformers._records import (
     is_conversation,
     undecoded,
 )
-from evenbatch.integrations.transformers._sizes import measured
+from evenbatch.integrations.transformers._sizes import Measure, measured
 from evenbatch.integrations.transformers._vision import is_balanced
 from evenbatch.planning import Cost
 from evenbatch.tensors._internal import IGNORED, is_per_token, media_in, takes_media, tower_weights_per_token
@@ -112,6 +112,17 @@ def _row_sizes(trainer: Any, loader: Any, records: Any, rows: int | slice, show_
         if hasattr(processor, "tokenizer") and is_conversation(dataset[0]):
             return count_records(records, processor, lambda index, _: collated(dataset[index]), show_progress, limit)
         return measured(dataset, collated, show_progress)
+
+
+def stream_measure(trainer: Any, loader: Any) -> Measure:
+    """A stream cannot be looked at beforehand, so each sample shows by itself whether the collator makes its tokens."""
+    model = unwrapped(trainer.model)
+
+    def collated_size(sample: Any) -> int:
+        with trying_collator(trainer):
+            return len(_real_ids(loader.collate_fn([copy.copy(sample)]), 0))
+
+    return replace(Measure.of(model), of_record=collated_size if _has_towers(model) else None)
 
 
 def tower_cost(model: Any) -> Cost:

@@ -2,7 +2,7 @@
 
 import copy
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -11,7 +11,7 @@ import numpy as np
 
 from evenbatch._support.types import Budget
 from evenbatch._support.wrappers import unwrapped
-from evenbatch.distributed._internal import prepare_to_split
+from evenbatch.distributed._internal import check_only_text, prepare_to_split
 from evenbatch.integrations._loader import Loader, kind_of, with_fixed
 from evenbatch.integrations.transformers._accumulation import set_accumulation, users_accumulation
 from evenbatch.integrations.transformers._checks import check_trainer
@@ -128,6 +128,8 @@ class Planner:
         served = TrainerLoader(make, self._collator(collate), options, sizes, run)
         if self._options.splits:
             prepare_to_split(trainer.model, served.loader.sampler)
+            with trying_collator(trainer):
+                check_only_text(trainer.model, _single_samples(data, plain.collate_fn))
         if served.loader.kind == "epoch" and (self.has_budget or options.get("oversize") != "drop"):
             self._check_longest(served, data.flat_sizes())
         set_accumulation(trainer, served.loader.accumulate)
@@ -198,6 +200,11 @@ class Planner:
             with trying_collator(self._trainer):
                 batch = served.collate([copy.copy(served.dataset[longest])])
             check_positions(batch, limit, f"Sample {longest:,}")
+
+
+def _single_samples(data: TrainingSet, collate: Any) -> Iterator[Any]:
+    for sample in data.samples_of_each_medium():
+        yield collate([copy.copy(sample)])
 
 
 def _with_towers(options: Mapping[str, Any], model: Any) -> dict[str, Any]:

@@ -25,11 +25,13 @@ class Measure:
         inputs: The fields that may hold the input. The first that a sample has is measured.
         with_labels: Whether the labels are a second dimension.
         mel_bins: The number of an audio model's features, which some models put before the frames.
+        of_record: Measures a sample with no `input_ids`, where the collator makes them.
     """
 
     inputs: tuple[str, ...] = INPUTS
     with_labels: bool = False
     mel_bins: int | None = None
+    of_record: Callable[[Any], int] | None = None
 
     @classmethod
     def of(cls, model: Any) -> "Measure":
@@ -41,6 +43,8 @@ class Measure:
     def __call__(self, sample: Any) -> int | tuple[int, int]:
         if not isinstance(sample, Mapping):
             sample = {"input_ids": sample}
+        if self.of_record is not None and "input_ids" not in sample:
+            return self.of_record(sample)
         if (name := self.input_among(sample)) is None:
             raise ValueError(
                 f"The sample has none of {', '.join(INPUTS)}. Pass sizes=, a function that gives a sample's size."

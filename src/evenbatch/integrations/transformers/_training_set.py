@@ -20,6 +20,7 @@ from evenbatch.integrations.transformers._media import (
     filler_candidates,
     has_media,
     media_sizes,
+    stream_measure,
 )
 from evenbatch.integrations.transformers._options import AttachOptions
 from evenbatch.integrations.transformers._pairs import on_pairs, pair_sizes, truncates_to
@@ -78,9 +79,9 @@ def training_set_of(trainer: Any, plain_loader: Any, options: AttachOptions) -> 
     if options.sources is not None and (is_iterable(original) or isinstance(options.sizes, Mapping)):
         raise ValueError("sources needs a training set that can be indexed, and takes the place of a dict of sizes.")
     if is_iterable(original):
-        size = (
-            options.plan.get("size", Measure.of(unwrapped(trainer.model))) if options.sizes is None else options.sizes
-        )
+        size = options.sizes
+        if size is None:
+            size = options.plan.get("size") or stream_measure(trainer, plain_loader)
         return TrainingSet(original, _streamed_chunks(original, options.context), size)
     check_pairs_run_every_tower(trainer)
     show_progress = trainer.is_local_process_zero() and not trainer.args.disable_tqdm

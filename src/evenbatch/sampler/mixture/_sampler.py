@@ -11,6 +11,7 @@ from evenbatch._support.checks import one_of, whole
 from evenbatch._support.types import Budget, Ints, Layout, Oversize
 from evenbatch.planning import Cost
 from evenbatch.planning._internal import Options, with_turns
+from evenbatch.sampler._foreign_options import NOT_FOR_MIXTURES
 from evenbatch.sampler._index_sampler import IndexSampler
 from evenbatch.sampler._lightning import check_mixture_resumed
 from evenbatch.sampler._loops import Loop
@@ -23,6 +24,7 @@ from evenbatch.sampler.mixture._sources import sources_of, typical_sizes
 from evenbatch.sampler.mixture._state import Cursor, Progress, read_state
 
 
+@NOT_FOR_MIXTURES.refused_by
 class MixtureSampler(IndexSampler[MixtureSchedule]):
     """Yield this rank's batches of a mixture, as lists of indices into the sources laid end to end.
 

@@ -13,6 +13,7 @@ from evenbatch._support.types import Budget, Layout, Oversize
 from evenbatch.planning import Cost
 from evenbatch.planning._internal import Options, with_turns
 from evenbatch.sampler._codec import sealed
+from evenbatch.sampler._foreign_options import NOT_FOR_STREAMS
 from evenbatch.sampler._interface import Sampler, check_not_before
 from evenbatch.sampler._lightning import check_stream_resumed
 from evenbatch.sampler._measure import size_of
@@ -29,6 +30,7 @@ _log = logging.getLogger("evenbatch")
 _LEAST_PADDED_BLEND = 64  # batches in a window. Fewer would pad one source's samples to the size of another's.
 
 
+@NOT_FOR_STREAMS.refused_by
 class Stream(Sampler):
     """Yield this rank's batches of any iterable, or of several that are drawn by weight.
 
