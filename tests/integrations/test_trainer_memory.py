@@ -10,7 +10,7 @@ import torch
 
 from evenbatch.integrations.transformers import attach
 
-from support import step_jobs, trainer_jobs
+from support import media_jobs, step_jobs, trainer_jobs
 from support.launch import finish, on_ranks, start
 from support.memory_jobs import Tensors
 from support.step_jobs import TEXTS, logged, on_lengths
@@ -41,6 +41,19 @@ def test_an_epoch_fills_the_memory_and_the_search_leaves_no_trace(task, layout, 
 def test_it_does_so_on_two_ranks(how, tmp_path):
     for outcome in on_ranks(2, step_jobs.within_memory, "causal", "packed", ROOM, str(tmp_path), how):
         check(outcome)
+
+
+@long
+@pytest.mark.parametrize(
+    ("shapes", "tokenized"),
+    [
+        pytest.param([(1, 30)] * 30 + [(4, 1)] * 30 + [(1, 90)] * 20, False, id="most images in middling samples"),
+        pytest.param([(0, 30)] * 30 + [(4, 1)] * 30 + [(0, 90)] * 20, True, id="not measured by attach"),
+        pytest.param([(1, 3)] + [(0, 90)] * 80, False, id="one image"),
+    ],
+)
+def test_the_batch_with_the_most_images_fills_the_memory(shapes, tokenized, tmp_path):
+    assert 0.7 <= media_jobs.share_of_memory(shapes, tokenized, 8_000_000, tmp_path) <= 1
 
 
 @long

@@ -220,3 +220,48 @@ def test_amounts_of_memory():
     for bad in ("", "lots", "-1GB", "0", "80%", 0.8):
         with pytest.raises(ValueError, match="memory is"):
             bytes_in(bad)
+
+
+def _pictured(*groups):
+    """Each group is a count of samples, their tokens, and those of them that stand for pictures."""
+    table = np.concatenate([np.tile([size, media], (count, 1)) for count, size, media in groups])
+    return table.T * 1.0
+
+
+PICTURED = {
+    "neither the longest nor the shortest": _pictured((900, 30, 4), (400, 66, 64), (300, 300, 4)),
+    "rare": _pictured((2, 20, 16), (900, 15, 0), (300, 300, 0)),
+    "rare, and the shortest": _pictured((2, 10, 10), (900, 15, 0), (300, 300, 0)),
+    "a few denser than the many": _pictured((2, 100, 100), (500, 20, 15), (900, 12, 0), (300, 300, 0)),
+}
+
+
+def searched_with_pictures(sizes, media, memory, layout="packed", max_samples=None, drops=False):
+    def peak_of(indices):
+        tokens = sizes[indices].sum() if layout == "packed" else len(indices) * sizes[indices].max()
+        return 1e6 + 1000 * tokens + 10_000 * media[indices].sum()
+
+    trial = SimpleNamespace(peak_of=peak_of, idle=lambda: 1e6)
+    search = _Search(trial, memory, lambda kept: WorstBatches(kept, layout == "padded", max_samples, 1, media), sizes)
+    return search.budgets(math.inf, drops)[1], peak_of
+
+
+@pytest.mark.parametrize("max_samples", [None, 24])
+@pytest.mark.parametrize("layout", ["padded", "packed"])
+@pytest.mark.parametrize("data", PICTURED)
+def test_the_batch_with_the_most_pictures_fits(data, layout, max_samples):
+    (sizes, media), memory = PICTURED[data], 12e6
+    budget, peak_of = searched_with_pictures(sizes, media, memory, layout, max_samples)
+    options = {"layout": layout, "max_samples": max_samples, "shuffle": False}
+    batches = [*eb.BatchSampler(sizes, budget, **options)]
+    for size in np.unique(sizes):
+        batches.append(np.flatnonzero(sizes == size)[: int(budget // size)][:max_samples])
+    assert (0 if max_samples else 0.75) * memory < max(map(peak_of, batches)) <= memory
+
+
+def test_pictures_that_do_not_fit_in_the_longest_samples_budget_are_explained():
+    sizes, media = PICTURED["neither the longest nor the shortest"]
+    with pytest.raises(ValueError, match="also holds 4 with many images or much audio"):
+        searched_with_pictures(sizes, media, 3e6)
+    budget, peak_of = searched_with_pictures(sizes, media, 3e6, drops=True)
+    assert budget >= 132 and peak_of(np.flatnonzero(sizes == 66)[: int(budget // 66)]) <= 3e6

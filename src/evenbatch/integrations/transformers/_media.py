@@ -37,7 +37,7 @@ _Collate = Callable[[list[Any]], Any]
 def has_media(trainer: Any) -> bool:
     """Whether the model takes images or audio, and the collator is to make the tokens of a set that can be indexed."""
     dataset = trainer.train_dataset
-    if not _has_towers(trainer.model) or is_iterable(dataset) or not len(dataset):
+    if not has_towers(trainer.model) or is_iterable(dataset) or not len(dataset):
         return False
     if on_pairs(trainer):
         return has_file_columns(dataset[0])
@@ -47,7 +47,7 @@ def has_media(trainer: Any) -> bool:
 def needs_every_tower(trainer: Any) -> bool:
     """Whether ranks would hang, or miss a gradient, if one skipped a tower. DDP that seeks unused weights does not."""
     args = trainer.args
-    if DataParallel.of(trainer).ranks == 1 or not _has_towers(trainer.model) or is_balanced(trainer.model):
+    if DataParallel.of(trainer).ranks == 1 or not has_towers(trainer.model) or is_balanced(trainer.model):
         return False
     switches = [getattr(args, f"{kind}_checkpointing", False) for kind in ("gradient", "activation")]
     recomputes = any(switches) or unwrapped(trainer.model).is_gradient_checkpointing
@@ -74,7 +74,7 @@ def _is_sharded(trainer: Any) -> bool:
     return by_trainer or any(isinstance(weight, DTensor) for weight in trainer.model.parameters())
 
 
-def _has_towers(model: Any) -> bool:
+def has_towers(model: Any) -> bool:
     model = unwrapped(model)
     is_decoder = hasattr(model, "base_model_prefix") and not model.config.is_encoder_decoder and model.can_generate()
     return is_decoder and takes_media(model)

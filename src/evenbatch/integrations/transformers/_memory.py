@@ -4,21 +4,24 @@ The trainer counts its steps before it prepares the model, and the count needs t
 once as far as the start of training, and then for the run itself.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
-from functools import partial
 from typing import Any, NoReturn
 
 import numpy as np
 
 from evenbatch._support.types import Ints
+from evenbatch._support.wrappers import unwrapped
 from evenbatch.integrations._loader_checks import is_iterable
+from evenbatch.integrations._size_check import spread
 from evenbatch.integrations.transformers._isolation import keeping_trainer, setting
 from evenbatch.integrations.transformers._loss import TrainingStep, as_whole_step
+from evenbatch.integrations.transformers._measure import media_tokens_in
+from evenbatch.integrations.transformers._media import has_towers
 from evenbatch.integrations.transformers._training_set import TrainingSet
 from evenbatch.training import find_budget
 
-_STREAMED = 2048  # first samples of a stream, which stand for it
+_LOOKED_AT = 2048  # samples that stand for a stream, or for a set whose images were not measured
 
 
 class _Prepared(Exception):
@@ -57,24 +60,35 @@ def budget_of(
 ) -> float:
     """Every process must call it, after `prepare_model`. `options` are `find_budget`'s."""
     if is_iterable(data.dataset):
-        samples = data.first_samples(_STREAMED)
+        samples = data.first_samples(_LOOKED_AT)
         sizes = np.array(list(map(data.sizes, samples)))
     else:
         samples, sizes = data.dataset, data.flat_sizes()
-    subsets = [np.arange(len(sizes))]
-    if (
-        data.tower_sizes is not None and not data.tower_sizes.all()
-    ):  # a token of an image may take more than one of text
-        subsets.append(np.flatnonzero(data.tower_sizes))
 
-    def step(subset: Ints, places: list[int]) -> None:
-        batch = collate([_unshared(samples[index]) for index in subset[places].tolist()])
+    def batch_of(indices: list[int]) -> Any:
+        return collate([_unshared(samples[index]) for index in indices])
+
+    def step(indices: list[int]) -> None:
+        batch = batch_of(indices)
         with as_whole_step(trainer, batch) as items:
             training_step(trainer.model_wrapped, batch, items)
 
     options |= {"optimizer": trainer.optimizer, "device": trainer.args.device}
     with keeping_trainer(trainer):
-        return min(find_budget(partial(step, subset), sizes[subset], **options) for subset in subsets)
+        media_sizes = data.tower_sizes
+        if media_sizes is None and has_towers(trainer.model):
+            media_sizes = _some_media_sizes(unwrapped(trainer.model).config, batch_of, len(sizes))
+        return find_budget(step, sizes, media_sizes=media_sizes, **options)
+
+
+def _some_media_sizes(config: Any, batch_of: Callable[[list[int]], Any], count: int) -> Ints:
+    """Where attach has not measured them. Some samples from all over the set stand for it, and the rest count none."""
+    media_sizes = np.zeros(count, np.int64)
+    for index in spread(count, _LOOKED_AT):
+        batch = batch_of([index])
+        if isinstance(batch, Mapping) and "input_ids" in batch:
+            media_sizes[index] = media_tokens_in(batch["input_ids"], config)
+    return media_sizes
 
 
 def _unshared(sample: Any) -> Any:

@@ -54,6 +54,13 @@ class Climb:
                 return estimate
         return reached
 
+    def budget_past_top(self, of_others: float) -> float:
+        """If the top rung fitted, its batch and as many other samples as still fit. Those alone allow `of_others`."""
+        spare = self._room.target - self.peaks.get(len(self.ladder.occupied) - 1, math.inf)
+        if spare <= 0:
+            return 0
+        return float(self.ladder.occupied[-1]) + of_others * spare / (self._room.target - self._room.idle)
+
     def peak(self, rung: int) -> float:
         if rung not in self.peaks:
             self.peaks[rung] = self._peak_of(self.ladder.batch(rung))

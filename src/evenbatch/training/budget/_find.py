@@ -1,7 +1,7 @@
 """The budget from memory.
 
 Three searches run real batches: single samples up to the longest, batches of the longest samples, and batches of the
-most. Each starts small, and the budget is the least of their answers.
+most. Images and audio add a fourth. Each starts small, and the budget is the least of their answers.
 """
 
 import logging
@@ -19,7 +19,7 @@ from evenbatch._support.launch import process_group
 from evenbatch._support.types import Floats, Layout, Oversize
 from evenbatch.distributed._internal import gathered
 from evenbatch.training.budget._climb import Climb, Room
-from evenbatch.training.budget._ladders import WorstBatches
+from evenbatch.training.budget._ladders import Ladder, WorstBatches
 from evenbatch.training.budget._messages import bytes_in, in_words
 from evenbatch.training.budget._meters import Alive, meter_for
 from evenbatch.training.budget._optimizer import OptimizerMemory, optimizer_memory
@@ -46,6 +46,7 @@ def find_budget(
     most: float | None = None,
     accumulates: bool = True,
     reserve: float = 0,
+    media_sizes: ArrayLike | None = None,
     device: torch.device | str | None = None,
     group: Any = None,
 ) -> float:
@@ -65,10 +66,12 @@ def find_budget(
         most: The largest budget that is of any use, such as one rank's part of a step.
         accumulates: False if each step is one batch, so that no gradients are alive while it runs forward.
         reserve: Other bytes that training will take, and that are not taken yet.
+        media_sizes: The part of each size that stands for images or audio, which take more memory than text.
         device: By default the GPU that holds trainable weights, or else the CPU.
         group: The data-parallel process group, when that is not the whole world.
     """
     flat, group = _flat_sizes(sizes), process_group(group)
+    media = None if media_sizes is None else _media_sizes(media_sizes, len(flat))
     is_padded = one_of("layout", layout, ("padded", "packed")) == "padded"
     count = None if max_samples is None else whole("max_samples", max_samples, least=1)
     multiple = whole("multiple_of", multiple_of, least=1)
@@ -87,7 +90,7 @@ def find_budget(
     with Trial(step, meter, of_optimizer.state + reserve, flag("accumulates", accumulates), group) as trial:
         trial.isolate(alive, device)
         del alive  # it would keep alive whatever the step replaces
-        search = _Search(trial, allowed, lambda sizes: WorstBatches(sizes, is_padded, count, multiple), flat)
+        search = _Search(trial, allowed, lambda sizes: WorstBatches(sizes, is_padded, count, multiple, media), flat)
         search.check_model_fits(max(gathered(of_optimizer.temporary, group)))
         least, largest = search.budgets(most, drops)
 
@@ -123,14 +126,41 @@ class _Search:
             if not drops or self._single.rung_within(fitting) < 0:
                 raise self._too_long(need)
             kept = self._batches_of(np.where(self._sizes <= fitting, self._sizes, 0))
-            return 0, self._with_most_samples(kept, 0, min(fitting, most))
+            return 0, self._with_most_media(kept, 0, self._with_most_samples(kept, 0, min(fitting, most)))
 
         batches = self._batches_of(self._sizes)
         ladder = batches.longest()
         of_longest = Climb(ladder, self._trial.peak_of, self._room, singles.anchor_for_more_samples())
         of_longest.peaks[0] = need
         budget = max(of_longest.largest_budget(0, min(most, ladder.occupied[-1])), longest)
-        return longest, self._with_most_samples(batches, longest, budget)
+        budget = self._with_most_samples(batches, longest, budget)
+        budget = self._with_most_media(batches, 0 if drops else longest, budget)
+        return longest if budget >= longest else 0, budget
+
+    def _with_most_media(self, batches: WorstBatches, least: float, budget: float) -> float:
+        """In a smaller budget, other samples may make the batch with the most, so those are tried in turn."""
+        of_text = budget
+        tried: list[Ladder] = []
+        while (ladder := batches.most_media(budget)) is not None:
+            rung = ladder.rung_within(budget)
+            if any(earlier.batch(rung) == ladder.batch(rung) for earlier in tried):
+                break
+            tried.append(ladder)
+            climb = Climb(ladder, self._trial.peak_of, self._room)
+            largest = max(climb.largest_budget(0, budget), climb.budget_past_top(of_text))
+            if largest < least and (rung := ladder.rung_within(least)) >= 0:
+                self._check_media_fit(climb, rung)
+            budget = min(budget, max(largest, least))
+        return budget
+
+    def _check_media_fit(self, climb: Climb, rung: int) -> None:
+        if (need := self._need(climb, rung)) > self._memory:
+            batch = climb.ladder.batch(rung)
+            raise ValueError(
+                f"A budget that holds the longest sample also holds {len(batch):,} with many images or much audio, "
+                f"such as sample {batch[0]:,}. That batch needs {_need_in_words(need, self._memory)}. Leave the "
+                f"longest samples out (oversize='drop'). Or allow more memory, {_SAVE_MEMORY}."
+            )
 
     def _with_most_samples(self, batches: WorstBatches, least: float, budget: float) -> float:
         ladder = batches.most()
@@ -175,6 +205,13 @@ def _flat_sizes(sizes: ArrayLike) -> Floats:
         raise ValueError(f"sizes has {table.shape[1]} dimensions, and memory gives only one budget. Pass the budgets.")
     if not table.any():
         raise ValueError("No size is above zero, so there is no budget to find. Pass the samples' sizes.")
+    return table[:, 0].astype(float)
+
+
+def _media_sizes(media_sizes: ArrayLike, count: int) -> Floats:
+    table = checked_sizes(array_of(media_sizes))
+    if table.shape != (count, 1):
+        raise ValueError(f"media_sizes has the shape {np.shape(media_sizes)}. Give {count:,} numbers, as sizes has.")
     return table[:, 0].astype(float)
 
 
