@@ -24,7 +24,7 @@ from evenbatch.planning import Cost
 _CUT_NOTE = (
     "--context cuts every long sample as a text. attach refuses to cut one whose prompt is masked, as a chat's may be."
 )
-_SHARE = " Or let more ranks share a sample, with --ranks and --context-parallel."
+_SHARE = " Or cut a long text with --context, or let more --ranks share it, with --layout packed --context-parallel."
 
 
 def plan(

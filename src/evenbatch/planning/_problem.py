@@ -92,18 +92,19 @@ def _oversize(table: NDArray[Any], dimensions: Sequence[Dimension], policy: str,
             f"the size {_plain(table[sample, column])}{where}{rounding} is over the {name} of "
             f"{_plain(dimension.ceiling)} ({count:,} of {len(table):,} samples do not fit; the largest needs "
             f"{_plain(needed)}).",
-            _remedy(name, can_split=not dimension.padded and are_lengths(table)),
+            _remedy(name, can_split=are_lengths(table), is_padded=dimension.padded),
         )
     if policy == "drop":
         _log.warning("Dropped %d of %d samples that are over the budget; the first is %d.", count, len(table), sample)
     return over
 
 
-def _remedy(name: str, can_split: bool) -> str:
+def _remedy(name: str, can_split: bool, is_padded: bool) -> str:
     if name != "budget":
         return f"Raise the {name}, or split the sample."
-    sharing = " Or let several ranks share a sample, with context_parallel." if can_split else ""
-    return f'Raise the budget, or pass oversize="drop" or "alone".{sharing}'
+    options = 'layout="packed" and context_parallel' if is_padded else "context_parallel"
+    for_texts = f" Or cut a long text with evenbatch.Chunks, or let several ranks share it, with {options}."
+    return f'Raise the budget, or pass oversize="drop" or "alone".{for_texts if can_split else ""}'
 
 
 def _over_the_block(sizes: NDArray[Any], over: Flags, dimension: Dimension) -> OversizeError:
