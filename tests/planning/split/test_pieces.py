@@ -161,7 +161,7 @@ def test_it_combines_with_the_other_options():
 @pytest.mark.parametrize(
     ("sizes", "options", "message"),
     [
-        ([5, 50], {"context_parallel": 1}, "share a sample, with context_parallel"),
+        ([5, 50], {"context_parallel": 1}, "share it, with context_parallel"),
         ([5, 50], {}, "over what 4 ranks can share with a budget of 10 .* a block of 5 ranks"),
         ([5], {"context_parallel": 3}, "divides the ranks"),
         ([5], {"context_parallel": 0}, "context_parallel"),
@@ -188,8 +188,17 @@ def test_a_step_of_no_samples_has_no_pieces():
 
 
 @pytest.mark.parametrize("sizes", [[70, 0, 0, 60, 0], [70, 75, 71, 0]])
-def test_no_rank_loads_only_empty_samples(sizes):
+@pytest.mark.parametrize("accumulate", [1, 8])
+def test_no_rank_loads_only_empty_samples(sizes, accumulate):
     for rank in range(2):
-        sampler = eb.BatchSampler(sizes, 40, layout="packed", context_parallel=2, rank=rank, ranks=2)
+        sampler = eb.BatchSampler(
+            sizes, 40, layout="packed", context_parallel=2, rank=rank, ranks=2, accumulate=accumulate
+        )
         assert all(np.take(sizes, batch).any() for step in sampler.steps(sampler) for batch in step.batches)
     check(planned(sizes, 40, ranks=2), sizes, 40, 2, 2, COST)
+
+
+@pytest.mark.parametrize(("layout", "options"), [("packed", "with context"), ("padded", '"packed" and context')])
+def test_an_oversize_sample_is_told_of_both_remedies(layout, options):
+    with pytest.raises(ValueError, match=f"Chunks.*{options}_parallel"):
+        eb.plan([50], 32, layout=layout)

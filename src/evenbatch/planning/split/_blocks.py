@@ -36,7 +36,8 @@ class Blocks:
             return planner(self._problem)
         indices, offsets = planner(self._as_large_ranks())
         blocks = np.repeat(np.arange(len(offsets) - 1), np.diff(offsets))
-        homes = self.splitting.homes(self._lengths[indices].astype(np.int64), blocks)
+        lengths = self._lengths[indices].astype(np.int64)
+        homes = self.splitting.homes(lengths, _with_tokens(blocks, lengths))
         counts = np.bincount(homes, minlength=(len(offsets) - 1) * self._ranks)
         return indices[order_of(homes)], np.append(0, np.cumsum(counts))
 
@@ -125,3 +126,9 @@ class Blocks:
             block=1,
         )
         return replace(self._problem, dimensions=(dimension,), options=options)
+
+
+def _with_tokens(blocks: Ints, lengths: Ints) -> Ints:
+    """Each sample's block. A model takes no empty row, so those of a block with no tokens join a neighbour."""
+    filled = np.flatnonzero(np.bincount(blocks, lengths))
+    return filled[np.searchsorted(filled, blocks).clip(max=len(filled) - 1)] if len(filled) else blocks
