@@ -88,6 +88,19 @@ def test_a_run_that_was_stored_with_what_is_now_refused_is_still_the_same_run(cl
     assert cli(*command, "run").status == 0 != cli(*command, "new").status
 
 
+@pytest.mark.long
+def test_a_run_that_was_stored_with_its_tags_spelt_out_keeps_its_vocabulary(cli):
+    manifest_of(Path(), ["abc cab " * 3])
+    Path("m.csv").write_text("audio_filepath,text\n0.wav,ab [hm] ca 3.5 ba\n")
+    loaded = speech.load(headless(Path("model"), apply_spec_augment=False), texts=["ab hm ca 35 ba"])
+    task = StoredRunTask(speech.read_utterances("m.csv"), *loaded)
+    stored = {name: task.identity()[name] for name in ("data", "model")}
+    task.identity = lambda: stored
+    fit(task, Settings(out="run", budget=4, lr=5e-5))
+    assert cli("speech", "train", "m.csv", "--model", "model", "--budget", 4, "--out", "run", "--epochs", 2).status == 0
+    assert speech.load("run")[2].get_vocab() == loaded[2].get_vocab()
+
+
 def test_another_alphabet_is_refused_until_the_vocabulary_is_changed(cli):
     soundfile.write("a.wav", tones("abc cba acb bb"), 16_000)
     Path("wav.scp").write_text("1 a.wav\n")

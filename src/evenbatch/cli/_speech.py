@@ -1,7 +1,7 @@
 """`evenbatch speech`. Each command imports the task itself, as that takes seconds and may not be installed."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import asdict
 from enum import StrEnum
 from functools import partial
@@ -111,7 +111,7 @@ def train(
     """Fine-tune a CTC model."""
     from evenbatch.tasks import speech  # isort: skip - first, so that a missing package names this extra
     from evenbatch import training
-    from evenbatch.tasks.speech._internal import StoredRunTask
+    from evenbatch.tasks.speech._internal import StoredRunTask, load_for_stored_run
     from evenbatch.training._internal import stored_identity
 
     quieten()
@@ -124,14 +124,15 @@ def train(
     utterances = list(chain.from_iterable(sources.values())) or read(manifests)
     held_out = flags.validation and read(flags.validation)
     kind = speech.SpeechTask
+    load: Callable[..., tuple[Any, Any, Any]] = speech.load
     if (stored := stored_identity(flags.out)) and not stored.get("spelt in full"):  # an earlier release began the run
-        kind, skip_unusable = StoredRunTask, True
+        kind, load, skip_unusable = StoredRunTask, load_for_stored_run, True
         empty = _Empty.silence if empty is _Empty.refuse else empty
         max_duration = min(max_duration or seconds, seconds)
     _check_budget(utterances, seconds, max_duration, min(augmentation.speeds))
     _check_noise(augmentation._recordings, held_out or [])
     texts = [utterance.text for utterance in utterances]
-    loaded = speech.load(model, texts=texts, vocabulary=vocabulary.value, seed=flags.seed)
+    loaded = load(model, texts=texts, vocabulary=vocabulary.value, seed=flags.seed)
     task = kind(
         sources or utterances,
         *loaded,

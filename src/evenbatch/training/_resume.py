@@ -17,12 +17,17 @@ _log = logging.getLogger("evenbatch")
 _NOT_OF_THE_MODEL = {"out", "epochs", "steps", "save_every", "evaluate_every", "keep_best", "track"}
 _NOT_OF_THE_MODEL |= {"device", "shard", "compile", "cost", "ranks", "memory", "context_parallel"}
 _NOT_IN_FORMAT_2 = ("step_budget", "by", "window", "max_passes", "lr_schedule")  # such a run had their defaults
+_IF_READ_OTHERWISE = (
+    " If this is that command, the release that began the run read the data otherwise, as by training on its padding. "
+    "Start anew, or finish the run with that release."
+)
 
 
 def resumed_record(stored: Record, given: Record, settings: Settings) -> Record:
     """The record to go on with. It refuses another run's data, model or seed."""
     for name in differences(stored.identity, given.identity):
-        raise _other(settings, name, stored.identity, given.identity)
+        is_of_older_release = stored.held_out is None
+        raise _other(settings, name, stored.identity, given.identity, _IF_READ_OTHERWISE if is_of_older_release else "")
     if stored.settings.get("seed", settings.seed) != settings.seed:  # it drew the new weights, and cannot again
         raise _other(settings, "seed", stored.settings, vars(settings))
     if stored.held_out is not None and (trained_on := set(given.held_out or ()) - set(stored.held_out)):
@@ -101,8 +106,10 @@ def _slots(settings: Mapping[str, Any]) -> int:
     return int(settings.get("ranks", 1) * settings.get("accumulate", 1))
 
 
-def _other(settings: Settings, name: str, stored: Mapping[str, Any], given: Mapping[str, Any]) -> ValueError:
+def _other(
+    settings: Settings, name: str, stored: Mapping[str, Any], given: Mapping[str, Any], more: str = ""
+) -> ValueError:
     return ValueError(
         f"{settings.out} is a run with other {name} ({stored[name]} there, {given[name]} here), and was left as it is. "
-        "Name a new folder, or run the command that made it."
+        f"Name a new folder, or run the command that made it.{more}"
     )

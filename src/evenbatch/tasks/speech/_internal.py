@@ -16,6 +16,7 @@ from evenbatch.tasks.speech._corpora import (
 )
 from evenbatch.tasks.speech._inputs import expand, label_of, utterances_of
 from evenbatch.tasks.speech._labelling import inputs_of, raise_failures, write_labels
+from evenbatch.tasks.speech._model import load_for_stored_run
 from evenbatch.tasks.speech._semi_sorted import semi_sorted
 from evenbatch.tasks.speech._subtitles import subtitle_names
 from evenbatch.tasks.speech._task import StoredRunTask

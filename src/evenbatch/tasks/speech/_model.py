@@ -1,6 +1,6 @@
 """Load a CTC model, with its own vocabulary or one that suits the training transcripts."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import transformers
@@ -11,6 +11,7 @@ from evenbatch._support.types import Source
 from evenbatch.tasks import _pretrained
 from evenbatch.tasks._weights import seeded
 from evenbatch.tasks.speech._acoustics import Acoustics
+from evenbatch.tasks.speech._spoken import spoken, spoken_with_tags
 from evenbatch.tasks.speech._vocabulary import extend, head_of, renew
 
 _CTC_MODELS = "Use a CTC model, such as facebook/wav2vec2-base-960h or nvidia/parakeet-ctc-0.6b."
@@ -27,6 +28,17 @@ def load(
         vocabulary: "keep" the model's, "extend" it with what `texts` need, or make a "new" one from them.
         seed: Initialises new weights.
     """
+    return _load(model, texts, vocabulary, seed, spoken)
+
+
+def load_for_stored_run(model: Source, *, texts: Iterable[str], vocabulary: str, seed: int) -> tuple[Any, Any, Any]:
+    """As `load`, for a `StoredRunTask`. Its checkpoint has the head's rows, and not the tokens that they stand for."""
+    return _load(model, map(spoken_with_tags, texts), vocabulary, seed, spoken_with_tags)
+
+
+def _load(
+    model: Source, texts: Iterable[str] | None, vocabulary: str, seed: int, say: Callable[[str], str]
+) -> tuple[Any, Any, Any]:
     if one_of("vocabulary", vocabulary, ("keep", "extend", "new")) != "keep" and texts is None:
         raise ValueError(f"vocabulary is {vocabulary!r}, which needs the training transcripts. Pass them as texts.")
     config = _pretrained.load(transformers.AutoConfig, model)
@@ -55,8 +67,10 @@ def load(
                 raise ValueError(f"{model} has no CTC head or no vocabulary. Fine-tune it first, with speech train.")
             if head_of(network) is None:
                 raise ValueError(f"A {type(network).__name__} cannot be given another vocabulary. {_CTC_MODELS}")
+            texts = list(texts)
+            sayings = list(map(say, texts))
             if tokenizer is None:
-                tokenizer = renew(network, list(texts), Acoustics(network, extractor).frame_rate)
+                tokenizer = renew(network, sayings, Acoustics(network, extractor).frame_rate)
             else:
-                tokenizer = extend(network, tokenizer, list(texts))
+                tokenizer = extend(network, tokenizer, texts, sayings)
     return network, extractor, tokenizer

@@ -76,3 +76,14 @@ def spoken(text: str) -> str:
         return " " if letter.isspace() or splits_words(text, at) else "" if is_silent(letter) else letter
 
     return " ".join("".join(map(written, range(len(text)), text)).split())
+
+
+def spoken_with_tags(text: str) -> str:
+    """What `StoredRunTask`'s vocabulary was made of: tags are spelt out, and punctuation leaves no space or mark."""
+
+    def written(letter: str) -> str:
+        if letter.isspace() or is_separator(letter):
+            return " "
+        return "" if letter != "'" and (is_silent(letter) or letter in _READ_ALOUD) else letter
+
+    return " ".join("".join(map(written, plain(text))).split())

@@ -12,7 +12,7 @@ import transformers
 from torch import nn
 
 from evenbatch.tasks.speech._alphabet import Alphabet
-from evenbatch.tasks.speech._spoken import NUMBER_MARK, plain, spoken
+from evenbatch.tasks.speech._spoken import NUMBER_MARK, plain
 
 _SUBWORDS = 1024  # as NeMo's own models have
 _FEWEST_FRAMES = 20  # a second. With fewer, quick speech has more characters than frames.
@@ -27,16 +27,16 @@ def alphabet_of(model: Any, tokenizer: Any) -> Alphabet:
     return Alphabet(tokenizer, model.config.get_text_config().vocab_size)
 
 
-def renew(model: Any, texts: Sequence[str], frame_rate: float) -> Any:
-    """Return a tokenizer of what the texts say, in lower case. The head starts afresh.
+def renew(model: Any, sayings: Sequence[str], frame_rate: float) -> Any:
+    """Return a tokenizer of `sayings`, which is what the transcripts say, in lower case. The head starts afresh.
 
     A mark in a number makes one token with the digit after it, so that the same mark is not learnt as punctuation.
     """
     if frame_rate < _FEWEST_FRAMES:
-        backend = _learnt(texts)
+        backend = _learnt(sayings)
         tokenizer = transformers.ParakeetTokenizer(tokenizer_object=backend, unk_token="<unk>", pad_token="<pad>")
     else:
-        said = " ".join(map(spoken, texts))
+        said = " ".join(sayings)
         letters = set(NUMBER_MARK.sub(lambda match: match[0][1:], said)) - {" "}
         tokens = ["<pad>", "<unk>", "|", *sorted(letters), *sorted(set(NUMBER_MARK.findall(said)))]
         tokenizer = _of_characters(dict(zip(tokens, range(len(tokens)), strict=True)), bos_token=None, eos_token=None)
@@ -47,7 +47,7 @@ def renew(model: Any, texts: Sequence[str], frame_rate: float) -> Any:
     return tokenizer
 
 
-def extend(model: Any, tokenizer: Any, texts: Sequence[str]) -> Any:
+def extend(model: Any, tokenizer: Any, texts: Sequence[str], sayings: Sequence[str]) -> Any:
     """Return the tokenizer with the characters that it lacks. Its tokens keep their numbers and their weights."""
     alphabet, vocabulary = alphabet_of(model, tokenizer), tokenizer.get_vocab()
 
@@ -66,7 +66,7 @@ def extend(model: Any, tokenizer: Any, texts: Sequence[str]) -> Any:
         names = ("bos_token", "eos_token", "unk_token", "pad_token", "word_delimiter_token", "do_lower_case")
         tokenizer = _of_characters(vocabulary, **{name: getattr(tokenizer, name) for name in names})
     elif tokenizer.is_fast and isinstance(tokenizer.backend_tokenizer.model, tokenizers.models.BPE):
-        tokenizer = _with_subwords(tokenizer, letters + sorted({mark[0] for mark in marks}), texts)
+        tokenizer = _with_subwords(tokenizer, letters + sorted({mark[0] for mark in marks}), sayings)
     else:
         raise ValueError(f"A {type(tokenizer).__name__} of this kind cannot be extended. Pass --vocabulary new.")
     kept = len(head_of(model).weight)
@@ -80,7 +80,7 @@ def _of_characters(vocabulary: dict[str, int], **options: Any) -> Any:
         return transformers.Wav2Vec2CTCTokenizer(str(path), **options)
 
 
-def _learnt(texts: Sequence[str]) -> Any:
+def _learnt(sayings: Sequence[str]) -> Any:
     backend = tokenizers.Tokenizer(tokenizers.models.BPE(unk_token="<unk>"))
     backend.pre_tokenizer, backend.decoder = tokenizers.pre_tokenizers.Metaspace(), tokenizers.decoders.Metaspace()
     options: dict[str, Any] = {
@@ -89,16 +89,16 @@ def _learnt(texts: Sequence[str]) -> Any:
         "special_tokens": ["<pad>", "<unk>"],
         "show_progress": False,
     }
-    backend.train_from_iterator(map(spoken, texts), tokenizers.trainers.BpeTrainer(**options))
+    backend.train_from_iterator(sayings, tokenizers.trainers.BpeTrainer(**options))
     return backend
 
 
-def _with_subwords(tokenizer: Any, letters: list[str], texts: Sequence[str]) -> Any:
-    """Add the letters, and the texts' common subwords that hold one. Other words are split as they were."""
+def _with_subwords(tokenizer: Any, letters: list[str], sayings: Sequence[str]) -> Any:
+    """Add the letters, and the sayings' common subwords that hold one. Other words are split as they were."""
     stored, vocabulary = json.loads(tokenizer.backend_tokenizer.to_str()), tokenizer.get_vocab()
     count, new = max(vocabulary.values()) + 1, [letter for letter in letters if letter not in vocabulary]
     known = {*vocabulary, *new}
-    for left, right in json.loads(_learnt(texts).to_str())["model"]["merges"]:
+    for left, right in json.loads(_learnt(sayings).to_str())["model"]["merges"]:
         if {left, right} <= known and left + right not in known and not set(left + right).isdisjoint(letters):
             stored["model"]["merges"].append([left, right])
             new.append(left + right)
