@@ -10,7 +10,10 @@ import transformers as hf
 
 from evenbatch._support.reading.tokens import open_source
 from evenbatch.tasks import lm
+from evenbatch.tasks.lm._adapter import with_new
 from evenbatch.training import Settings, evaluate, fit
+
+from support.hybrid_jobs import HYBRIDS
 
 IDS = np.array([5, 6, 7, 256, 8, 9, 256, 1, 2, 3, 4, 256])
 SMALL = {"vocab_size": 257, "hidden_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}
@@ -145,6 +148,23 @@ def test_a_mixture_of_experts_has_the_models_own_loss_on_each_document_alone(tmp
     loss, _ = task.loss(task.batch([0, 1, 2], None))
     assert loss.item() == pytest.approx(expected.item(), rel=1e-5)
     assert torch.allclose(gradients_of(model, loss), gradients_of(model, expected), atol=1e-4)
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("name", ["mamba", "jamba"])
+def test_a_hybrid_with_no_experts_trains_every_weight_of_its_adapter(tmp_path, name):
+    base = HYBRIDS[name]()
+    base.resize_token_embeddings(257, mean_resizing=False)
+    model = with_new(base, 2, seed=0)
+    rows = [torch.tensor([[*text, 256]]) for text in (b"abc", b"hello")]
+    expected = sum(model(input_ids=ids, labels=ids, use_cache=False).loss * (ids.numel() - 1) for ids in rows)
+    task = lm.LanguageTask(tokens_of(tmp_path, [{"text": "abc"}, {"text": "hello"}]), model, recompute=True)
+    task.layout = "packed"
+    model.train()
+    loss, _ = task.loss(task.batch([0, 1], None))
+    loss.backward()
+    assert loss.item() == pytest.approx(expected.item(), rel=1e-5)
+    assert all(weight.grad is not None for weight in model.parameters() if weight.requires_grad)
 
 
 def test_the_logits_are_never_held_and_recomputing_holds_less_with_the_same_gradient(tmp_path):

@@ -18,6 +18,7 @@ from evenbatch.training._internal import digest_of, note_weight_files, stored_id
 
 _BASE = "base"  # the folder, beside an adapter, of a base model that exists nowhere else
 _BASE_SAMPLE, _BASE_CONTENT = "base weights", "base content"  # in a run's identity
+_READ_BY_MAMBA = ("x_proj", "dt_proj", "out_proj")
 _KNOWN_BASE = "_evenbatch_base_identity"
 
 
@@ -63,9 +64,10 @@ def _check_base(model: Any, run: Path) -> None:
 
 
 def with_new(base: Any, rank: int, seed: int) -> Any:
-    """An adapter on every linear layer but the output layer."""
+    """An adapter on every linear layer but the output layer, and those that Mamba reads without calling them."""
     peft = _peft()
-    config = peft.LoraConfig(r=rank, lora_alpha=2 * rank, target_modules="all-linear", task_type="CAUSAL_LM")
+    layers = {"target_modules": "all-linear", "exclude_modules": _read_by_mamba(base) or None}
+    config = peft.LoraConfig(r=rank, lora_alpha=2 * rank, task_type="CAUSAL_LM", **layers)
     with seeded(seed):
         model = peft.get_peft_model(base, config)
     with seeded(seed):  # PEFT has rounded its draws to the base's type, and the adapter should not depend on that
@@ -73,6 +75,12 @@ def with_new(base: Any, rank: int, seed: int) -> Any:
             if isinstance(layer, peft.tuners.lora.LoraLayer):
                 layer.reset_lora_parameters(model.active_adapter, True)
     return _located(model).eval()
+
+
+def _read_by_mamba(base: Any) -> list[str]:
+    """Its kernels take these layers' weights, so an adapter on them would be passed over."""
+    mixers = {name: held for name, held in base.named_modules() if hasattr(held, "A_log") and hasattr(held, "D")}
+    return [f"{name}.{part}" for name, mixer in mixers.items() for part in _READ_BY_MAMBA if hasattr(mixer, part)]
 
 
 def base_identity(model: Any) -> dict[str, str | None]:

@@ -27,6 +27,8 @@ class Balancing:
         self._counts = [
             getattr(network, name, getattr(config, name, None)) for name in ("num_experts", "num_experts_per_tok")
         ]
+        if self._counts[0] in (0, 1):  # a dense Jamba or Granite has no router
+            self.weight = 0
         if self.weight and not (self._function and all(self._counts)):
             _log.warning("%s has no balancing loss, so its router_aux_loss_coef is not used.", type(network).__name__)
             self.weight = 0
