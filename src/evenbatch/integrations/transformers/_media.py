@@ -122,7 +122,7 @@ def stream_measure(trainer: Any, loader: Any) -> Measure:
         with trying_collator(trainer):
             return len(_real_ids(loader.collate_fn([copy.copy(sample)]), 0))
 
-    return replace(Measure.of(model), of_record=collated_size if _has_towers(model) else None)
+    return replace(Measure.of(model), of_record=collated_size if has_towers(model) else None)
 
 
 def tower_cost(model: Any) -> Cost:
