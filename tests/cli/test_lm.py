@@ -4,6 +4,7 @@ import os
 from importlib.resources import files
 from pathlib import Path
 
+import numpy as np
 import pytest
 import transformers
 from peft import AutoPeftModelForCausalLM, PeftModel
@@ -245,3 +246,11 @@ def test_a_mixture_of_experts_is_not_split(cli):
     transformers.MixtralForCausalLM(config).save_pretrained("experts")
     done = cli("lm", "train", "tokens", "--model", "experts", "--context-parallel", "all", "--out", "run")
     assert "Leave --context-parallel out" in done.status
+
+
+@pytest.mark.long
+def test_a_run_that_had_no_tokenizer_is_a_model_too(cli):
+    np.save("ids.npy", np.arange(40))
+    assert cli("lm", "train", "ids.npy", "--model", "tiny", "--out", "run").status == 0
+    assert cli("lm", "evaluate", "ids.npy", "--model", "run", "--json").result["targets"] == 39
+    assert "--tokenizer" in cli("lm", "generate", "Even", "--model", "run").status

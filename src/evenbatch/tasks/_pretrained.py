@@ -15,7 +15,6 @@ from evenbatch._support.types import Layout, Source
 from evenbatch.tasks._weights import check_finished, seeded
 from evenbatch.tensors import padding_free
 from evenbatch.tensors._internal import PaddingFreeError, takes_flat_rows
-from evenbatch.training._internal import SETTINGS
 
 _log = logging.getLogger("evenbatch")
 _DRAWN = "_evenbatch_drawn_weights"  # on a model: the first values of each weight that its checkpoint lacked
@@ -90,7 +89,8 @@ def _first_values(weight: Tensor) -> Tensor:
 def load_tokenizer(source: Source) -> Any:
     """Return None for a folder with no tokenizer, of which transformers would make an empty one."""
     folder = local_folder(source)
-    if folder and not any(any(folder.glob(pattern)) for pattern in ("tokenizer*", "vocab*", "*.model", SETTINGS)):
+    if folder and not any(any(folder.glob(pattern)) for pattern in ("tokenizer*", "vocab*", "*.model")):
+        check_finished(folder)
         return None
     return load(transformers.AutoTokenizer, source)
 
