@@ -1,3 +1,4 @@
+import gc
 import os
 
 import corpora
@@ -11,6 +12,10 @@ import torch  # after OMP_NUM_THREADS is set
 from evenbatch.training._internal import device_named
 
 pytest.register_assert_rewrite("support")
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or each collection would walk through all the libraries, for half a second
 
 
 @pytest.fixture

@@ -51,7 +51,7 @@ def test_what_only_another_extra_needs_is_no_fault(monkeypatch):
 @pytest.mark.parametrize("check", [_batches.flat, _batches.shared_prefixes, _batches.unpadded])
 def test_attention_that_ignores_a_window(check, monkeypatch):
     monkeypatch.setattr(_batches, "_ALL", only := {"Mistral": _batches._ALL["Mistral"]})
-    monkeypatch.setattr(_batches, "_CAUSAL", only)
+    monkeypatch.setattr(_batches, "CAUSAL", only)
     monkeypatch.setattr(_spans.AttentionSpec, "is_local", lambda *_: False)
     assert "Mistral's outputs" in fault_of(check, *ON_CPU)
 
@@ -72,7 +72,7 @@ def test_padding_that_is_seen(monkeypatch):
 
 def test_a_resume_that_loses_the_optimisers_state(monkeypatch, tmp_path):
     restore = Learner.restore
-    monkeypatch.setattr(Learner, "restore", lambda self, saved: (restore(self, saved), self._optimizer.state.clear()))
+    monkeypatch.setattr(Learner, "restore", lambda self, saved: (restore(self, saved), self.optimizer.state.clear()))
     assert "an unbroken run's" in fault_of(_training.resuming, "auto", tmp_path, False)
     assert list(tmp_path.iterdir()) == []
 

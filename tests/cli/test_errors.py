@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from evenbatch.cli import _plan
+from evenbatch.cli import _plan_inputs
 
 
 @pytest.fixture(autouse=True)
@@ -31,7 +31,7 @@ def test_a_mistake_gets_one_message_and_a_traceback_only_when_asked(cli, monkeyp
     ],
 )
 def test_an_accident_keeps_its_traceback(cli, monkeypatch, accident):
-    monkeypatch.setattr(_plan, "read_file", accident)
+    monkeypatch.setattr(_plan_inputs, "read_shards", accident)
     with pytest.raises((ValueError, TypeError, ModuleNotFoundError), match="Please report it"):
         cli("plan", "sizes")
 
@@ -39,5 +39,5 @@ def test_an_accident_keeps_its_traceback(cli, monkeypatch, accident):
 def test_a_value_error_of_our_own_code_is_one_message(cli, monkeypatch):
     ours = {"__name__": "evenbatch._faulty"}
     exec("def refuses(*_): raise ValueError('No.')", ours)
-    monkeypatch.setattr(_plan, "read_file", ours["refuses"])
+    monkeypatch.setattr(_plan_inputs, "read_shards", ours["refuses"])
     assert cli("plan", "sizes").status == "Error: No."

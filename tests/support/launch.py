@@ -10,6 +10,9 @@ import socket
 import subprocess
 import sys
 import traceback
+from functools import cache
+from multiprocessing import forkserver
+from unittest import mock
 
 _GLOBALS = []
 
@@ -28,14 +31,22 @@ def torchrun(ranks, *arguments, **options):
 
 def start(job, *arguments, rank=None, ranks=1, port=None):
     """Start `job`, a function of a module beside this one, forked from a process that has the libraries loaded."""
-    context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["evenbatch.training", "torch._dynamo", "trl.trainer.sft_trainer", "lightning"])
+    context = _fork_server()
     place = {"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": ranks, "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": port}
     receiver, sender = context.Pipe(duplex=False)
     process = context.Process(target=_run, args=(job, arguments, {} if rank is None else place, sender))
     process.start()
     sender.close()
     return process, receiver
+
+
+@cache
+def _fork_server():
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(["support.preloaded"])
+    with mock.patch.dict(os.environ, PYTHONPATH=os.pathsep.join(sys.path)):  # Python 3.11 does not pass it on
+        forkserver.ensure_running()
+    return context
 
 
 def finish(*started):
