@@ -20,7 +20,7 @@ test: $(VENV)/.with-dev
 	$(BIN)/mkdocs build
 	$(BIN)/pytest -n 2
 
-test-long: $(VENV)/.with-long $(VENV)/.with-verl
+test-long: $(VENV)/.with-long $(VENV)/.with-bench $(VENV)/.with-verl
 	$(BIN)/pytest -n 2 -m long
 
 # The two ends of the versions that we support. PyTorch comes from conda-forge, which has CPU builds of both.

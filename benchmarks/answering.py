@@ -9,6 +9,7 @@ import torch
 import transformers
 from clock import spread, timed
 from in_step import one_thread, train_in_turns, usual_batches
+from quick import amount
 
 from evenbatch.tasks import qa
 from evenbatch.tasks.qa._task import labelled
@@ -48,7 +49,7 @@ def _usual_batches(tokenizer, questions):
 def reader_training():
     """One epoch on every sixth question of xquad.en. Only evenbatch's time includes collating."""
     yield "windows", "steps", "questions a second", "evenbatch ÷ this"
-    questions, (model, tokenizer) = qa.read_questions(path_of("xquad.en"))[::6], qa.load(ENCODER)
+    questions, (model, tokenizer) = qa.read_questions(path_of("xquad.en"))[:: amount(6, 200)], qa.load(ENCODER)
     task = qa.QuestionTask(questions, model, tokenizer)
 
     def with_places(batch):
@@ -67,7 +68,7 @@ def reader_training():
 def reading():
     """Every thirtieth question of xquad.en. Only evenbatch's times include collating, and finding the spans."""
     yield "windows", "questions a second", "evenbatch ÷ this"
-    questions, tokenizer = qa.read_questions(path_of("xquad.en"))[::30], qa.load(ENCODER)[1]
+    questions, tokenizer = qa.read_questions(path_of("xquad.en"))[:: amount(30, 400)], qa.load(ENCODER)[1]
     model = transformers.AutoModelForQuestionAnswering.from_pretrained(ENCODER)  # whose head may stay random
     task, plain = qa.AnswerTask(questions, model, tokenizer), qa.load(ENCODER)[0].eval()
 
@@ -103,7 +104,7 @@ def features():
 
 def accuracy():
     yield "on xquad.en", "exact match", "F1"
-    questions = qa.read_questions(path_of("xquad.en"))
+    questions = qa.read_questions(path_of("xquad.en"))[: amount(None, 8)]
 
     def row(name, loaded):
         scores = evaluate(qa.AnswerTask(questions, *loaded), 2048)
@@ -111,5 +112,8 @@ def accuracy():
 
     yield row(READER, qa.load(READER))
     loaded = qa.load(ENCODER)
-    fit(qa.QuestionTask(qa.read_questions(path_of("squad1-train")), *loaded), Settings(budget=1536, steps=150, lr=1e-4))
+    fit(
+        qa.QuestionTask(qa.read_questions(path_of("squad1-train")), *loaded),
+        Settings(budget=1536, steps=amount(150, 1), lr=1e-4),
+    )
     yield row(f"{ENCODER}, after 150 steps on squad1-train", loaded)

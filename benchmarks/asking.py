@@ -13,6 +13,7 @@ import transformers
 from answering import READER, path_of, windows_of
 from clock import spread, timed
 from memory import resident
+from quick import amount
 
 from evenbatch.tasks import qa
 from evenbatch.tasks.qa._rank import Document, ranked
@@ -20,7 +21,7 @@ from evenbatch.tasks.qa._score import matched
 from evenbatch.tasks.qa._spans import SpanTask, scored_windows
 from evenbatch.training._evaluate import predictions
 
-SAMPLE = 300  # the first of a shuffle. The confidence's weights were fitted to its last 110.
+SAMPLE = amount(300, 8)  # the first of a shuffle. The confidence's weights were fitted to its last 110.
 
 
 def paragraphs():
@@ -31,7 +32,7 @@ def paragraphs():
 
 def fifty_documents():
     questions, texts = paragraphs()
-    texts = [texts[at] for at in np.random.default_rng(0).permutation(len(texts))[:50]]
+    texts = [texts[at] for at in np.random.default_rng(0).permutation(len(texts))[: amount(50, 2)]]
     return next(one.question for one in questions if one.context == texts[0]), texts
 
 
@@ -121,7 +122,7 @@ def folders():
     """The model is tiny, so that the time and the memory are evenbatch's own. Linux only."""
     yield "files", "megabytes", "milliseconds a file", "peak memory over that of one file, MB"
     texts = paragraphs()[1]
-    for count in (1_000, 4_000, 16_000):
+    for count in amount((1_000, 4_000, 16_000), (50,)):
         with tempfile.TemporaryDirectory() as folder:
             written = sum(
                 Path(folder, f"{at}.txt").write_bytes(f"{at} {texts[at % 240]}".encode()) for at in range(count)

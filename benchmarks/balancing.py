@@ -6,12 +6,13 @@ from functools import partial
 
 import numpy as np
 from clock import median_times, spread
+from quick import amount
 from ranks import on_two_ranks
 
 from evenbatch.planning._balance import destinations
 
 MODEL = "facebook/dinov2-small"
-SPLITS = ((14, 2), (8, 8))
+SPLITS = amount(((14, 2), (8, 8)), ((3, 1),))
 
 
 def assignment():
@@ -59,7 +60,7 @@ def _time_steps():
         return time.perf_counter() - start
 
     batches = [torch.randn(split[dist.get_rank()], 3, 224, 224) for split in SPLITS]
-    times = [[[step(model, images) for model in models] for _ in range(6)] for images in batches]
+    times = [[[step(model, images) for model in models] for _ in range(amount(6, 2))] for images in batches]
     if dist.get_rank() == 0:
         print(json.dumps(times))
     dist.destroy_process_group()

@@ -1,6 +1,6 @@
 """How near `budget="auto"` comes to the memory that it is given, on a CPU. Each function yields a heading, then rows.
 
-An epoch runs under PyTorch's profiler, which records each allocation. `budgets.py CASE...` runs some of the cases.
+An epoch runs under PyTorch's profiler, which records each allocation.
 """
 
 import gc
@@ -18,6 +18,7 @@ import corpora
 import numpy as np
 import torch
 import transformers
+from quick import amount
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from evenbatch.integrations.transformers import attach
@@ -25,15 +26,13 @@ from evenbatch.tasks import lm, speech
 from evenbatch.training import Settings, fit
 from evenbatch.training.budget import _find
 
-TOKENIZER, CONTEXT, TIMED_STEPS = "distilbert/distilgpt2", 512, 3
+TOKENIZER, CONTEXT, TIMED_STEPS, PAIRS = "distilbert/distilgpt2", 512, 3, amount(80, 24)
 
 
-def budgets(names=None):
+def budgets():
     yield "one epoch", "memory, MiB", "budget", "steps", "peak ÷ memory", "time to find it, in steps"
     transformers.logging.set_verbosity_error()
     for name, (train, mebibytes) in CASES.items():
-        if names and not any(word in name for word in names):
-            continue
         with tempfile.TemporaryDirectory() as folder:
             epoch, timing = _Watch(), _Watch(profiles=False)
             for watch, steps in ((epoch, None), (timing, 1 + TIMED_STEPS)):
@@ -136,8 +135,8 @@ def _trl(folder, memory, steps, kind, layout):
         trainer = trl.SFTTrainer(model, trl.SFTConfig(folder, **options), train_dataset=dataset, **shared)
     else:
         pairs = json.loads(gzip.decompress((corpora.folder().parent / "text/preference-pairs.json.gz").read_bytes()))
-        answers = {side: [" " + pair[side]["value"][:400] for pair in pairs[:80]] for side in ("chosen", "rejected")}
-        prompts = [pair["conversations"][-1]["value"][:600].strip() for pair in pairs[:80]]
+        answers = {side: [" " + pair[side]["value"][:400] for pair in pairs[:PAIRS]] for side in ("chosen", "rejected")}
+        prompts = [pair["conversations"][-1]["value"][:600].strip() for pair in pairs[:PAIRS]]
         dataset = datasets.Dataset.from_dict({"prompt": prompts, **answers})
         reference = _llama(len(tokenizer))
         trainer = trl.DPOTrainer(model, reference, trl.DPOConfig(folder, **options), train_dataset=dataset, **shared)
@@ -155,7 +154,3 @@ CASES = {
     "`DPOTrainer`, packed with shared prompts": (partial(_trl, kind="DPO", layout="packed"), 400),
     "`DPOTrainer`, padded": (partial(_trl, kind="DPO", layout="padded"), 400),
 }
-
-if __name__ == "__main__":
-    for row in budgets(sys.argv[1:]):
-        print("|", " | ".join(map(str, row)), "|", flush=True)

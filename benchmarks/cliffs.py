@@ -11,6 +11,7 @@ from itertools import product
 import corpora
 import numpy as np
 from clock import median_times, spread, timed
+from quick import amount
 
 import evenbatch as eb
 
@@ -43,7 +44,7 @@ def cliffs():
     yield _row("200,000 sizes at 32,768 in two dimensions, beside one", two, one)
 
     rng, found = np.random.default_rng(0), {"a tight fit, beside a loose one": [], "two dimensions, beside one": []}
-    for _ in range(60):
+    for _ in range(amount(60, 2)):
         shape, samples, layout = rng.choice(list(SHAPES)), rng.choice([5000, 50_000]), rng.choice(["packed", "padded"])
         sizes, budget = np.round(SHAPES[shape](rng, (samples, 2)), rng.choice([0, 3])), int(4096 * 16 ** rng.random())
         sizes = sizes.astype(int) if (sizes == sizes.round()).all() else sizes
@@ -83,6 +84,6 @@ def compiling():
     layouts = ("padded", "packed")
     scripts = [f"import evenbatch as eb; eb.plan(range(5000), 2**16, layout='{one}', ranks=8)" for one in layouts]
     scripts.append("import numba; numba.njit(lambda x: x + 1)(1)")
-    *times, floor = median_times(*(partial(cold, script) for script in scripts))
+    *times, floor = median_times(*(partial(cold, script) for script in scripts), rounds=amount(3, 1))
     for layout, taken in zip(layouts, times, strict=True):
         yield layout, f"{taken:.1f} s", f"{taken / floor:.1f} ×"

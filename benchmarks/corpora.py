@@ -6,6 +6,7 @@ from functools import cache
 from pathlib import Path
 
 import numpy as np
+from quick import amount
 
 import evenbatch as eb
 
@@ -31,7 +32,7 @@ ONE_STEP = (
 
 
 def long_tail(mu, sigma, cap):
-    return np.clip(np.random.default_rng(0).lognormal(mu, sigma, 200_000), 16, cap).astype(int)
+    return np.clip(np.random.default_rng(0).lognormal(mu, sigma, amount(200_000, 20_000)), 16, cap).astype(int)
 
 
 def step_sizes(name, samples):
@@ -69,7 +70,9 @@ def instructions():
     """Each instruction with its answer, as one text."""
     paths = sorted(folder().parent.glob("text/*.jsonl"))
     records = [json.loads(line) for path in paths for line in path.read_text(encoding="utf-8").splitlines()]
-    return ["\n\n".join([record["instruction"], *record["instances"][0].values()]) for record in records]
+    return [
+        "\n\n".join([record["instruction"], *record["instances"][0].values()]) for record in records[: amount(None, 48)]
+    ]
 
 
 @cache
@@ -78,6 +81,6 @@ def load(name):
     if name == "wikipedia_1m":
         return load("wikipedia_bert512")[:1_000_000]
     if (listed := folder() / f"{name}.txt.gz").exists():
-        return np.loadtxt(listed, dtype=float if name in DURATIONS else int)
+        return np.loadtxt(listed, dtype=float if name in DURATIONS else int)[: amount(None, 6144)]
     sizes, counts = np.loadtxt(folder() / f"{name}.histogram.csv", dtype=int, delimiter=",", skiprows=1).T
-    return np.random.default_rng(0).permutation(np.repeat(sizes, counts))
+    return np.random.default_rng(0).permutation(np.repeat(sizes, counts))[: amount(None, 100_000)]

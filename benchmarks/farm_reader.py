@@ -24,7 +24,7 @@ ROUNDS = 3
 def haystack():
     yield "job", "max_seq_len", "evenbatch, s", "Haystack, s", "Haystack ÷ evenbatch", "same answers", "scores within"
     if not (python := os.environ.get("EVENBATCH_HAYSTACK")):
-        yield "not run: set EVENBATCH_HAYSTACK", *[""] * 6
+        print("Not run: set EVENBATCH_HAYSTACK.")
         return
     question, texts = fifty_documents()
     with (

@@ -16,12 +16,14 @@ import corpora
 import torch
 import transformers
 from clock import spread
+from quick import amount
 
 from evenbatch.tasks import lm
 from evenbatch.training import Settings, evaluate, fit
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-RANK, LR, CONTEXT, CHATS, ROUNDS = 8, 1e-3, 1024, 10, 3
+RANK, LR = 8, 1e-3
+CONTEXT, CHATS, ROUNDS = amount((1024, 10, 3), (256, 1, 1))
 WAYS = {
     "evenbatch": ("ours", False),
     "`SFTTrainer`": ("trl", False),
@@ -35,7 +37,7 @@ def chat(ways=WAYS, rounds=ROUNDS):
     yield "trainer", "useful tokens a second", "peak memory, MB", "held-out loss before", "after"
     records = json.loads(gzip.decompress((corpora.folder().parent / "text/tool-calls.sharegpt.json.gz").read_bytes()))
     with tempfile.TemporaryDirectory() as folder:
-        for name, own in {"train": records[:CHATS], "held": records[-6:]}.items():
+        for name, own in {"train": records[:CHATS], "held": records[-amount(6, 1) :]}.items():
             Path(folder, "chats.json").write_text(json.dumps(list(map(_with_tools_as_text, own))))
             lm.prepare(Path(folder, "chats.json"), MODEL, Path(folder, name))
         before = _held_out_loss(folder, lm.load(MODEL)[0])

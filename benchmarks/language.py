@@ -11,6 +11,7 @@ import torch
 import transformers
 from clock import spread, timed
 from in_step import train_in_turns, usual_batches
+from quick import amount
 
 from evenbatch.tasks import lm
 from evenbatch.training import Settings, evaluate
@@ -24,7 +25,10 @@ def fine_tuning():
     yield "batches", "steps", "useful tokens a second", "evenbatch ÷ this", "held-out loss"
     texts = corpora.instructions()
     with tempfile.TemporaryDirectory() as folder:
-        train, held_out = _tokens(texts[::2], Path(folder, "train")), _tokens(texts[1::12], Path(folder, "held"))
+        train, held_out = (
+            _tokens(texts[:: amount(2, 12)], Path(folder, "train")),
+            _tokens(texts[1 :: amount(12, 48)], Path(folder, "held")),
+        )
         task = lm.LanguageTask(train, *lm.load(MODEL), context=CONTEXT)
         samples = [task.batch([index], None) for index in range(len(task.sizes))]
         samples = [
@@ -74,7 +78,9 @@ def _usual_batches(samples):
 def windows():
     yield "64 × 256 from a 1 GB memory map", "µs a batch", "÷ `get_batch`"
     with tempfile.TemporaryDirectory() as folder:
-        np.random.default_rng(0).integers(50_000, size=1 << 29, dtype=np.uint16).tofile(Path(folder, "tokens"))
+        np.random.default_rng(0).integers(50_000, size=1 << amount(29, 20), dtype=np.uint16).tofile(
+            Path(folder, "tokens")
+        )
         tokens = np.memmap(Path(folder, "tokens"), np.uint16, mode="r")
 
         def sliced():

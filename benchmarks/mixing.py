@@ -7,17 +7,19 @@ import tracemalloc
 from collections import Counter
 from functools import partial
 from itertools import islice
+from operator import itemgetter
 from pathlib import Path
 
 import corpora
 import numpy as np
 from clock import spread, timed
+from quick import amount
 
 import evenbatch as eb
 
 TEXTS = {"openchat": 2, "squad_bert384": 1, "wikipedia_1m": 7}
 SPEECH = dict.fromkeys(corpora.DURATIONS, 1)
-_RANKS, _STEPS, _STOP = 8, 200, 75
+_RANKS, _STEPS, _STOP = amount(8, 2), amount(200, 101), 75
 
 
 def _sizes(weights):
@@ -40,6 +42,27 @@ def _numbered(sizes):
     ]
 
 
+def _rows(sizes, rank):
+    """A rank's part of each source, in order. Every method but the mixture, which plans from the sizes, reads these."""
+    return [[{"id": index, "size": size} for index, size in one[rank::_RANKS]] for one in _numbered(sizes)]
+
+
+def _tables(sizes, rank):
+    from datasets import Dataset
+
+    return [Dataset.from_list(rows).to_iterable_dataset() for rows in _rows(sizes, rank)]
+
+
+class _Share:
+    """A `datasets` stream that is already one rank's part, so that `Stream` does not divide it again."""
+
+    def __init__(self, rows):
+        self._rows = rows
+
+    def __iter__(self):
+        return iter(self._rows)
+
+
 # Each method returns one rank's batches of indices, and a function that takes its state.
 
 
@@ -51,23 +74,21 @@ def _mixture(sizes, weights, budget, layout, rank, state):
 
 
 def _stream(sizes, weights, budget, layout, rank, state):
-    flat, ends = np.concatenate(list(sizes.values())), np.cumsum([len(one) for one in sizes.values()]).tolist()
-    shares = {name: range(end - len(sizes[name]) + rank, end, _RANKS) for name, end in zip(sizes, ends, strict=True)}
-    stream = eb.Stream(shares, budget, size=flat.item, weights=weights, layout=layout, rank=rank, ranks=_RANKS)
+    shares = {name: _Share(rows) for name, rows in zip(sizes, _tables(sizes, rank), strict=True)}
+    options = {"size": itemgetter("size"), "weights": weights, "layout": layout, "rank": rank, "ranks": _RANKS}
+    stream = eb.Stream(shares, budget, **options)
     if state:
         stream.load_state_dict(state)
-    return iter(stream), stream.state_dict
+    return ([row["id"] for row in batch] for batch in stream), stream.state_dict
 
 
 def _interleaved(sizes, weights, budget, layout, rank, state):
     """It has no batching by size, so batches hold the count that fills the budget on average."""
-    from datasets import Dataset, interleave_datasets
+    from datasets import interleave_datasets
 
-    parts = [Dataset.from_dict({"id": [index for index, _ in one[rank::_RANKS]]}) for one in _numbered(sizes)]
     chances = _chances(sizes, weights)
     count = round(budget / np.dot(chances, [one.mean() for one in sizes.values()]))
-    mixed = interleave_datasets([one.to_iterable_dataset() for one in parts], chances, seed=rank)
-    mixed = mixed.shuffle(seed=0, buffer_size=1000)
+    mixed = interleave_datasets(_tables(sizes, rank), chances, seed=rank)
     if state:
         mixed.load_state_dict(state)
     rows = iter(mixed)
@@ -78,7 +99,7 @@ def _lhotse(sizes, weights, budget, layout, rank, state):
     from lhotse import CutSet, MonoCut
     from lhotse.dataset.sampling import DynamicBucketingSampler
 
-    parts = [CutSet([MonoCut(str(index), 0, size, 0) for index, size in one[rank::_RANKS]]) for one in _numbered(sizes)]
+    parts = [CutSet([MonoCut(str(row["id"]), 0, row["size"], 0) for row in rows]) for rows in _rows(sizes, rank)]
     cuts = CutSet.mux(*parts, weights=_chances(sizes, weights), seed=rank)
     sampler = DynamicBucketingSampler(cuts, max_duration=budget, num_buckets=30, shuffle=True, world_size=1, rank=0)
     if state:
@@ -87,14 +108,18 @@ def _lhotse(sizes, weights, budget, layout, rank, state):
 
 
 def _zephon(sizes, weights, budget, layout, rank, state):
+    """With its token-aware mixing."""
     from zephon import Dataset, InMemoryShard, Pipeline, StaticMixtureWorkSource
+    from zephon.work import TokenEstimation
 
-    parts = [
-        Dataset.from_dict(name, {0: InMemoryShard([{"id": index, "size": size} for index, size in one[rank::_RANKS]])})
-        for name, one in zip(sizes, _numbered(sizes), strict=True)
-    ]
-    source = StaticMixtureWorkSource(parts, dict(zip(sizes, _chances(sizes, weights), strict=True)), chunk_size=1024)
-    pipeline = Pipeline(source).pack_sequences(budget, num_bins=16, length_fn=lambda record: record.payload["size"])
+    def size_of(record):
+        return record.payload["size"]
+
+    shards = zip(sizes, map(InMemoryShard, _rows(sizes, rank)), strict=True)
+    parts = [Dataset.from_dict(name, {0: shard}) for name, shard in shards]
+    estimation = TokenEstimation(measure=itemgetter("size"))
+    source = StaticMixtureWorkSource(parts, weights, chunk_size=1024, token_estimation=estimation)
+    pipeline = Pipeline(source).ensure_mixture(weight_by=size_of).pack_sequences(budget, num_bins=16, length_fn=size_of)
     if state:
         pipeline.restore(state)
     return ([row["id"] for row in record.payload["packed_samples"]] for record in pipeline), pipeline.checkpoint
@@ -193,7 +218,7 @@ def streams():
         build = partial(
             eb.Stream, budget=8192 if packed else max(32 * sizes.mean(), sizes.max()), size=float, **options
         )
-        for ranks in (8, 64):
+        for ranks in amount((8, 64), (2,)):
             cells, times = [], []
             for fair in (False, None):
                 rows = []

@@ -21,13 +21,14 @@ import torch
 import transformers
 import trl
 from clock import spread
+from quick import amount
 
 from evenbatch._support.modes import without_cudnn_attention
 from evenbatch.integrations.transformers import attach
 from evenbatch.tensors import log_probs, pad, unpad
 from evenbatch.training._internal import autocast, device_named
 
-PASSES, STEPS = 4, 12
+PASSES, STEPS = amount((4, 12), (2, 2))
 DOCUMENTS, PAIRS, PROMPTS, ANSWERS = 8, 4, 2, 4  # in a peer's batch
 HEADING = "job", "way", "steps", "tokens a second", "peak GiB", "evenbatch ÷ this"
 _WORDS = 2048  # the samples use only the first tokens of the vocabulary, which changes no time
@@ -87,8 +88,8 @@ class Bench:
             with nullcontext() if name == "default" else without_cudnn_attention():
                 steps, seconds = way()
             speeds = tokens / np.array(seconds[1:])
-            ratio = "" if ours is None else f"{ours / np.median(speeds):.2f} ×"
-            ours = ours or np.median(speeds)
+            ratio = "" if ours is None else spread(ours / speeds)
+            ours = speeds if ours is None else ours
             peak = "" if resident is None else f"{(torch.cuda.max_memory_allocated() - resident) / 2**30:.1f}"
             yield job, name, steps, spread(speeds, ",.0f"), peak, ratio
 
@@ -261,6 +262,15 @@ def full_rows(bench):
 
 
 TABLES = {table.__name__: table for table in (trainer, sft, dpo, rollouts, full_rows)}
+
+
+def on_cpu():
+    """The tables that no other benchmark has."""
+    yield HEADING
+    with tempfile.TemporaryDirectory() as folder:
+        bench = Bench.on(torch.device("cpu"), folder)
+        for table in (dpo, rollouts, full_rows):
+            yield from table(bench)
 
 
 def main():

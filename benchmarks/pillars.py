@@ -17,6 +17,7 @@ import numpy as np
 import torch
 from clock import spread, timed
 from in_step import one_thread
+from quick import amount
 
 from evenbatch.tasks import lidar
 from evenbatch.tasks.lidar.data._internal import overlaps as box_overlaps
@@ -62,7 +63,7 @@ def detection():
     )
     python, source = os.environ.get("EVENBATCH_MMDET3D"), os.environ.get("EVENBATCH_MMDET3D_SOURCE")
     if not python or not source:
-        yield "set EVENBATCH_MMDET3D and EVENBATCH_MMDET3D_SOURCE", *[""] * 10
+        print("Not run: set EVENBATCH_MMDET3D and EVENBATCH_MMDET3D_SOURCE.")
         return
     with one_thread(), tempfile.TemporaryDirectory() as folder:
         points = np.fromfile(_file(FRAMES[0]), np.float32).reshape(-1, 4) * np.float32([1, 1, 1, 255])
@@ -112,7 +113,7 @@ def _gaps(found, wanted):
 def learning():
     yield "narrow model", "steps", "cars found, of 11", "their mean IoU", "other cars over 0.3"
     frames = lidar.read_frames(corpora.folder().parent / "kitti")
-    for augment, steps in ((False, 150), (True, 1200)):
+    for augment, steps in ((False, amount(150, 2)), (True, amount(1200, 2))):
         model = lidar.load(None, _file("narrow.json"))
         settings = Settings(budget=48_000, max_samples=6, steps=steps, lr=3e-3)
         fit(lidar.PillarTask(frames, model, augment=augment), settings)

@@ -10,6 +10,7 @@ from pathlib import Path
 import corpora
 import transformers
 from clock import spread, timed
+from quick import amount
 
 from evenbatch.tasks import lm
 
@@ -24,7 +25,7 @@ def _chats():
         turns = [[*pair["conversations"], pair["chosen"]] for pair in json.load(stored)]
     long = [[{"role": ROLES[turn["from"]], "content": turn["value"]} for turn in chat] for chat in turns]
     short = [[message | {"content": message["content"][:200]} for message in chat] for chat in long]
-    return {"whole": long * 4, "200 characters a turn": short * 12}
+    return {"whole": amount(long * 4, long[:20]), "200 characters a turn": amount(short * 12, short[:20])}
 
 
 def chats():

@@ -11,6 +11,7 @@ import lightbinpack
 import numpy as np
 import peers
 from clock import spread, timed
+from quick import amount
 
 import evenbatch as eb
 
@@ -67,7 +68,7 @@ def _start_ups():
         for number, text in enumerate([*map(ours.format, LAYOUTS), theirs]):
             (script := Path(folder, f"start{number}.py")).write_text(text)
             jobs.append(partial(subprocess.run, [sys.executable, script], check=True))
-        *layouts, floor = timed(*jobs, rounds=7)
+        *layouts, floor = timed(*jobs, rounds=amount(7, 1))
     return max(layouts, key=np.median), floor
 
 

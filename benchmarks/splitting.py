@@ -8,13 +8,13 @@ from functools import partial
 import corpora
 import numpy as np
 from clock import spread, timed
+from quick import amount
 from ranks import on_ranks
 
 import evenbatch as eb
 
 LONGEST = 131_072
-TIMED_BUDGET = 8192
-ROUNDS = 3
+TIMED_BUDGET, ROUNDS = amount((8192, 3), (512, 1))
 
 
 def split_plans():
@@ -107,13 +107,13 @@ def _train(model, lengths, real=True):
 
 
 def _few_long():
-    sizes = np.random.default_rng(0).lognormal(np.log(100), 1, 800).clip(2, TIMED_BUDGET).astype(int)
+    sizes = np.random.default_rng(0).lognormal(np.log(100), 1, amount(800, 40)).clip(2, TIMED_BUDGET).astype(int)
     sizes[::100] = TIMED_BUDGET
     return _speed_up(sizes)
 
 
 def _log_normal():
-    return _speed_up(np.maximum(corpora.long_tail(7.5, 1.5, LONGEST)[:1000] * TIMED_BUDGET // LONGEST, 2))
+    return _speed_up(np.maximum(corpora.long_tail(7.5, 1.5, LONGEST)[: amount(1000, 200)] * TIMED_BUDGET // LONGEST, 2))
 
 
 def _speed_up(sizes):
@@ -159,7 +159,7 @@ def _peak():
     from evenbatch.distributed import context_parallel
     from evenbatch.distributed._internal import gathered
 
-    length, model = 4096, _llama(256, 4)
+    length, model = amount(4096, 256), _llama(256, 4)
     model.activation_checkpointing_enable({"use_reentrant": False})
     _train(model, [8])  # the gradients are no activations
     alone = _peak_bytes(partial(_train, model, [length])) if dist.get_rank() == 0 else None
@@ -184,7 +184,7 @@ if __name__ == "__main__":
 
     torch.distributed.init_process_group("gloo")
     jobs = {"few_long": _few_long, "log_normal": _log_normal, "peak": _peak}
-    jobs |= {"unsplit": partial(_unsplit, 4, 3), "small_unsplit": partial(_unsplit, 1, 6)}
+    jobs |= {"unsplit": partial(_unsplit, amount(4, 1), ROUNDS), "small_unsplit": partial(_unsplit, 1, 2 * ROUNDS)}
     ratios, predicted = jobs[sys.argv[1]]()
     if torch.distributed.get_rank() == 0:
         print(json.dumps([ratios.tolist(), predicted]))

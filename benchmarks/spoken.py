@@ -19,6 +19,7 @@ import torch
 import transformers
 from clock import spread
 from in_step import train_in_turns, usual_batches
+from quick import amount
 
 from evenbatch.tasks import speech
 from evenbatch.tasks.speech import _audio
@@ -26,11 +27,11 @@ from evenbatch.tasks.speech._audio import _ffmpeg
 from evenbatch.training import Settings
 
 MODEL = "facebook/wav2vec2-base-960h"
-BATCH_SIZE, BUDGET, LR, EPOCHS = 8, 60.5, 1e-4, 10
+BATCH_SIZE, BUDGET, LR, EPOCHS = 8, 60.5, 1e-4, amount(10, 1)
 
 
 def _utterances():
-    return speech.read_utterances(corpora.folder().parent / "speech/manifest.json")
+    return speech.read_utterances(corpora.folder().parent / "speech/manifest.json")[: amount(None, 4)]
 
 
 def _shuffled(utterances, size):
@@ -50,9 +51,9 @@ def _as_mp3(utterances, folder):
     return [folder / f"{one.path.stem}.mp3" for one in utterances]
 
 
-def transcription(count=40, turns=3):
+def transcription():
     yield "transcription of MP3", "audio seconds a second", "evenbatch ÷ this", "WER", "transcripts that differ"
-    utterances, (model, extractor, tokenizer) = _utterances()[:count], speech.load(MODEL)
+    utterances, (model, extractor, tokenizer) = _utterances(), speech.load(MODEL)
     plain = transformers.AutoModelForCTC.from_pretrained(MODEL)
 
     def theirs(paths, size):
@@ -83,11 +84,10 @@ def transcription(count=40, turns=3):
         paths = _as_mp3(utterances, Path(folder))
         for method in methods.values():  # loads the weights and the planner's kernels
             method(paths[2:3])
-        for names, rounds in ((list(methods)[:2], turns), (["shuffled, padded"], 1)):  # the close two take turns
-            for name in names * rounds:
-                start, found[name] = time.perf_counter(), methods[name](paths)
-                times[name].append(time.perf_counter() - start)
-            yield from map(row, names)
+        for name in list(methods) * amount(3, 1):
+            start, found[name] = time.perf_counter(), methods[name](paths)
+            times[name].append(time.perf_counter() - start)
+    yield from map(row, methods)
 
 
 def decoding():
@@ -125,7 +125,7 @@ def long_recordings():
         transformers.Wav2Vec2Model(transformers.Wav2Vec2Config(**narrow)).save_pretrained(folder)
         soundfile.write(path := Path(folder, "long.mp3"), soxr.resample(minute, 16_000, 44_100), 44_100)
         stored = path.read_bytes()
-        for minutes in (6, 60):
+        for minutes in amount((6, 60), (2,)):
             path.write_bytes(stored * minutes)
             peak = subprocess.run([sys.executable, "-c", script, path, folder], capture_output=True, check=True).stdout
             yield minutes, round(int(peak) / 1024)

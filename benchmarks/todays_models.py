@@ -22,6 +22,8 @@ import trl
 from clock import spread, timed
 from on_device import tokenizer_of_ids
 from pictures import QWEN_TOKENS, picture, qwen_processor
+from quick import amount
+from racing import HEADING, arguments, epoch_of, race, rows_of
 from ranks import on_two_ranks
 
 from evenbatch.integrations.transformers import attach, measure
@@ -29,8 +31,7 @@ from evenbatch.integrations.transformers._flatten import Flattened
 from evenbatch.tensors import pad, padding_free, unpad
 from evenbatch.training.budget._meters import Alive, meter_for
 
-ROUNDS, VOCABULARY, CONTEXT, BATCH_SIZE, PAIRS = 3, 2048, 1024, 8, 4
-_HEADING = "way", "steps", "seconds an epoch", "÷ evenbatch's"
+VOCABULARY, CONTEXT, BATCH_SIZE, PAIRS = 2048, 1024, 8, 4
 _TEXT = {"vocab_size": VOCABULARY, "hidden_size": 128, "intermediate_size": 384, "num_hidden_layers": 4}
 _TEXT |= {"num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 32, "use_cache": False}
 _ROTARY = {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [6, 5, 5], "partial_rotary_factor": 1.0}
@@ -61,40 +62,6 @@ def _vision_language():
     return transformers.Qwen3VLForConditionalGeneration(config)
 
 
-def _arguments(folder, batch_size, **options):
-    quiet = {"save_strategy": "no", "logging_strategy": "no", "disable_tqdm": True, "report_to": "none"}
-    plain = {"use_cpu": True, "bf16": False, "activation_checkpointing": False, "num_train_epochs": 1}
-    return {"output_dir": folder, "per_device_train_batch_size": batch_size, **quiet, **plain, **options}
-
-
-def _epoch(trainer, prepare=None):
-    """Its seconds, without what is done once before a run: measuring the samples, and trying the model."""
-    start = []
-
-    class Clock(transformers.TrainerCallback):
-        def on_step_begin(self, *_, **__):
-            start.append(time.perf_counter())
-
-    trainer.remove_callback(transformers.PrinterCallback)
-    trainer.add_callback(Clock)
-    if prepare:
-        prepare(trainer)
-    steps = trainer.train().global_step
-    return steps, time.perf_counter() - start[0]
-
-
-def _race(ways):
-    """For each way, its steps and the seconds of each round. The ways take turns."""
-    rounds = [{name: way() for name, way in ways.items()} for _ in range(ROUNDS)]
-    return {name: (rounds[0][name][0], [results[name][1] for results in rounds]) for name in ways}
-
-
-def _rows(results):
-    ours = np.array(next(iter(results.values()))[1])
-    for number, (name, (steps, seconds)) in enumerate(results.items()):
-        yield name, steps, spread(seconds, ".1f"), spread(np.array(seconds) / ours) if number else ""
-
-
 def _preference_pairs(count):
     """With as many tokens as GPT-2 gives them. A small tokenizer would give so many that TRL cut two in five."""
     records = json.loads(gzip.decompress((corpora.folder().parent / "text/preference-pairs.json.gz").read_bytes()))
@@ -112,41 +79,43 @@ def _preference_pairs(count):
 
 
 def hybrid_sft():
-    yield _HEADING
+    yield HEADING
     rows = [ids[:CONTEXT] for ids in _tokenizer()(corpora.instructions()[::4])["input_ids"]]
     texts = datasets.Dataset.from_dict({"input_ids": rows})
     budget = max(CONTEXT, round(BATCH_SIZE * np.mean(list(map(len, rows)))))
     with tempfile.TemporaryDirectory() as folder:
 
-        def sft(prepare=None, **options):
-            config = trl.SFTConfig(**_arguments(folder, BATCH_SIZE, max_length=CONTEXT, **options))
-            return _epoch(trl.SFTTrainer(_hybrid(), config, None, texts, None, _tokenizer()), prepare)
+        def sft(prepare=None, parts=1, **options):
+            options |= {"max_length": CONTEXT, "gradient_accumulation_steps": parts}
+            config = trl.SFTConfig(**arguments(folder, BATCH_SIZE // parts, **options))
+            return epoch_of(trl.SFTTrainer(_hybrid(), config, None, texts, None, _tokenizer()), prepare)
 
         ways = {
             "`attach`": partial(sft, partial(attach, budget=budget, layout="packed")),
             "default": sft,
-            "length-grouped": partial(sft, train_sampling_strategy="group_by_length"),
+            "`group_by_length`": partial(sft, train_sampling_strategy="group_by_length"),
+            "`batch_rebalance`, 4 batches of 2": partial(sft, parts=4, train_sampling_strategy="batch_rebalance"),
         }
-        yield from _rows(_race(ways))
+        yield from rows_of(race(ways))
 
 
 def hybrid_dpo():
-    yield _HEADING
-    pairs = _preference_pairs(24)
+    yield HEADING
+    pairs = _preference_pairs(amount(24, 4))
     with tempfile.TemporaryDirectory() as folder:
 
         def dpo(prepare=lambda model: model):
-            config = trl.DPOConfig(**_arguments(folder, PAIRS, max_length=CONTEXT))
+            config = trl.DPOConfig(**arguments(folder, PAIRS, max_length=CONTEXT))
             models = prepare(_hybrid()), prepare(_hybrid())
-            return _epoch(trl.DPOTrainer(*models, config, train_dataset=pairs, processing_class=tokenizer_of_ids()))
+            return epoch_of(trl.DPOTrainer(*models, config, train_dataset=pairs, processing_class=tokenizer_of_ids()))
 
-        yield from _rows(_race({"`unpad`": partial(dpo, unpad), "default": dpo}))
+        yield from rows_of(race({"`unpad`": partial(dpo, unpad), "default": dpo}))
 
 
 def _conversations(folder, count, sides):
     """Real instructions. Of every four, one has no picture, two have one, and one has two."""
     rng, records = np.random.default_rng(0), []
-    for number, text in enumerate((corpora.instructions() * 4)[: 3 * count : 3]):
+    for number, text in enumerate((corpora.instructions() * 8)[: 3 * count : 3]):
         question, answer = text[:3000].split("\n\n", 1)
         paths = [f"{folder}/{number}-{image}.jpg" for image in range((0, 1, 1, 2)[number % 4])]
         for path in paths:
@@ -157,25 +126,25 @@ def _conversations(folder, count, sides):
 
 
 def vision_language():
-    yield _HEADING
+    yield HEADING
     with tempfile.TemporaryDirectory() as folder:
         on_two_ranks(__file__, folder)
-        yield from _rows(json.loads(Path(folder, "results.json").read_text()))
+        yield from rows_of(json.loads(Path(folder, "results.json").read_text()))
 
 
 def _train_on_pictures(folder):
     folder = tempfile.mkdtemp(dir=(results := Path(folder, "results.json")).parent)
-    records = _conversations(folder, 128, lambda rng: rng.lognormal(np.log(224), 0.5, 2).clip(56, 896).astype(int))
+    records = _conversations(
+        folder, amount(128, 32), lambda rng: rng.lognormal(np.log(224), 0.5, 2).clip(56, 896).astype(int)
+    )
     processor = qwen_processor(_tokenizer(), 2**20)
     sizes = measure(records, processor)
     table = datasets.Dataset.from_list(records).add_column("length", sizes)
     table, budget = table.cast_column("images", datasets.List(datasets.Image())), round(BATCH_SIZE * sizes.mean())
 
     def sft(prepare=None, **options):
-        config = trl.SFTConfig(
-            **_arguments(folder, BATCH_SIZE, max_length=None, remove_unused_columns=False, **options)
-        )
-        return _epoch(trl.SFTTrainer(_vision_language(), config, None, table, None, processor), prepare)
+        config = trl.SFTConfig(**arguments(folder, BATCH_SIZE, max_length=None, remove_unused_columns=False, **options))
+        return epoch_of(trl.SFTTrainer(_vision_language(), config, None, table, None, processor), prepare)
 
     ways = {
         "`attach`": partial(sft, partial(attach, budget=budget, layout="packed")),
@@ -183,7 +152,7 @@ def _train_on_pictures(folder):
         "length-grouped, given `measure`'s lengths": partial(sft, train_sampling_strategy="group_by_length"),
         "online-dynamic-batching": partial(_online_dynamic_batching, table, processor, budget),
     }
-    measured = _race(ways)
+    measured = race(ways)
     if torch.distributed.get_rank() == 0:
         results.write_text(json.dumps(measured))
 

@@ -3,7 +3,7 @@
 A span's probability cannot say so alone: it is near 1 wherever a text has only one candidate, and a model that never
 saw an unanswerable question gives "Bananas." a high logit for "Who signed the contract?". So the odds also rest on how
 much of the question is found around the span. The weights are those of a logistic regression, rounded.
-docs/benchmarks.md has the data that they were fitted to, and how they do on others.
+docs/benchmarks-tasks.md has the data that they were fitted to, and how they do on others.
 """
 
 import math

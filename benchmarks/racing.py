@@ -1,0 +1,45 @@
+"""Time an epoch of a transformers trainer in several ways, which take turns."""
+
+import time
+
+import numpy as np
+import transformers
+from clock import spread
+from quick import amount
+
+ROUNDS = amount(3, 1)
+HEADING = "way", "steps", "seconds an epoch", "÷ the first row's"
+
+
+def arguments(folder, batch_size, **options):
+    quiet = {"save_strategy": "no", "logging_strategy": "no", "disable_tqdm": True, "report_to": "none"}
+    plain = {"use_cpu": True, "bf16": False, "activation_checkpointing": False, "num_train_epochs": 1}
+    return {"output_dir": folder, "per_device_train_batch_size": batch_size, **quiet, **plain, **options}
+
+
+def epoch_of(trainer, prepare=None):
+    """Its seconds, without what is done once before a run: measuring the samples, and trying the model."""
+    start = []
+
+    class Clock(transformers.TrainerCallback):
+        def on_step_begin(self, *_, **__):
+            start.append(time.perf_counter())
+
+    trainer.remove_callback(transformers.PrinterCallback)
+    trainer.add_callback(Clock)
+    if prepare:
+        prepare(trainer)
+    steps = trainer.train().global_step
+    return steps, time.perf_counter() - start[0]
+
+
+def race(ways):
+    """For each way, its steps and the seconds of each round. The ways take turns."""
+    rounds = [{name: way() for name, way in ways.items()} for _ in range(ROUNDS)]
+    return {name: (rounds[0][name][0], [results[name][1] for results in rounds]) for name in ways}
+
+
+def rows_of(results):
+    ours = np.array(next(iter(results.values()))[1])
+    for number, (name, (steps, seconds)) in enumerate(results.items()):
+        yield name, steps, spread(seconds, ".1f"), spread(np.array(seconds) / ours) if number else ""
