@@ -65,10 +65,6 @@ def test_many_tensors_are_multiplied_in_place():
     assert torch.cat(tensors).tolist() == [3, 3, 3]
 
 
-def test_a_config_knows_its_revision():
-    assert private_transformers.hub_revision(transformers.LlamaConfig(_commit_hash="abc")) == "abc"
-
-
 def test_a_speech_models_frames_and_masks():
     with torch.device("meta"):
         model = transformers.Wav2Vec2ForCTC(transformers.Wav2Vec2Config(num_hidden_layers=1)).eval()

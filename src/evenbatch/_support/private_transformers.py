@@ -33,11 +33,6 @@ def image_layout(processor: Any, size: tuple[int, int]) -> tuple[int, Any]:
     return int(tokens), (size[0] > size[1], tiling and str(tiling(*size, {})))
 
 
-def hub_revision(config: Any) -> str | None:
-    """The commit of the hub's repository that the config was loaded from."""
-    return getattr(config, "_commit_hash", None)
-
-
 def frames_after_convolutions(speech_model: Any, lengths: Any) -> Any:
     """For wav2vec2's family, and for w2v-BERT."""
     return speech_model._get_feat_extract_output_lengths(lengths)

@@ -13,7 +13,6 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
 from evenbatch._support.outputs import file_checksum
-from evenbatch._support.private_transformers import hub_revision
 from evenbatch.distributed._internal import gathered, raise_on_all_ranks, rank_and_ranks
 from evenbatch.sampler._internal import sizes_hash
 from evenbatch.training._task import Task, digest_of
@@ -101,17 +100,17 @@ def _pretrained_files(model: nn.Module) -> list[Path]:
     name = str(getattr(model, "name_or_path", None) or "")
     if not name:
         return []
-    folder = Path(name).resolve() if Path(name).is_dir() else _hub_snapshot(model, name)
+    folder = Path(name).resolve() if Path(name).is_dir() else _hub_snapshot(name)
     if folder is None:
         return []
     return next(filter(None, (sorted(folder.glob(pattern)) for pattern in _WEIGHT_FILES)), [])
 
 
-def _hub_snapshot(model: Any, name: str) -> Path | None:
+def _hub_snapshot(name: str) -> Path | None:
     from huggingface_hub import try_to_load_from_cache
 
     try:
-        config = try_to_load_from_cache(name, "config.json", revision=hub_revision(model.config))
-    except (ValueError, AttributeError):  # it is no hub name, or no transformers model
+        config = try_to_load_from_cache(name, "config.json")
+    except ValueError:  # it is no hub name
         return None
     return Path(config).parent if isinstance(config, str) else None

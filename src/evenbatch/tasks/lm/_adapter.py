@@ -18,6 +18,7 @@ from evenbatch.training._internal import digest_of, note_weight_files, stored_id
 
 _BASE = "base"  # the folder, beside an adapter, of a base model that exists nowhere else
 _BASE_SAMPLE, _BASE_CONTENT = "base weights", "base content"  # in a run's identity
+_MAMBAS = ("falcon_h1", "falcon_mamba", "mamba", "mamba2", "nemotron_h")  # in which PEFT refuses `out_proj`
 _READ_BY_MAMBA = ("x_proj", "dt_proj", "out_proj")
 _KNOWN_BASE = "_evenbatch_base_identity"
 
@@ -79,6 +80,8 @@ def with_new(base: Any, rank: int, seed: int) -> Any:
 
 def _read_by_mamba(base: Any) -> list[str]:
     """Its kernels take these layers' weights, so an adapter on them would be passed over."""
+    if base.config.model_type not in _MAMBAS:
+        return []
     mixers = {name: held for name, held in base.named_modules() if hasattr(held, "A_log") and hasattr(held, "D")}
     return [f"{name}.{part}" for name, mixer in mixers.items() for part in _READ_BY_MAMBA if hasattr(mixer, part)]
 
