@@ -20,10 +20,9 @@ SEEDS, EPOCHS, LONGEST, HELD_OUT = amount(6, 2), 2, 768, 200
 PLANS = (
     {
         "packed, four batches of 1,024": {"budget": 1024, "accumulate": 4, "layout": "packed"},
-        "padded, one batch of 4,096": {"budget": 4096, "fair": False},
     },
     {
-        "padded, four batches of 1,024: the default in `fit`": {"budget": 1024, "accumulate": 4},
+        "padded, four batches of 1,024": {"budget": 1024, "accumulate": 4},
         "padded, four batches of 1,024, `fair=False`": {"budget": 1024, "accumulate": 4, "fair": False},
     },
 )

@@ -21,6 +21,7 @@ import torch
 import transformers
 import trl
 from clock import spread
+from in_step import one_thread
 from quick import amount
 
 from evenbatch._support.modes import without_cudnn_attention
@@ -267,7 +268,7 @@ TABLES = {table.__name__: table for table in (trainer, sft, dpo, rollouts, full_
 def on_cpu():
     """The tables that no other benchmark has."""
     yield HEADING
-    with tempfile.TemporaryDirectory() as folder:
+    with one_thread(), tempfile.TemporaryDirectory() as folder:
         bench = Bench.on(torch.device("cpu"), folder)
         for table in (dpo, rollouts, full_rows):
             yield from table(bench)

@@ -5,6 +5,7 @@ import time
 import numpy as np
 import transformers
 from clock import spread
+from in_step import one_thread
 from quick import amount
 
 ROUNDS = amount(3, 1)
@@ -33,6 +34,7 @@ def epoch_of(trainer, prepare=None):
     return steps, time.perf_counter() - start[0]
 
 
+@one_thread()
 def race(ways):
     """For each way, its steps and the seconds of each round. The ways take turns."""
     rounds = [{name: way() for name, way in ways.items()} for _ in range(ROUNDS)]
