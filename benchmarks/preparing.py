@@ -53,5 +53,5 @@ def _ratio(folder, workers):
     def ours():
         lm.prepare(folder / "chats", folder / "tokenizer", folder / "tokens", workers=workers)
 
-    our_times, their_times = timed(ours, theirs, rounds=5)
+    our_times, their_times = timed(ours, theirs)
     return spread(our_times / their_times)
