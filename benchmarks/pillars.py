@@ -41,7 +41,7 @@ def _file(name):
 def voxels():
     from spconv.pytorch.utils import PointToVoxel
 
-    yield "frame", "pillars", "evenbatch, ms", "spconv, ms", "spconv ÷ evenbatch", "same output"
+    yield "frame", "pillars", "evenbatch, ms", "spconv, ms", "spconv ÷ evenbatch"
     config = json.loads(_file("kitti.json").read_text())
     del config["test_dataloader"]  # spconv has no range filter, which drops points on the grid's edge
     config = lidar.read_config(config)
@@ -50,9 +50,9 @@ def voxels():
         points = lidar.read_scan(_file(frame), config).points
         jobs = partial(lidar.voxelize, points, config), partial(theirs, torch.tensor(points))
         (cells, counts, coors), peer = jobs[0](), jobs[1]()
-        same = all(map(np.array_equal, (cells, coors[:, 1:], counts), (part.numpy() for part in peer)))
+        assert all(map(np.array_equal, (cells, coors[:, 1:], counts), (part.numpy() for part in peer)))
         ours, other = 1000 * np.median(timed(*jobs, rounds=200).reshape(2, 5, -1), axis=2)
-        yield frame, f"{len(counts):,}", spread(ours), spread(other), spread(other / ours), same
+        yield frame, f"{len(counts):,}", spread(ours), spread(other), spread(other / ours)
 
 
 def detection():

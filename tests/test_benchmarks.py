@@ -1,12 +1,14 @@
 """Every table of the benchmarks' pages comes from a function that still runs."""
 
 import re
+from pathlib import Path
 
 import pytest
 import run
 
 from support.launch import python
 
+ROOT = Path(__file__).parents[1]
 NEED_AN_ENVIRONMENT = ("farm_reader.haystack", "pillars.detection")
 
 
@@ -14,6 +16,14 @@ NEED_AN_ENVIRONMENT = ("farm_reader.haystack", "pillars.detection")
 def test_each_table_names_its_function(page):
     text = page.read_text(encoding="utf-8")
     assert len(re.findall(r"-->\n\n\|.*\n\| --- ", text)) == text.count("\n| --- ") == text.count("<!--")
+
+
+def test_the_readme_has_the_headline_figures_and_each_is_in_a_table():
+    overview, readme = (ROOT.joinpath(name).read_text(encoding="utf-8") for name in ("docs/benchmarks.md", "README.md"))
+    headline = re.search(r"(?:\|.*\n)+", overview)[0]
+    tables = "".join(page.read_text(encoding="utf-8") for page in set(run.TABLES.values()))
+    assert headline in readme
+    assert [figure for figure in re.findall(r"[\d.]+ \(.*?\)", headline) if figure not in tables] == []
 
 
 @pytest.mark.long
