@@ -38,7 +38,7 @@ def chat(ways=WAYS, rounds=ROUNDS):
     records = json.loads(gzip.decompress((corpora.folder().parent / "text/tool-calls.sharegpt.json.gz").read_bytes()))
     with tempfile.TemporaryDirectory() as folder:
         for name, own in {"train": records[:CHATS], "held": records[-amount(6, 1) :]}.items():
-            Path(folder, "chats.json").write_text(json.dumps(list(map(_with_tools_as_text, own))))
+            Path(folder, "chats.json").write_text(json.dumps(list(map(with_tools_as_text, own))))
             lm.prepare(Path(folder, "chats.json"), MODEL, Path(folder, name))
         before = _held_out_loss(folder, lm.load(MODEL)[0])
         runs = [[_measured(*way, folder, not turn) for way in ways.values()] for turn in range(rounds)]
@@ -60,7 +60,7 @@ def _peak():
     return int(re.search(r"VmHWM:\s*(\d+) kB", Path("/proc/self/status").read_text())[1]) * 1024 / 1e6
 
 
-def _with_tools_as_text(record):
+def with_tools_as_text(record):
     """SmolLM2's template cannot write tools or calls, so they go into the messages, in Hermes's tags."""
     tools = [{"type": "function", "function": tool} for tool in json.loads(record["tools"] or "[]")]
     listed = "\n".join(json.dumps(tool, ensure_ascii=False) for tool in tools)

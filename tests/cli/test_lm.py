@@ -1,12 +1,12 @@
 import gzip
 import json
 import os
-from importlib.resources import files
 from pathlib import Path
 
 import numpy as np
 import pytest
 import transformers
+from fine_tuning import with_tools_as_text
 from peft import AutoPeftModelForCausalLM, PeftModel
 
 from evenbatch.tasks import lm
@@ -133,15 +133,12 @@ def test_compiled_training_has_the_same_losses(cli):
 @pytest.mark.long
 def test_a_real_chat_model_learns_tool_calls_with_lora(cli, data):
     name = "HuggingFaceTB/SmolLM2-135M-Instruct"
-    tokenizer = transformers.AutoTokenizer.from_pretrained(name)
-    tokenizer.chat_template = files("trl").joinpath("chat_templates/qwen2_5.jinja").read_text(encoding="utf-8")
-    tokenizer.save_pretrained("tools")  # its own template cannot write tools
     records = json.loads(gzip.decompress((data / "text/tool-calls.sharegpt.json.gz").read_bytes()))
     for part, own in {"train": records[:24], "held": records[90:]}.items():
-        Path(f"{part}.json").write_text(json.dumps(own))
-        cli("lm", "prepare", f"{part}.json", "--tokenizer", "tools", "--out", part)
+        Path(f"{part}.json").write_text(json.dumps(list(map(with_tools_as_text, own))))
+        cli("lm", "prepare", f"{part}.json", "--tokenizer", name, "--out", part)
     before = cli("lm", "evaluate", "held", "--model", name, "--context", 512, "--json").result["loss"]
-    flags = ("--tokenizer", "tools", "--lora", 8, "--lr", 0.001, "--budget", 512, "--context", 512)
+    flags = ("--lora", 8, "--lr", 0.001, "--budget", 512, "--context", 512)
     cli("lm", "train", "train", "--model", name, *flags, "--out", "run")
     assert cli("lm", "evaluate", "held", "--model", "run", "--context", 512, "--json").result["loss"] < 0.9 * before
     assert any(
