@@ -8,8 +8,8 @@ from evenbatch.sampler._chunks import Chunks
 from evenbatch.sampler._interface import Served
 from evenbatch.sampler._map import map
 from evenbatch.sampler._steps import Step
-from evenbatch.sampler.epoch import BatchSampler
-from evenbatch.sampler.mixture import MixtureSampler
-from evenbatch.sampler.stream import Shards, Stream
+from evenbatch.sampler.epoch._internal import BatchSampler
+from evenbatch.sampler.mixture._internal import MixtureSampler
+from evenbatch.sampler.stream._internal import Shards, Stream
 
 __all__ = ["BatchSampler", "Chunks", "MixtureSampler", "Served", "Shards", "Step", "Stream", "map"]

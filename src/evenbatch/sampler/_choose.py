@@ -6,8 +6,8 @@ from typing import Any
 from evenbatch._support.types import Budget
 from evenbatch.sampler._foreign_options import NOT_FOR_EPOCHS
 from evenbatch.sampler._index_sampler import IndexSampler
-from evenbatch.sampler.epoch import BatchSampler
-from evenbatch.sampler.mixture import MixtureSampler
+from evenbatch.sampler.epoch._internal import BatchSampler
+from evenbatch.sampler.mixture._internal import MixtureSampler
 
 
 def sampler_for(sizes: Any, budget: Budget = None, **options: Any) -> IndexSampler[Any]:

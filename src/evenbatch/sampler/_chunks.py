@@ -14,7 +14,7 @@ from evenbatch._support.chunking import Spans, chunk_spans
 from evenbatch._support.reading.columnar import is_list_of_numbers
 from evenbatch._support.types import Ints
 from evenbatch.sampler._cutting import CHECKED_FIELDS, check_can_be_cut, chunk_of, token_count
-from evenbatch.sampler.stream import Shards, tell_epoch
+from evenbatch.sampler.stream._internal import Shards, tell_epoch
 
 _STATE_FORMAT = 1
 _BETWEEN_SAVES = 256  # chunks of an iterable that a resume may have to read again, besides those of one document

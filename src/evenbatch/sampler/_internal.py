@@ -10,9 +10,9 @@ from evenbatch.sampler._measure import size_of
 from evenbatch.sampler._ranks import RankGroup, find_ranks
 from evenbatch.sampler._recent_targets import RecentTargets
 from evenbatch.sampler._weights import Weights
-from evenbatch.sampler.epoch import sizes_hash, with_fingerprint
-from evenbatch.sampler.mixture import MaxPasses, first_steps
-from evenbatch.sampler.stream import (
+from evenbatch.sampler.epoch._internal import sizes_hash, with_fingerprint
+from evenbatch.sampler.mixture._internal import MaxPasses, first_steps
+from evenbatch.sampler.stream._internal import (
     fingerprint,
     position_of,
     resumes_exactly,

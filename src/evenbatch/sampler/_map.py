@@ -10,7 +10,7 @@ from evenbatch._support.types import Budget, Layout
 from evenbatch.planning import Cost
 from evenbatch.planning._internal import Options, plan_epoch, problem_of
 from evenbatch.sampler._measure import size_of
-from evenbatch.sampler.stream import MOST_WINDOW, Reader, check_arguments, check_iterable
+from evenbatch.sampler.stream._internal import MOST_WINDOW, Reader, check_arguments, check_iterable
 
 _Item = TypeVar("_Item")
 _Result = TypeVar("_Result")

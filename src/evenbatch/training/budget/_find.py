@@ -58,7 +58,9 @@ def find_budget(
     Args:
         step: Runs the forward and backward pass for a list of sample indices. It must not update the model.
         sizes: One number for each sample.
-        layout, max_samples, multiple_of: As you will pass them to the sampler.
+        layout: As you will pass it to the sampler.
+        max_samples: Likewise.
+        multiple_of: Likewise.
         memory: The most that the process's tensors may take on the device, weights and gradients included, in bytes
             or as "20GiB". By default it is what the device can give, less a margin. A CPU needs it given.
         optimizer: Room is left for its update, and for the state that it does not have yet.
