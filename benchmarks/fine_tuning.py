@@ -32,7 +32,7 @@ WAYS = {
 }
 
 
-def chat(ways=WAYS, rounds=ROUNDS):
+def chat():
     """One epoch of LoRA. Both get the same tokens and targets, in rows of up to `CONTEXT`."""
     yield "trainer", "useful tokens a second", "peak memory, MB", "held-out loss before", "after"
     records = json.loads(gzip.decompress((corpora.folder().parent / "text/tool-calls.sharegpt.json.gz").read_bytes()))
@@ -41,8 +41,8 @@ def chat(ways=WAYS, rounds=ROUNDS):
             Path(folder, "chats.json").write_text(json.dumps(list(map(with_tools_as_text, own))))
             lm.prepare(Path(folder, "chats.json"), MODEL, Path(folder, name))
         before = _held_out_loss(folder, lm.load(MODEL)[0])
-        runs = [[_measured(*way, folder, not turn) for way in ways.values()] for turn in range(rounds)]
-    for name, own in zip(ways, zip(*runs, strict=True), strict=True):
+        runs = [[_measured(*way, folder, not turn) for way in WAYS.values()] for turn in range(ROUNDS)]
+    for name, own in zip(WAYS, zip(*runs, strict=True), strict=True):
         yield name, _spread(own, "speed"), _spread(own, "peak"), f"{before:.3f}", f"{own[0]['loss']:.3f}"
 
 

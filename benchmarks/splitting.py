@@ -172,11 +172,11 @@ def _peak():
 
 def _peak_bytes(work):
     import torch
+    from budgets import peak_bytes
 
     with torch.autograd.profiler.profile(profile_memory=True) as profile:
         work()
-    changes = sorted((event.start_ns(), event.nbytes()) for event in profile.kineto_results.events())
-    return int(np.cumsum([change for _, change in changes]).max())
+    return peak_bytes(profile)
 
 
 if __name__ == "__main__":

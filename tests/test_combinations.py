@@ -1,6 +1,5 @@
 """Every cell of the tables in docs/combinations.md trains as it should, or is refused at the call."""
 
-import gc
 import re
 from itertools import combinations
 from pathlib import Path
@@ -51,14 +50,6 @@ def cases(cells, *marks):
 
 def in_one_process(cells):
     return [cell for cell in cells if cell not in ON_RANKS]
-
-
-@pytest.fixture(scope="module", autouse=True)
-def _short_collections():
-    """Trainers collect garbage several times a run, and would spend most of their time on the libraries' objects."""
-    gc.freeze()
-    yield
-    gc.unfreeze()
 
 
 def check(entry_point, options, refusal):
