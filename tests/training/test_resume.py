@@ -208,6 +208,28 @@ def test_the_starting_weights_are_known_by_their_content(tmp_path, noted):
     assert train(tmp_path / "run", task=starting_from("renamed", 1), steps=5).steps == 5
 
 
+def test_a_hub_models_starting_weights_are_those_of_the_revision_that_it_holds(tmp_path, monkeypatch):
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path))
+    repository = tmp_path / "models--maker--toy"
+    (repository / "refs").mkdir(parents=True)
+
+    def loaded(revision, is_main=False):
+        task = Scored()
+        task.model.name_or_path = "maker/toy"
+        next(task.model.parameters()).data += revision
+        (folder := repository / "snapshots" / str(revision)).mkdir(parents=True, exist_ok=True)
+        save_file(task.model.state_dict(), folder / "model.safetensors")
+        if is_main:
+            (repository / "refs" / "main").write_text(folder.name)
+        return task
+
+    train(tmp_path / "run", task=loaded(1, is_main=True))
+    for is_main in (False, True):
+        with pytest.raises(ValueError, match="other starting weights"):
+            train(tmp_path / "run", task=loaded(2, is_main), steps=5)
+    assert train(tmp_path / "run", task=loaded(1), steps=5).steps == 5
+
+
 def test_held_out_samples_never_reach_training_in_any_resume(tmp_path):
     held_out = [3, 4, 50, 119]
     first = on_ranks(2, training_jobs.train_with_held_out, held_out, {"out": tmp_path, "steps": 3})

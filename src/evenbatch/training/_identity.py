@@ -2,7 +2,7 @@
 
 import hashlib
 import json
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
@@ -16,16 +16,10 @@ from evenbatch._support.outputs import file_checksum
 from evenbatch.distributed._internal import gathered, raise_on_all_ranks, rank_and_ranks
 from evenbatch.sampler._internal import sizes_hash
 from evenbatch.training._task import Task, digest_of
+from evenbatch.training._weight_files import noted_files, pretrained_files
 
 _STARTING_WEIGHTS = "starting weights"
-_NOTED_FILES = "_evenbatch_weight_files"
 _NOT_OF_THE_MODEL = ("transformers_version", "_name_or_path", "use_cache")  # in a config
-_WEIGHT_FILES = ("model*.safetensors", "pytorch_model*.bin")  # in the order in which transformers prefers them
-
-
-def note_weight_files(model: nn.Module, paths: Iterable[Path]) -> None:
-    """Say which files a model's weights were read from, where its `name_or_path` does not."""
-    vars(model)[_NOTED_FILES] = [path.resolve() for path in paths]
 
 
 def identity_of(task: Task, run: Path, optimizer: Optimizer | None, schedule: LRScheduler | None) -> dict[str, Any]:
@@ -81,11 +75,8 @@ def _schedule_arguments(schedule: LRScheduler | None) -> dict[str, Any]:
 
 def _starting_model(model: nn.Module, run: Path) -> dict[str, str]:
     """Hashes of the files, since the tensors depend on the precision, a new head's draws, and training in place."""
-    pretrained = _pretrained_files(model)
-    paths = [
-        *pretrained,
-        *(path for part in model.modules() for path in vars(part).get(_NOTED_FILES, ())),
-    ]
+    pretrained = pretrained_files(model)
+    paths = pretrained + noted_files(model)
     if not paths or not all(map(Path.is_file, paths)) or any(path.parent == run.resolve() for path in paths):
         return {}
     with ThreadPoolExecutor(8) as pool:
@@ -94,23 +85,3 @@ def _starting_model(model: nn.Module, run: Path) -> dict[str, str]:
         entries = sorted(json.loads(config.read_bytes()).items())
         hashes["starting config.json"] = digest_of(entry for entry in entries if entry[0] not in _NOT_OF_THE_MODEL)
     return hashes
-
-
-def _pretrained_files(model: nn.Module) -> list[Path]:
-    name = str(getattr(model, "name_or_path", None) or "")
-    if not name:
-        return []
-    folder = Path(name).resolve() if Path(name).is_dir() else _hub_snapshot(name)
-    if folder is None:
-        return []
-    return next(filter(None, (sorted(folder.glob(pattern)) for pattern in _WEIGHT_FILES)), [])
-
-
-def _hub_snapshot(name: str) -> Path | None:
-    from huggingface_hub import try_to_load_from_cache
-
-    try:
-        config = try_to_load_from_cache(name, "config.json")
-    except ValueError:  # it is no hub name
-        return None
-    return Path(config).parent if isinstance(config, str) else None
