@@ -1,6 +1,7 @@
 """Question answering beside padded windows. Each function yields a table's heading, then its rows."""
 
 import time
+from collections import defaultdict
 from functools import partial
 
 import corpora
@@ -8,8 +9,8 @@ import numpy as np
 import torch
 import transformers
 from clock import spread, timed
-from in_step import one_thread, train_in_turns, usual_batches
-from quick import amount
+from in_step import collated, one_thread, rows_of_rounds, train_in_turns, usual_steps
+from quick import ROUNDS, amount
 
 from evenbatch.tasks import qa
 from evenbatch.tasks.qa._task import labelled
@@ -31,38 +32,38 @@ def windows_of(tokenizer, questions, **options):
     return tokenizer(*texts, **windows | options)
 
 
-def _usual_batches(tokenizer, questions):
+def _usual_steps(tokenizer, questions, labels=lambda batch: {}):
     ids = windows_of(tokenizer, questions).input_ids
-    shuffled, grouped = usual_batches([*map(len, ids)], BATCH_SIZE)
+    shuffled, grouped, alone = usual_steps([*map(len, ids)], BATCH_SIZE)
 
-    def padded(batches, **options):
-        pad = partial(tokenizer.pad, return_tensors="pt", **options)
-        return [pad({"input_ids": [ids[index] for index in batch]}) for batch in batches]
+    def padded(rows, **options):
+        batch = tokenizer.pad({"input_ids": rows}, return_tensors="pt", **options)
+        return {**batch, **labels(batch)}
 
     return {
-        "padded to 384": padded(shuffled, padding="max_length", max_length=384),
-        "padded to the batch's longest": padded(shuffled),
-        "length-grouped": padded(grouped),
+        "padded to 384": collated(shuffled, ids, partial(padded, padding="max_length", max_length=384)),
+        "padded to the batch's longest": collated(shuffled, ids, padded),
+        "length-grouped": collated(grouped, ids, padded),
+        f"{BATCH_SIZE} batches of 1": collated(alone, ids, padded),
     }
 
 
 def reader_training():
-    """One epoch on every sixth question of xquad.en. Only evenbatch's time includes collating."""
+    """Each round goes on with every eighteenth question of xquad.en. Only evenbatch's time includes collating."""
     yield "windows", "steps", "questions a second", "evenbatch ÷ this"
-    questions, (model, tokenizer) = qa.read_questions(path_of("xquad.en"))[:: amount(6, 200)], qa.load(ENCODER)
-    task = qa.QuestionTask(questions, model, tokenizer)
+    xquad, (model, tokenizer), rounds = qa.read_questions(path_of("xquad.en")), qa.load(ENCODER), []
+    models = defaultdict(partial(transformers.AutoModelForQuestionAnswering.from_pretrained, ENCODER))
 
-    def with_places(batch):
-        return {**batch, **dict.fromkeys(["start_positions", "end_positions"], batch.attention_mask.sum(1) // 2)}
+    def places(batch):
+        return dict.fromkeys(["start_positions", "end_positions"], batch.attention_mask.sum(1) // 2)
 
-    peers = {
-        name: (transformers.AutoModelForQuestionAnswering.from_pretrained(ENCODER), [*map(with_places, batches)])
-        for name, batches in _usual_batches(tokenizer, questions).items()
-    }
-    runs = train_in_turns(task, Settings(budget=1.02 * BATCH_SIZE * task.sizes.mean(), lr=LR), peers)
-    for name, (steps, seconds) in runs.items():
-        ratio = f"{seconds / runs['evenbatch'][1]:.2f} ×" if name in peers else ""
-        yield name, steps, f"{len(questions) / seconds:.2f}", ratio
+    for turn in range(ROUNDS):
+        questions = xquad[6 * turn :: amount(18, 200)]
+        task = qa.QuestionTask(questions, model, tokenizer)
+        peers = {name: (models[name], steps) for name, steps in _usual_steps(tokenizer, questions, places).items()}
+        settings = Settings(budget=1.02 * BATCH_SIZE * task.sizes.mean(), lr=LR)
+        rounds.append((len(questions), train_in_turns(task, settings, peers)))
+    yield from rows_of_rounds(rounds, ".2f")
 
 
 def reading():
@@ -73,10 +74,10 @@ def reading():
     task, plain = qa.AnswerTask(questions, model, tokenizer), qa.load(ENCODER)[0].eval()
 
     @torch.no_grad()
-    def forward(batches):
-        return [plain(**batch) for batch in batches]
+    def forward(steps):
+        return [plain(**batch) for step in steps for batch in step]
 
-    peers = {name: partial(forward, batches) for name, batches in _usual_batches(tokenizer, questions).items()}
+    peers = {name: partial(forward, steps) for name, steps in _usual_steps(tokenizer, questions).items()}
     with one_thread():
         ours = partial(evaluate, task, 1.02 * BATCH_SIZE * task.sizes.mean())
         times = timed(ours, *peers.values(), clock=time.process_time)

@@ -11,7 +11,7 @@ from itertools import product
 import corpora
 import numpy as np
 from clock import median_times, spread, timed
-from quick import amount
+from quick import ROUNDS, amount
 
 import evenbatch as eb
 
@@ -84,6 +84,6 @@ def compiling():
     layouts = ("padded", "packed")
     scripts = [f"import evenbatch as eb; eb.plan(range(5000), 2**16, layout='{one}', ranks=8)" for one in layouts]
     scripts.append("import numba; numba.njit(lambda x: x + 1)(1)")
-    *times, floor = median_times(*(partial(cold, script) for script in scripts), rounds=amount(3, 1))
+    *times, floor = median_times(*(partial(cold, script) for script in scripts), rounds=ROUNDS)
     for layout, taken in zip(layouts, times, strict=True):
         yield layout, f"{taken:.1f} s", f"{taken / floor:.1f} ×"

@@ -9,26 +9,25 @@ import re
 import subprocess
 import sys
 import tempfile
-import time
 from pathlib import Path
 
 import corpora
 import torch
 import transformers
 from clock import spread
-from quick import amount
+from quick import ROUNDS, amount
+from racing import arguments, epoch_of
 
 from evenbatch.tasks import lm
 from evenbatch.training import Settings, evaluate, fit
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 RANK, LR = 8, 1e-3
-CONTEXT, CHATS, ROUNDS = amount((1024, 10, 3), (256, 1, 1))
+CONTEXT, CHATS = amount((1024, 10), (256, 1))
 WAYS = {
-    "evenbatch": ("ours", False),
-    "`SFTTrainer`": ("trl", False),
-    "evenbatch, `--recompute`": ("ours", True),
-    "`SFTTrainer`, with its default checkpointing": ("trl", True),
+    "evenbatch": ("ours", {}),
+    "`SFTTrainer`, `packing=True`": ("trl", {"size": 1, "packing": True}),
+    "`SFTTrainer`, 2 batches of 1": ("trl", {"size": 2, "parts": 2}),
 }
 
 
@@ -50,8 +49,8 @@ def _spread(runs, name):
     return spread([run[name] for run in runs], ",.0f")
 
 
-def _measured(*arguments):
-    command = [sys.executable, __file__, json.dumps(arguments)]
+def _measured(*job):
+    command = [sys.executable, __file__, json.dumps(job)]
     printed = subprocess.run(command, stdout=subprocess.PIPE, text=True, check=True).stdout
     return json.loads(re.search(r"measured (\{.*?\})", printed)[1])
 
@@ -77,9 +76,9 @@ def _held_out_loss(folder, model):
     return evaluate(lm.LanguageTask(Path(folder, "held"), model, context=CONTEXT), CONTEXT)["loss"]
 
 
-def _ours(recompute, folder, scored):
+def _ours(folder, scored):
     model, tokenizer = lm.load(MODEL, lora=RANK)
-    task = lm.LanguageTask(Path(folder, "train"), model, tokenizer, context=CONTEXT, recompute=recompute)
+    task = lm.LanguageTask(Path(folder, "train"), model, tokenizer, context=CONTEXT)
     samples = []
     for index in range(len(task.sizes)):  # for the other trainer, which runs next
         batch = task.batch([index], None)
@@ -93,37 +92,25 @@ def _ours(recompute, folder, scored):
     return {"speed": task.sizes.sum() / seconds, "peak": _peak(), "loss": scored and _held_out_loss(folder, model)}
 
 
-def _trl(recompute, folder, scored):
+def _trl(folder, scored, **options):
     import datasets
     import peft
     import trl
 
-    class Clock(transformers.TrainerCallback):
-        def on_epoch_begin(self, *_, **__):
-            self.start = time.perf_counter()
-
-        def on_epoch_end(self, *_, **__):
-            self.seconds = time.perf_counter() - self.start
-
-    samples, clock = json.loads(Path(folder, "samples.json").read_text()), Clock()
-    quiet = {"save_strategy": "no", "report_to": "none", "disable_tqdm": True, "use_cpu": True, "bf16": False}
-    rows = {"packing": True, "max_length": CONTEXT, "per_device_train_batch_size": 1}
-    config = trl.SFTConfig(
-        folder, num_train_epochs=1, learning_rate=LR, gradient_checkpointing=recompute, **rows, **quiet
-    )
+    samples = json.loads(Path(folder, "samples.json").read_text())
+    config = trl.SFTConfig(**arguments(folder, learning_rate=LR, max_length=CONTEXT, **options))
     trainer = trl.SFTTrainer(
         transformers.AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32),
         config,
         train_dataset=datasets.Dataset.from_list(samples),
         peft_config=peft.LoraConfig(r=RANK, lora_alpha=2 * RANK, target_modules="all-linear", task_type="CAUSAL_LM"),
-        callbacks=[clock],
     )
-    trainer.train()
-    result = {"speed": sum(len(one["input_ids"]) - 1 for one in samples) / clock.seconds, "peak": _peak()}
+    _, seconds = epoch_of(trainer)
+    result = {"speed": sum(len(one["input_ids"]) - 1 for one in samples) / seconds, "peak": _peak()}
     trainer.model.save_pretrained(Path(folder, "adapter"))
     return result | {"loss": scored and _held_out_loss(folder, lm.load(Path(folder, "adapter"))[0])}
 
 
 if __name__ == "__main__":
-    job, *arguments = json.loads(sys.argv[1])
-    print("measured", json.dumps({"ours": _ours, "trl": _trl}[job](*arguments)))
+    job, options, *given = json.loads(sys.argv[1])
+    print("measured", json.dumps({"ours": _ours, "trl": _trl}[job](*given, **options)))

@@ -15,14 +15,14 @@ import torch.distributed as dist
 import transformers
 import verl_peer
 from clock import spread
-from quick import amount
+from quick import ROUNDS, amount
 from ranks import on_two_ranks
 
 from evenbatch.tensors import concat, log_probs, padding_free
 
 LOOP = runpy.run_path(str(Path(__file__).parents[1] / "examples/rl_loop.py"))
 SOLVERS = ("6b_finetuning", "6b_verification", "175b_finetuning", "175b_verification")
-QUESTIONS, LEAD, BUDGETS, ROUNDS = amount(8, 2), 600, (1536, 4096), amount(3, 1)
+QUESTIONS, LEAD, BUDGETS = amount(8, 2), 600, (1536, 4096)
 
 
 def grpo():

@@ -2,6 +2,7 @@
 
 import json
 import tempfile
+from collections import defaultdict
 from functools import partial
 from pathlib import Path
 
@@ -10,8 +11,8 @@ import numpy as np
 import torch
 import transformers
 from clock import spread, timed
-from in_step import train_in_turns, usual_batches
-from quick import amount
+from in_step import collated, rows_of_rounds, train_in_turns, usual_steps
+from quick import ROUNDS, amount
 
 from evenbatch.tasks import lm
 from evenbatch.training import Settings, evaluate
@@ -21,33 +22,26 @@ BATCH_SIZE, CONTEXT, LR = 4, 1024, 1e-4
 
 
 def fine_tuning():
-    """One epoch on every second instruction. Every token is a target, for every method."""
+    """Each round goes on with another sixth of the instructions. Every token is a target, for every method."""
     yield "batches", "steps", "useful tokens a second", "evenbatch ÷ this", "held-out loss"
-    texts = corpora.instructions()
+    texts, (ours, tokenizer), rounds = corpora.instructions(), lm.load(MODEL), []
+    models = defaultdict(partial(transformers.AutoModelForCausalLM.from_pretrained, MODEL), evenbatch=ours)
     with tempfile.TemporaryDirectory() as folder:
-        train, held_out = (
-            _tokens(texts[:: amount(2, 12)], Path(folder, "train")),
-            _tokens(texts[1 :: amount(12, 48)], Path(folder, "held")),
-        )
-        task = lm.LanguageTask(train, *lm.load(MODEL), context=CONTEXT)
-        samples = [task.batch([index], None) for index in range(len(task.sizes))]
-        samples = [
-            [*sample["inputs"]["input_ids"][0].tolist(), int(sample["targets"][-1])][:CONTEXT] for sample in samples
-        ]
+        held_out = _tokens(texts[1 :: amount(12, 200)], Path(folder, "held"))
 
         def held_out_loss(model):
             return f"{evaluate(lm.LanguageTask(held_out, model, context=CONTEXT), CONTEXT)['loss']:.3f}"
 
-        yield "before training", "", "", "", held_out_loss(task.model)
-        new = partial(transformers.AutoModelForCausalLM.from_pretrained, MODEL)
-        peers = {name: (new(), batches) for name, batches in _usual_batches(samples).items()}
-        # A budget of four mean documents is less than the longest, which a peer's batch may hold too.
-        settings = Settings(budget=1.01 * BATCH_SIZE * task.sizes.mean(), oversize="alone", lr=LR)
-        runs = train_in_turns(task, settings, peers, use_cache=False)
-        for name, (steps, seconds) in runs.items():
-            ratio = f"{seconds / runs['evenbatch'][1]:.2f} ×" if name in peers else ""
-            model = peers[name][0] if name in peers else task.model
-            yield name, steps, f"{task.sizes.sum() / seconds:.0f}", ratio, held_out_loss(model)
+        yield "before training", "", "", "", held_out_loss(ours)
+        for turn in range(ROUNDS):
+            train = _tokens(texts[2 * turn :: amount(6, 60)], Path(folder, f"train{turn}"))
+            task = lm.LanguageTask(train, ours, tokenizer, context=CONTEXT)
+            peers = {name: (models[name], steps) for name, steps in _usual_steps(task).items()}
+            # A budget of four mean documents is less than the longest, which a peer's batch may hold too.
+            settings = Settings(budget=1.01 * BATCH_SIZE * task.sizes.mean(), oversize="alone", lr=LR)
+            rounds.append((task.sizes.sum(), train_in_turns(task, settings, peers, use_cache=False)))
+        for row in rows_of_rounds(rounds, ".0f"):
+            yield *row, held_out_loss(models[row[0]])
 
 
 def _tokens(texts, path):
@@ -56,7 +50,7 @@ def _tokens(texts, path):
     return path
 
 
-def _usual_batches(samples):
+def _usual_steps(task):
     def padded(rows):
         pad = partial(torch.nn.utils.rnn.pad_sequence, [torch.tensor(row) for row in rows], batch_first=True)
         return {"input_ids": pad(), "labels": (labels := pad(padding_value=-100)), "attention_mask": labels != -100}
@@ -64,14 +58,14 @@ def _usual_batches(samples):
     def flattened(rows):
         return transformers.DataCollatorWithFlattening()([{"input_ids": row} for row in rows])
 
-    def collated(batches, collate):
-        return [collate([samples[index] for index in batch]) for batch in batches]
-
-    shuffled, grouped = usual_batches([*map(len, samples)], BATCH_SIZE)
+    batches = [task.batch([index], None) for index in range(len(task.sizes))]
+    samples = [[*one["inputs"]["input_ids"][0].tolist(), int(one["targets"][-1])][:CONTEXT] for one in batches]
+    shuffled, grouped, alone = usual_steps([*map(len, samples)], BATCH_SIZE)
     return {
-        "shuffled, padded": collated(shuffled, padded),
-        "length-grouped": collated(grouped, padded),
-        "`DataCollatorWithFlattening`": collated(shuffled, flattened),
+        "shuffled, padded": collated(shuffled, samples, padded),
+        "length-grouped": collated(grouped, samples, padded),
+        "`DataCollatorWithFlattening`": collated(shuffled, samples, flattened),
+        f"{BATCH_SIZE} batches of 1": collated(alone, samples, padded),
     }
 
 

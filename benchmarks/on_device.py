@@ -8,7 +8,6 @@ import argparse
 import copy
 import gc
 import tempfile
-import time
 from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import partial
@@ -23,6 +22,7 @@ import trl
 from clock import spread
 from in_step import one_thread
 from quick import amount
+from racing import arguments, epoch_of, in_parts, now
 
 from evenbatch._support.modes import without_cudnn_attention
 from evenbatch.integrations.transformers import attach
@@ -68,31 +68,26 @@ class Bench:
         lengths = rng.lognormal(np.log(median * self.context), 0.9, count).clip(2, longest * self.context)
         return [rng.integers(2, _WORDS, int(length)).tolist() for length in lengths]
 
-    def arguments(self, **options):
+    def arguments(self, size, **options):
         on_gpu = self.device.type == "cuda"
-        quiet = {"save_strategy": "no", "logging_strategy": "no", "disable_tqdm": True, "report_to": "none"}
-        common = {"use_cpu": not on_gpu, "bf16": on_gpu, "activation_checkpointing": False, "num_train_epochs": PASSES}
-        return {"output_dir": self.folder, **quiet, **common, **options}
-
-    def now(self):
-        if self.device.type == "cuda":
-            torch.cuda.synchronize()
-        return time.perf_counter()
+        return arguments(self.folder, size, use_cpu=not on_gpu, bf16=on_gpu, **options)
 
     def rows(self, job, tokens, ways):
-        """Each way returns its steps in a pass, and each pass's seconds. The first way is evenbatch's."""
-        ours = None
-        for name, way in ways.items():
-            gc.collect()
-            resident = self._start_counting_memory()
-            # cuDNN's attention plans anew for each shape. Only a library's default is left to pay for that.
-            with nullcontext() if name == "default" else without_cudnn_attention():
-                steps, seconds = way()
-            speeds = tokens / np.array(seconds[1:])
-            ratio = "" if ours is None else spread(ours / speeds)
-            ours = speeds if ours is None else ours
-            peak = "" if resident is None else f"{(torch.cuda.max_memory_allocated() - resident) / 2**30:.1f}"
-            yield job, name, steps, spread(speeds, ",.0f"), peak, ratio
+        """Each way makes one pass, and returns its steps and seconds. They take turns, and the first is evenbatch's."""
+        rounds = [[self._measured(*way) for way in ways.items()] for _ in range(PASSES)][1:]
+        speeds = np.array([[tokens / seconds for _, seconds, _ in results] for results in rounds]).T
+        for number, (name, (steps, _, peak)) in enumerate(zip(ways, rounds[-1], strict=True)):
+            ratio = spread(speeds[0] / speeds[number]) if number else ""
+            yield job, name, steps, spread(speeds[number], ",.0f"), peak, ratio
+
+    def _measured(self, name, way):
+        gc.collect()
+        resident = self._start_counting_memory()
+        # cuDNN's attention plans anew for each shape. Only a library's default is left to pay for that.
+        with nullcontext() if name == "default" else without_cudnn_attention():
+            steps, seconds = way()
+        peak = "" if resident is None else f"{(torch.cuda.max_memory_allocated() - resident) / 2**30:.1f}"
+        return steps, seconds, peak
 
     def _start_counting_memory(self):
         if self.device.type != "cuda":
@@ -102,23 +97,10 @@ class Bench:
         return torch.cuda.memory_allocated()
 
 
-class _EpochClock(transformers.TrainerCallback):
-    def __init__(self, bench):
-        self._bench, self.seconds = bench, []
-
-    def on_epoch_begin(self, *_, **__):
-        self._start = self._bench.now()
-
-    def on_epoch_end(self, *_, **__):
-        self.seconds.append(self._bench.now() - self._start)
-
-
-def _trained(bench, trainer, plan):
-    trainer.remove_callback(transformers.PrinterCallback)
-    trainer.add_callback(clock := _EpochClock(bench))
-    steps = (attach(trainer, **plan) if plan else trainer).train().global_step
+def _trained(trainer, plan):
+    measured = epoch_of(trainer, plan and partial(attach, **plan))
     trainer.accelerator.free_memory()
-    return steps // PASSES, clock.seconds
+    return measured
 
 
 def tokenizer_of_ids():
@@ -146,20 +128,17 @@ def _documents(bench):
 def trainer(bench):
     samples, tokens, budget = _documents(bench)
 
-    def way(plan=None, collate=pad, attention="sdpa", parts=1, **options):
-        step = {"per_device_train_batch_size": DOCUMENTS // parts, "gradient_accumulation_steps": parts}
-        arguments = transformers.TrainingArguments(**bench.arguments(**step, **options))
-        return _trained(bench, transformers.Trainer(bench.model(attention), arguments, collate, samples), plan)
+    def way(plan=None, collate=pad, attention="sdpa", **options):
+        config = transformers.TrainingArguments(**bench.arguments(DOCUMENTS, **options))
+        return _trained(transformers.Trainer(bench.model(attention), config, collate, samples), plan)
 
     flattening, attention = transformers.DataCollatorWithFlattening(), _flat_attention(bench)
-    rebalanced = partial(way, train_sampling_strategy="batch_rebalance")
     ways = {
         "evenbatch": partial(way, {"budget": budget, "layout": "packed"}),
         "evenbatch, padded": partial(way, {"budget": budget}),
         "default": way,
         "length-grouped": partial(way, train_sampling_strategy="group_by_length"),
-        "`batch_rebalance`, 2 batches a step": partial(rebalanced, parts=2),
-        "`batch_rebalance`, 4 batches a step": partial(rebalanced, parts=4),
+        **in_parts(way, DOCUMENTS, [2, 4], "batch_rebalance"),
         f"flattened, {attention}": partial(way, collate=flattening, attention=attention),
     }
     yield from bench.rows("`Trainer`", tokens, ways)
@@ -169,11 +148,9 @@ def sft(bench):
     samples, tokens, budget = _documents(bench)
 
     def way(plan=None, rows=DOCUMENTS, attention="sdpa", **options):
-        config = trl.SFTConfig(**bench.arguments(per_device_train_batch_size=rows, max_length=budget, **options))
+        config = trl.SFTConfig(**bench.arguments(rows, max_length=budget, **options))
         table = datasets.Dataset.from_list(samples)
-        return _trained(
-            bench, trl.SFTTrainer(bench.model(attention), config, None, table, None, tokenizer_of_ids()), plan
-        )
+        return _trained(trl.SFTTrainer(bench.model(attention), config, None, table, None, tokenizer_of_ids()), plan)
 
     attention = _flat_attention(bench)
     ways = {
@@ -193,36 +170,36 @@ def dpo(bench):
     )
     tokens = sum(len(ids) for part in parts for ids in part)
 
-    def way(plan=None, grouped=False):
-        config = trl.DPOConfig(**bench.arguments(per_device_train_batch_size=PAIRS, max_length=bench.context // 2))
+    def way(plan=None, grouped=False, parts=1):
+        config = trl.DPOConfig(**bench.arguments(PAIRS, parts=parts, max_length=bench.context // 2))
         models = bench.model(), bench.model()
         trainer = trl.DPOTrainer(*models, config, train_dataset=table, processing_class=tokenizer_of_ids())
         if grouped:
             widths = [len(pair["prompt"]) + max(len(pair["chosen"]), len(pair["rejected"])) for pair in pairs]
             sampler = transformers.trainer_pt_utils.LengthGroupedSampler(PAIRS, lengths=widths)
             trainer._get_train_sampler = lambda *_: sampler
-        return _trained(bench, trainer, plan)
+        return _trained(trainer, plan)
 
     ways = {
         "evenbatch": partial(way, {"budget": round(1.05 * tokens / STEPS), "layout": "packed"}),
         "default": way,
         "length-grouped": partial(way, grouped=True),
+        **in_parts(way, PAIRS, [4]),
     }
     yield from bench.rows("`DPOTrainer`", tokens, ways)
 
 
-def _passes(bench, model, loss, batches):
+def _one_pass(bench, model, loss, batches):
     """Time the forward and backward passes alone."""
-    seconds = []
-    for _ in range(PASSES):
-        start = bench.now()
-        for batch in batches:
-            with autocast(bench.device):
-                value = loss(model, batch)
-            value.backward()
-            model.zero_grad()
-        seconds.append(bench.now() - start)
-    return len(batches), seconds
+    with autocast(bench.device):
+        loss(model, batches[0])  # evenbatch tries a new model in its first call
+    start = now()
+    for batch in batches:
+        with autocast(bench.device):
+            value = loss(model, batch)
+        value.backward()
+        model.zero_grad()
+    return len(batches), now() - start
 
 
 def _padded_loss(model, samples):
@@ -244,9 +221,9 @@ def rollouts(bench):
     ]
     batches = [samples[start : start + PROMPTS * ANSWERS] for start in range(0, len(samples), PROMPTS * ANSWERS)]
     ways = {
-        "evenbatch, `log_probs`": lambda: _passes(bench, bench.model(), _flat_loss, batches),
-        "evenbatch, `unpad`": lambda: _passes(bench, unpad(bench.model()), _padded_loss, batches),
-        "default": lambda: _passes(bench, bench.model(), _padded_loss, batches),
+        "evenbatch, `log_probs`": lambda: _one_pass(bench, bench.model(), _flat_loss, batches),
+        "evenbatch, `unpad`": lambda: _one_pass(bench, unpad(bench.model()), _padded_loss, batches),
+        "default": lambda: _one_pass(bench, bench.model(), _padded_loss, batches),
     }
     yield from bench.rows("scoring rollouts", sum(map(len, prompts + answers)), ways)
 
@@ -256,8 +233,8 @@ def full_rows(bench):
     rows = np.random.default_rng(6).integers(2, _WORDS, (STEPS, DOCUMENTS, bench.context // 4))
     batches = [[{"input_ids": ids, "labels": ids} for ids in batch] for batch in rows]
     ways = {
-        "evenbatch, `unpad`": lambda: _passes(bench, unpad(bench.model()), _padded_loss, batches),
-        "default": lambda: _passes(bench, bench.model(), _padded_loss, batches),
+        "evenbatch, `unpad`": lambda: _one_pass(bench, unpad(bench.model()), _padded_loss, batches),
+        "default": lambda: _one_pass(bench, bench.model(), _padded_loss, batches),
     }
     yield from bench.rows("rows with no padding", rows.size, ways)
 

@@ -7,3 +7,6 @@ VARIABLE = "EVENBATCH_QUICK_BENCHMARKS"  # so that the processes that a table st
 
 def amount(full, quick):
     return quick if os.environ.get(VARIABLE) else full
+
+
+ROUNDS = amount(3, 1)

@@ -18,8 +18,8 @@ import soxr
 import torch
 import transformers
 from clock import spread
-from in_step import train_in_turns, usual_batches
-from quick import amount
+from in_step import collated, rows_of_rounds, train_in_turns, usual_steps
+from quick import ROUNDS, amount
 
 from evenbatch.tasks import speech
 from evenbatch.tasks.speech import _audio
@@ -27,16 +27,11 @@ from evenbatch.tasks.speech._audio import _ffmpeg
 from evenbatch.training import Settings
 
 MODEL = "facebook/wav2vec2-base-960h"
-BATCH_SIZE, BUDGET, LR, EPOCHS = 8, 60.5, 1e-4, amount(10, 1)
+BATCH_SIZE, BUDGET, LR, EPOCHS = 8, 60.5, 1e-4, amount(3, 1)
 
 
 def _utterances():
     return speech.read_utterances(corpora.folder().parent / "speech/manifest.json")[: amount(None, 4)]
-
-
-def _shuffled(utterances, size):
-    order = np.random.default_rng(0).permutation(len(utterances))
-    return [[utterances[index] for index in batch] for batch in np.split(order, range(size, len(order), size))]
 
 
 def _padded(batch, extractor):
@@ -56,21 +51,23 @@ def transcription():
     utterances, (model, extractor, tokenizer) = _utterances(), speech.load(MODEL)
     plain = transformers.AutoModelForCTC.from_pretrained(MODEL)
 
-    def theirs(paths, size):
-        texts = {}
-        for batch in _shuffled(paths, size):
-            audio = [soxr.resample(soundfile.read(path, dtype="float32")[0], 44_100, 16_000) for path in batch]
-            with torch.inference_mode():
-                best = plain(**extractor(audio, sampling_rate=16_000, padding=True, return_tensors="pt")).logits.argmax(
-                    -1
-                )
-            texts |= zip(batch, tokenizer.batch_decode(best), strict=True)
-        return [" ".join(texts[path].lower().split()) for path in paths]
+    shuffled = np.random.default_rng(0).permutation(len(utterances))
+    by_length = np.argsort([one.duration for one in utterances])
+
+    @torch.inference_mode()
+    def theirs(paths, order, size):
+        texts, order = {}, order[order < len(paths)]
+        for batch in np.split(order, range(size, len(order), size)):
+            audio = [soxr.resample(soundfile.read(paths[at], dtype="float32")[0], 44_100, 16_000) for at in batch]
+            logits = plain(**extractor(audio, sampling_rate=16_000, padding=True, return_tensors="pt")).logits
+            texts |= zip(batch, tokenizer.batch_decode(logits.argmax(-1)), strict=True)
+        return [" ".join(texts[at].lower().split()) for at in range(len(paths))]
 
     methods = {
         "evenbatch": lambda paths: speech.transcribe(paths, model, extractor, tokenizer),
-        "one file at a time": lambda paths: theirs(paths, 1),
-        "shuffled, padded": lambda paths: theirs(paths, BATCH_SIZE),
+        "one file at a time": lambda paths: theirs(paths, shuffled, 1),
+        "sorted by length, 4 a batch": lambda paths: theirs(paths, by_length, 4),
+        f"shuffled, {BATCH_SIZE} a batch": lambda paths: theirs(paths, shuffled, BATCH_SIZE),
     }
     times, found = {name: [] for name in methods}, {}
 
@@ -84,7 +81,7 @@ def transcription():
         paths = _as_mp3(utterances, Path(folder))
         for method in methods.values():  # loads the weights and the planner's kernels
             method(paths[2:3])
-        for name in list(methods) * amount(3, 1):
+        for name in list(methods) * ROUNDS:
             start, found[name] = time.perf_counter(), methods[name](paths)
             times[name].append(time.perf_counter() - start)
     yield from map(row, methods)
@@ -138,8 +135,7 @@ def speech_training():
     narrow = {"hidden_size": 256, "intermediate_size": 1024, "num_attention_heads": 4, "conv_dim": (128,) * 7}
     config = transformers.AutoConfig.from_pretrained(MODEL, num_hidden_layers=4, layerdrop=0, **narrow)
 
-    def labelled(indices):
-        batch = [utterances[index] for index in indices]
+    def labelled(batch):
         text = tokenizer([one.text.upper() for one in batch], padding=True, return_tensors="pt")
         return {**_padded(batch, extractor), "labels": text.input_ids.masked_fill(text.attention_mask == 0, -100)}
 
@@ -148,14 +144,15 @@ def speech_training():
         model.freeze_feature_encoder()
         return model
 
-    lengths = [round(1000 * one.duration) for one in utterances]
-    epochs = zip(*(usual_batches(lengths, BATCH_SIZE, seed) for seed in range(EPOCHS)), strict=True)
-    peers = {
-        name: (new_model(), [labelled(batch) for epoch in own for batch in epoch])
-        for name, own in zip(("shuffled, padded", "length-grouped"), epochs, strict=True)
-    }
-    task = speech.SpeechTask(utterances, new_model(), extractor, tokenizer)
-    runs = train_in_turns(task, Settings(budget=BUDGET, epochs=EPOCHS, lr=LR), peers)
-    for name, (steps, seconds) in runs.items():
-        ratio = f"{seconds / runs['evenbatch'][1]:.2f} ×" if name in peers else ""
-        yield name, steps, f"{EPOCHS * task.sizes.sum() / seconds:.1f}", ratio
+    lengths, rounds = [round(1000 * one.duration) for one in utterances], []
+    names = "shuffled, padded", "length-grouped", f"{BATCH_SIZE} batches of 1"
+    for turn in range(ROUNDS):
+        epochs = [usual_steps(lengths, BATCH_SIZE, turn * EPOCHS + epoch) for epoch in range(EPOCHS)]
+        peers = {
+            name: (new_model(), collated(itertools.chain(*own), utterances, labelled))
+            for name, own in zip(names, zip(*epochs, strict=True), strict=True)
+        }
+        task = speech.SpeechTask(utterances, new_model(), extractor, tokenizer)
+        settings = Settings(budget=BUDGET, epochs=EPOCHS, lr=LR, seed=turn)
+        rounds.append((EPOCHS * task.sizes.sum(), train_in_turns(task, settings, peers)))
+    yield from rows_of_rounds(rounds, ".1f")

@@ -23,7 +23,7 @@ from clock import spread, timed
 from on_device import tokenizer_of_ids
 from pictures import QWEN_TOKENS, picture, qwen_processor
 from quick import amount
-from racing import HEADING, arguments, epoch_of, race, rows_of
+from racing import HEADING, arguments, epoch_of, in_parts, race, rows_of
 from ranks import on_two_ranks
 
 from evenbatch.integrations.transformers import attach, measure
@@ -85,16 +85,15 @@ def hybrid_sft():
     budget = max(CONTEXT, round(BATCH_SIZE * np.mean(list(map(len, rows)))))
     with tempfile.TemporaryDirectory() as folder:
 
-        def sft(prepare=None, parts=1, **options):
-            options |= {"max_length": CONTEXT, "gradient_accumulation_steps": parts}
-            config = trl.SFTConfig(**arguments(folder, BATCH_SIZE // parts, **options))
+        def sft(prepare=None, **options):
+            config = trl.SFTConfig(**arguments(folder, BATCH_SIZE, max_length=CONTEXT, **options))
             return epoch_of(trl.SFTTrainer(_hybrid(), config, None, texts, None, _tokenizer()), prepare)
 
         ways = {
             "`attach`": partial(sft, partial(attach, budget=budget, layout="packed")),
             "default": sft,
             "`group_by_length`": partial(sft, train_sampling_strategy="group_by_length"),
-            "`batch_rebalance`, 4 batches of 2": partial(sft, parts=4, train_sampling_strategy="batch_rebalance"),
+            **in_parts(sft, BATCH_SIZE, [4], "batch_rebalance"),
         }
         yield from rows_of(race(ways))
 
@@ -104,12 +103,12 @@ def hybrid_dpo():
     pairs = _preference_pairs(amount(24, 4))
     with tempfile.TemporaryDirectory() as folder:
 
-        def dpo(prepare=lambda model: model):
-            config = trl.DPOConfig(**arguments(folder, PAIRS, max_length=CONTEXT))
+        def dpo(prepare=lambda model: model, parts=1):
+            config = trl.DPOConfig(**arguments(folder, PAIRS, parts, max_length=CONTEXT))
             models = prepare(_hybrid()), prepare(_hybrid())
             return epoch_of(trl.DPOTrainer(*models, config, train_dataset=pairs, processing_class=tokenizer_of_ids()))
 
-        yield from rows_of(race({"`unpad`": partial(dpo, unpad), "default": dpo}))
+        yield from rows_of(race({"`unpad`": partial(dpo, unpad), "default": dpo, **in_parts(dpo, PAIRS, [4])}))
 
 
 def _conversations(folder, count, sides):
@@ -150,7 +149,8 @@ def _train_on_pictures(folder):
         "`attach`": partial(sft, partial(attach, budget=budget, layout="packed")),
         "default": sft,
         "length-grouped, given `measure`'s lengths": partial(sft, train_sampling_strategy="group_by_length"),
-        "online-dynamic-batching": partial(_online_dynamic_batching, table, processor, budget),
+        **in_parts(sft, BATCH_SIZE, [2, 4], "batch_rebalance"),
+        "online-dynamic-batching": partial(_bare_epoch, _odb_loader(table, processor, budget)),
     }
     measured = race(ways)
     if torch.distributed.get_rank() == 0:
@@ -166,8 +166,8 @@ def _collate_processed(samples):
     return batch | {name: torch.cat(parts) for name, parts in pixels.items() if parts}
 
 
-def _online_dynamic_batching(table, processor, budget):
-    """In a bare loop, with the one worker that it needs."""
+def _odb_loader(table, processor, budget):
+    """With the one worker that it needs. All rounds share it, since a second loader can stall in making its group."""
     import odb
 
     collate = trl.trainer.sft_trainer.DataCollatorForVisionLanguageModeling(processor)
@@ -180,10 +180,16 @@ def _online_dynamic_batching(table, processor, budget):
             batch = collate([table[index]])
             return {name: value if "pixel" in name or "grid" in name else value[0] for name, value in batch.items()}
 
-    model = torch.nn.parallel.DistributedDataParallel(_vision_language(), find_unused_parameters=True)
-    optimizer, sampler = torch.optim.AdamW(model.parameters(), fused=True), torch.utils.data.DistributedSampler(table)
+    sampler = torch.utils.data.DistributedSampler(table)
     options = {"num_workers": 1, "prefetch_factor": 64, "collate_fn": _collate_processed, "loss_scaling": "exact"}
-    loader = odb.ODBDataLoader(Processed(), token_budget=budget, batch_size=1, sampler=sampler, **options)
+    return odb.ODBDataLoader(Processed(), token_budget=budget, batch_size=1, sampler=sampler, **options)
+
+
+def _bare_epoch(loader):
+    import odb
+
+    model = torch.nn.parallel.DistributedDataParallel(_vision_language(), find_unused_parameters=True)
+    optimizer = torch.optim.AdamW(model.parameters(), fused=True)
     steps, start = 0, time.perf_counter()
     with model.join():
         for batch in loader:

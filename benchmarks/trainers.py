@@ -15,7 +15,8 @@ import torch
 import transformers
 import trl
 from clock import timed
-from racing import HEADING, arguments, epoch_of, race, rows_of
+from quick import amount
+from racing import HEADING, arguments, epoch_of, in_parts, race, rows_of
 from ranks import on_two_ranks
 
 import evenbatch as eb
@@ -37,9 +38,9 @@ def _model():
 
 
 def calibration():
-    yield "distilgpt2, forward and backward", "batches", "median error", "largest error", "the clock's own"
+    yield "distilgpt2, forward and backward", "median error", "largest error", "the clock's own"
     dataset = _dataset()
-    model = padding_free(transformers.AutoModelForCausalLM.from_pretrained(TOKENIZER))
+    model = padding_free(amount(partial(transformers.AutoModelForCausalLM.from_pretrained, TOKENIZER), _model)())
     sizes = np.array([len(sample["input_ids"]) for sample in dataset])
     for layout, collate in (("padded", pad), ("packed", concat)):
 
@@ -54,7 +55,7 @@ def calibration():
         seconds, noise = np.minimum(before, after), abs(before / after - 1).max()
         padded = [len(batch) * cost(sizes[batch].max()) for batch in batches]
         errors = abs((padded if layout == "padded" else [cost(sizes[batch]).sum() for batch in batches]) / seconds - 1)
-        yield layout, len(batches), f"{np.median(errors):.1%}", f"{errors.max():.1%}", f"{noise:.1%}"
+        yield layout, f"{np.median(errors):.1%}", f"{errors.max():.1%}", f"{noise:.1%}"
 
 
 def trainer():
@@ -68,25 +69,18 @@ def sft():
 
 
 def _trainer_ways(dataset, folder, packed):
-    def way(prepare=None, parts=1, collate=pad, **options):
-        step = arguments(folder, BATCH_SIZE // parts, gradient_accumulation_steps=parts, **options)
-        return epoch_of(
-            transformers.Trainer(_model(), transformers.TrainingArguments(**step), collate, dataset), prepare
-        )
+    def way(prepare=None, collate=pad, **options):
+        config = transformers.TrainingArguments(**arguments(folder, BATCH_SIZE, **options))
+        return epoch_of(transformers.Trainer(_model(), config, collate, dataset), prepare)
 
-    ways = {
+    return {
         "`attach`, packed": partial(way, packed),
         "`attach`, padded": partial(way, partial(packed, layout="padded")),
-    }
-    ways |= {
         "default": way,
         "`DataCollatorWithFlattening`": partial(way, collate=transformers.DataCollatorWithFlattening()),
+        **in_parts(way, BATCH_SIZE, [8], "group_by_length"),
+        **in_parts(way, BATCH_SIZE, [2, 4, 8], "batch_rebalance"),
     }
-    for strategy, choices in {"group_by_length": (8,), "batch_rebalance": (2, 4, 8)}.items():
-        for parts in choices:
-            name = f"`{strategy}`, {parts} batches of {BATCH_SIZE // parts}"
-            ways[name] = partial(way, parts=parts, train_sampling_strategy=strategy)
-    return ways
 
 
 def _sft_ways(dataset, folder, packed):
@@ -102,9 +96,7 @@ def _sft_ways(dataset, folder, packed):
         "`attach`, packed": partial(way, packed),
         "default": way,
         "`packing=True`": partial(way, rows=1, packing=True),
-        "`batch_rebalance`, 4 batches of 2": partial(
-            way, rows=2, gradient_accumulation_steps=4, train_sampling_strategy="batch_rebalance"
-        ),
+        **in_parts(way, BATCH_SIZE, [4], "batch_rebalance"),
     }
 
 
