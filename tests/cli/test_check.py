@@ -1,5 +1,6 @@
 import json
 import os
+from functools import partial
 
 import pytest
 
@@ -46,6 +47,20 @@ def test_without_pytorch_it_checks_the_planner_and_says_so():
     assert report["passed"] and [one["name"] for one in report["checks"]] == ["planner", "samplers"]
     assert "evenbatch[train]" in report["left_out"]
     assert "evenbatch[train]" in python("-c", WITHOUT_PYTORCH, "check", "--device", "cuda", check=False).stderr
+
+
+@pytest.mark.parametrize("has_haystack", [False, True])
+def test_transformers_4_is_refused_with_a_remedy_that_breaks_nothing(tmp_path, has_haystack):
+    (tmp_path / "transformers-4.57.0.dist-info").mkdir()
+    (tmp_path / "transformers-4.57.0.dist-info/METADATA").write_text("Name: transformers\nVersion: 4.57.0\n")
+    if has_haystack:
+        (tmp_path / "haystack.py").touch()
+    run = partial(python, env=os.environ | {"PYTHONPATH": str(tmp_path)}, check=False)
+    remedy = "make another environment" if has_haystack else "needs transformers 5"
+    for module in ("integrations.transformers", "tasks.lm", "tasks.speech"):
+        assert remedy in run("-c", f"import evenbatch.{module}").stderr
+    report = json.loads(run("-m", "evenbatch", "check", "--json").stdout)
+    assert report["passed"] == has_haystack == (remedy in (report["left_out"] or ""))
 
 
 @pytest.mark.long

@@ -160,7 +160,7 @@ def test_a_faulty_table_is_not_taken_for_text(cli, content, message):
 @pytest.mark.parametrize(
     ("content", "flags", "line"),
     [
-        ("5\n9\n", "--layout packed --ranks 2", 'attach(trainer, "auto", layout="packed")'),
+        ("5\n9\n", "--layout packed --ranks 2", 'attach(trainer, 224, layout="packed")'),
         ("5\n9\n", "--budget 64 --step-budget 256 --context 8", "attach(trainer, 64, step_budget=256, context=8)"),
         ("Some words\nand more\n", "--budget 64", 'attach(trainer, "auto")'),
         (

@@ -122,7 +122,7 @@ def plan(
     notes = list(dict.fromkeys(note for source in sources.values() for note in source.notes))
     mixture = {"weights": shares, "steps": result["steps"], "max_passes": passes} if is_mixture else {}
     is_whole = all(source.sizes.dtype.kind in "iu" for source in sources.values())
-    lead, line = line_of_code(unit, is_whole, budget, result["budget"], chosen | {"context": context}, mixture)
+    lead, line = line_of_code(unit, is_whole, result["budget"], chosen | {"context": context}, mixture)
     result |= {"unit": unit, "notes": notes, "code": line}
     report(result, as_json, "\n".join(map(printable, [*notes, "", lead, f"    {line}"])))
 

@@ -14,12 +14,7 @@ _IN_THE_UNIT = ("step_budget", "multiple_of", "cost")
 
 
 def line_of_code(
-    unit: str | None,
-    is_whole: bool,
-    given_budget: float | None,
-    budget: float,
-    options: dict[str, Any],
-    mixture: dict[str, Any],
+    unit: str | None, is_whole: bool, budget: float, options: dict[str, Any], mixture: dict[str, Any]
 ) -> tuple[str, str]:
     """A sentence, and the line. Sizes that may be tokens get the one for a trainer."""
     options = {name: value for name, value in options.items() if value != _DEFAULTS.get(name)}
@@ -32,10 +27,11 @@ def line_of_code(
         )
     left_out = (*_THE_TRAINERS, *(_IN_THE_UNIT if unit == "characters" else ()))
     options = {name: value for name, value in options.items() if name not in left_out} | {"context": context}
-    in_tokens = "auto" if given_budget is None or unit == "characters" else given_budget
     also = " and evenbatch as eb" if "cost" in options else ""
-    lead = f"To train on such batches, import attach from evenbatch.integrations.transformers{also}, and add:"
-    return lead, _call("attach(trainer", in_tokens, options)
+    how = f"import attach from evenbatch.integrations.transformers{also}, and add:"
+    if unit == "characters":  # a trainer's budget is in tokens
+        return f"To train on batches that fill a GPU's memory, {how}", _call("attach(trainer", "auto", options)
+    return f"To train on such batches, {how}", _call("attach(trainer", budget, options)
 
 
 def _call(start: str, budget: float | str, options: dict[str, Any]) -> str:
