@@ -13,18 +13,16 @@ from support import split_jobs
 from support.launch import on_ranks, script
 from support.tiny_models import made
 
-_SLOW = {"other_families", "compiled", "reentrant_recomputation", "the_check_passes"}
+_SLOW = ["other_families", "compiled", "reentrant_recomputation", "the_check_passes"]
+_QUICK = [name for name in split_jobs.CASES if name not in _SLOW]
 _ON_FOUR = ["blocks_within_the_ranks_and_within_a_group", "a_rank_with_nothing_to_compute"]
+_LONG = [(3, _QUICK), (4, _QUICK), *((ranks, [name]) for ranks in (2, 3, 4) for name in _SLOW)]
 
 
 @pytest.mark.parametrize(
     ("ranks", "cases"),
-    [
-        (2, [name for name in split_jobs.CASES if name not in _SLOW]),
-        (4, _ON_FOUR),
-        *(pytest.param(ranks, list(split_jobs.CASES), marks=pytest.mark.long) for ranks in (2, 3, 4)),
-    ],
-    ids=["two", "four", "all on two", "all on three", "all on four"],
+    [(2, _QUICK), (4, _ON_FOUR), *(pytest.param(*one, marks=pytest.mark.long) for one in _LONG)],
+    ids=lambda value: value if isinstance(value, int) else value[0] if len(value) == 1 else f"{len(value)} cases",
 )
 def test_split_samples_train_as_whole_ones_do(ranks, cases):
     for rank, failures in enumerate(on_ranks(ranks, split_jobs.run, cases)):
