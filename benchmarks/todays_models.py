@@ -145,12 +145,13 @@ def _train_on_pictures(folder):
         config = trl.SFTConfig(**arguments(folder, BATCH_SIZE, max_length=None, remove_unused_columns=False, **options))
         return epoch_of(trl.SFTTrainer(_vision_language(), config, None, table, None, processor), prepare)
 
+    loader = cache(partial(_odb_loader, table, processor, budget))  # made once a trainer has joined the ranks
     ways = {
         "`attach`": partial(sft, partial(attach, budget=budget, layout="packed")),
         "default": sft,
         "length-grouped, given `measure`'s lengths": partial(sft, train_sampling_strategy="group_by_length"),
         **in_parts(sft, BATCH_SIZE, [2, 4], "batch_rebalance"),
-        "online-dynamic-batching": partial(_bare_epoch, _odb_loader(table, processor, budget)),
+        "online-dynamic-batching": lambda: _bare_epoch(loader()),
     }
     measured = race(ways)
     if torch.distributed.get_rank() == 0:
