@@ -40,8 +40,9 @@ def cliffs():
         yield _row(f"`{name}` in two dimensions, beside one", two, one)
     many = np.random.default_rng(0).integers(20, 2049, (200_000, 2))
     job = partial(eb.plan, layout="packed", ranks=8)
-    two, one = partial(job, many, [32_768] * 2), partial(job, many[:, 0], 32_768)
-    yield _row("200,000 sizes at 32,768 in two dimensions, beside one", two, one)
+    for budget in (32_768, 8192):
+        two, one = partial(job, many, [budget] * 2), partial(job, many[:, 0], budget)
+        yield _row(f"200,000 sizes at {budget:,} in two dimensions, beside one", two, one)
 
     rng, found = np.random.default_rng(0), {"a tight fit, beside a loose one": [], "two dimensions, beside one": []}
     for _ in range(amount(60, 2)):
