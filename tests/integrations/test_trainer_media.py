@@ -29,6 +29,10 @@ def test_a_rank_with_only_text_hangs_no_other_and_spoils_no_gradient(how, cases,
         assert max(errors) < 1e-3, errors
 
 
+def test_a_balanced_tower_that_no_rank_needs_in_a_turn_spoils_no_gradient(tmp_path):
+    assert on_ranks(2, media_jobs.with_a_turn_of_text, str(tmp_path)) == [pytest.approx([0, 0], abs=1e-3)] * 2
+
+
 def test_an_image_that_no_filler_stands_for_stops_the_run():
     family = multimodal.Family(multimodal.tiny("llava"))
     collate = WithEveryTower(family.collate)

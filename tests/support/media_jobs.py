@@ -23,7 +23,12 @@ def error_of_a_step(shapes, layout, folder, balanced=False, **changes):
     family = multimodal.Family(model := multimodal.tiny("qwen3_vl"))
     samples = [family.sample(*shape) for shape in shapes]
     gradients = multimodal.loss_and_gradients(copy.deepcopy(model), family.collate(samples))
-    expected = np.concatenate([gradients[name].flatten().numpy() for name, _ in model.named_parameters()])
+    expected = np.concatenate(
+        [
+            np.zeros(weight.numel()) if gradients[name] is None else gradients[name].flatten().numpy()
+            for name, weight in model.named_parameters()
+        ]
+    )
     before = torch.cat([weight.detach().flatten() for weight in model.parameters()]).numpy()
 
     def collate(numbers):
@@ -45,6 +50,13 @@ def with_a_rank_of_text(how, cases, folder):
         error_of_a_step(ONE_IMAGE, layout, folder, balanced, gradient_checkpointing=recomputes, **changes)
         for layout, recomputes, balanced in cases
     ]
+
+
+def with_a_turn_of_text(folder):
+    """The image is in one of two turns, or in neither. A trainer that recomputes has DDP seek no unused weights."""
+    changes = {"gradient_accumulation_steps": 2, "activation_checkpointing": True} | shard_on_gloo("ddp")
+    no_image = [(0, words) for _, words in ONE_IMAGE]
+    return [error_of_a_step(shapes, "packed", folder, True, **changes) for shapes in (ONE_IMAGE, no_image)]
 
 
 def share_of_memory(shapes, tokenized, room, folder):

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 from transformers.modeling_outputs import BaseModelOutputWithPooling
 
+from evenbatch._support.private_torch import running_ddp
 from evenbatch.distributed import Balanced
 from evenbatch.distributed._internal import rank_and_ranks
 from evenbatch.tensors._internal import real_tiles, trust_with_media
@@ -129,12 +130,23 @@ class _Hook:
             kwargs["mm_encoder_outputs"] = outputs
         elif tie is not None:
             _add_to_embeddings(model, kwargs, tie.sum())
+        elif weights := _awaited_by_ddp(model):
+            _add_to_embeddings(model, kwargs, torch.stack([weight.flatten()[:0].sum() for weight in weights]).sum())
         return (), kwargs
 
     def _as_output(self, features: list[tuple[Tensor, ...]]) -> Any:
         pooled, *deepstack = map(list, zip(*features, strict=True))
         pooler_output = torch.stack(pooled) if self._family.stacks_features else pooled
         return _Features(pooler_output=pooler_output, deepstack_features=deepstack or None)
+
+
+def _awaited_by_ddp(model: Any) -> list[Tensor]:
+    """The tower's weights, if DDP would average no gradient at all in a pass in which no rank has an image."""
+    ddp = running_ddp()
+    if ddp is None or ddp.find_unused_parameters or not ddp.require_backward_grad_sync:
+        return []
+    towers = [part for part in model.children() if model.get_input_embeddings() not in part.modules()]
+    return [weight for tower in towers for weight in tower.parameters() if weight.requires_grad]
 
 
 def _add_to_embeddings(model: Any, kwargs: dict[str, Any], zero: Tensor) -> None:
