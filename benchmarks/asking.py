@@ -17,7 +17,7 @@ from quick import amount
 
 from evenbatch.tasks import qa
 from evenbatch.tasks.qa._rank import Document, ranked
-from evenbatch.tasks.qa._score import matched
+from evenbatch.tasks.qa._score import language_in, matched
 from evenbatch.tasks.qa._spans import SpanTask, scored_windows
 from evenbatch.training._evaluate import predictions
 
@@ -52,10 +52,11 @@ def confidence():
     articles = [documents[at : at + 5] for at in range(0, len(documents), 5)]
 
     def best(among):
-        return ranked(among, 1, may_decline=False)[0]
+        return ranked(among, 1, threshold=None)[0]
 
     def columns(answers):
-        f1 = np.array([matched(one.answers, answer.answer)[1] for one, answer in zip(questions, answers, strict=True)])
+        language, answered = language_in(questions), zip(questions, answers, strict=True)
+        f1 = np.array([matched(one.answers, answer.answer, language)[1] for one, answer in answered])
         return f1, *np.array([(answer.confidence, answer.score) for answer in answers]).T
 
     def row(name, answers):

@@ -201,7 +201,8 @@ def mixture_scale():
         yield "MB allocated, at the peak", f"{tracemalloc.get_traced_memory()[1] / 1e6:.0f}"
         tracemalloc.stop()
         samples = sum(one.samples for one in sampler.served(1080).values())  # twelve windows
-        yield "seconds to plan 2 million of them", _spread(lambda: list(islice(sampler, 1080)), 2e6 / samples)
+        batches = iter(sampler)
+        yield "seconds to plan 2 million of them", _spread(lambda: list(islice(batches, 1080)), 2e6 / samples)
     numbers = np.arange(16_000_000)
     yield "seconds for NumPy to shuffle 16 million", _spread(lambda: np.random.default_rng(0).shuffle(numbers))
     sampler = build(_sizes(TEXTS), ranks=1, budget=2048)

@@ -69,7 +69,7 @@ def detection():
         points = np.fromfile(_file(FRAMES[0]), np.float32).reshape(-1, 4) * np.float32([1, 1, 1, 255])
         np.pad(points, [(0, 0), (0, 1)]).tofile(widened := Path(folder, "widened.bin"))
         five = {"nuScenes": next(Path(source).glob("demo/data/nuscenes/*.bin")), FRAMES[0]: widened}
-        for name, config in CONFIGS.items():
+        for name, config in list(CONFIGS.items())[: amount(None, 1)]:
             scans = {frame: _file(frame) for frame in FRAMES} if "KITTI" in name else five
             for row in _beside_mmdet3d(python, Path(source, "configs", config), scans, Path(folder)):
                 yield name, *row
@@ -93,7 +93,10 @@ def _beside_mmdet3d(python, config, scans, folder):
             found = [job() for job in jobs]
             gaps = np.array([_gaps(one, wanted[name]) for one in found])
             times = np.array(
-                [[*timed(*jobs, rounds=1, clock=time.process_time)[:, 0], theirs(path)["seconds"]] for _ in range(5)]
+                [
+                    [*timed(*jobs, rounds=1, clock=time.process_time)[:, 0], theirs(path)["seconds"]]
+                    for _ in range(amount(5, 1))
+                ]
             )
             yield (
                 *(name, f"{found[0].pillars:,}", *map(spread, times.T)),
