@@ -37,7 +37,7 @@ def fifty_documents():
 
 
 def confidence():
-    yield f"{SAMPLE} questions of xquad.en", "F1", "right", "mean confidence", "AUC, confidence", "AUC, score"
+    yield "answers on xquad.en", "F1", "right", "mean confidence", "AUC, confidence", "AUC, score"
     questions, texts = paragraphs()
     questions = [questions[at] for at in np.random.default_rng(0).permutation(len(questions))[:SAMPLE]]
     places = [texts.index(one.context) for one in questions]
