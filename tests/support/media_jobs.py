@@ -54,7 +54,7 @@ def with_a_rank_of_text(how, cases, folder):
 
 def with_a_turn_of_text(folder):
     """The image is in one of two turns, or in neither. A trainer that recomputes has DDP seek no unused weights."""
-    changes = {"gradient_accumulation_steps": 2, "activation_checkpointing": True} | shard_on_gloo("ddp")
+    changes = {"gradient_accumulation_steps": 2, "gradient_checkpointing": True} | shard_on_gloo("ddp")
     no_image = [(0, words) for _, words in ONE_IMAGE]
     return [error_of_a_step(shapes, "packed", folder, True, **changes) for shapes in (ONE_IMAGE, no_image)]
 

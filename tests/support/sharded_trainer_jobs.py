@@ -12,6 +12,7 @@ from evenbatch.integrations.transformers import attach
 from evenbatch.tensors import pad
 
 from support import heads, preference_jobs, trainer_jobs
+from support.gloo import averaging
 from support.heads import Summed
 
 
@@ -32,6 +33,8 @@ def shard_on_gloo(how):
 
     AcceleratorState.__init__ = sharding
     if how == "fsdp2":
+        prepare = accelerate.utils.fsdp2_prepare_model
+        accelerate.accelerator.fsdp2_prepare_model = lambda *arguments: averaging(prepare(*arguments))
         return {"fsdp": True, "fsdp_config": {"version": 2, "state_dict_type": "SHARDED_STATE_DICT"}}
 
     import deepspeed

@@ -20,6 +20,7 @@ from evenbatch.distributed import context_parallel
 from evenbatch.distributed._internal import gathered, splitting
 from evenbatch.tensors import concat, log_probs, pad
 
+from support.gloo import averaging
 from support.tiny_models import CAUSAL, GROUPED, made
 
 BUDGET, COST = 32, eb.Cost(quadratic=1 / 24)
@@ -117,11 +118,11 @@ def in_ddp(model, sampler, **options):
 def in_fsdp(model, sampler):
     for layer in model.get_decoder().layers:
         fully_shard(layer)
-    return context_parallel(fully_shard(model), sampler)
+    return context_parallel(averaging(fully_shard(model)), sampler)
 
 
 def recomputing(model, reentrant=False):
-    model.activation_checkpointing_enable({"use_reentrant": reentrant})
+    model.gradient_checkpointing_enable({"use_reentrant": reentrant})
     return model.train()
 
 

@@ -10,6 +10,7 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 from evenbatch.integrations.transformers import balance_vision
 from evenbatch.tensors import unpad
 
+from support.gloo import averaging
 from support.multimodal import Family, assert_same_gradients, loss_and_gradients, tiny
 
 
@@ -22,7 +23,7 @@ def _wrapped(model, how):
         return DistributedDataParallel(model, find_unused_parameters=True)
     for layer in [part for part in model.modules() if isinstance(part, GradientCheckpointingLayer)]:
         fully_shard(layer)
-    return fully_shard(model)
+    return averaging(fully_shard(model))
 
 
 def with_a_rank_of_text(names, ways):

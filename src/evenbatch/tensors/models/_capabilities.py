@@ -59,7 +59,7 @@ class Preparation:
 
 
 def preparation_of(model: Any) -> Preparation | None:
-    return vars(model).get("_evenbatch")
+    return model.__dict__.get("_evenbatch")  # PyTorch 2.8 cannot compile vars()
 
 
 def capabilities_of(model: Any) -> Capabilities:
