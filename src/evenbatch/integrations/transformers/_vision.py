@@ -51,7 +51,7 @@ class _Family(NamedTuple):
 _QWEN = ("qwen2_vl", "qwen2_5_vl", "qwen3_vl", "qwen3_vl_moe", "qwen3_5", "qwen3_5_moe")
 _FAMILIES = {
     **dict.fromkeys(_QWEN, _Family(_take_patches)),
-    **dict.fromkeys(("smolvlm", "idefics3"), _Family(_take_tiles)),
+    **dict.fromkeys(("smolvlm", "idefics3"), _Family(_take_tiles, stacks_features=True)),
     "llava": _Family(_take_images),
     "gemma3": _Family(_take_images, stacks_features=True),
 }

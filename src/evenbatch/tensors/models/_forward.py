@@ -221,7 +221,8 @@ def _call_flat(model: Any, forward: _Forward, role: _Role, inputs: dict[str, Any
 
 def _mask_for(model: Any, role: _Role, inputs: dict[str, Any], row: FlatRow, tokens: Tensor) -> Any:
     capabilities, given = model._evenbatch.capabilities, inputs.get("attention_mask")
-    if isinstance(given, dict | MaskPattern) or (isinstance(given, Tensor) and given.ndim > 2):
+    # PyTorch 2.8 cannot compile a union of types.
+    if isinstance(given, (dict, MaskPattern)) or (isinstance(given, Tensor) and given.ndim > 2):
         return given  # an outer model has made it
     if not role.is_backbone and "used_length" in inputs:  # a head's router loss reads it, to leave the filling out
         return torch.arange(tokens.shape[1], device=tokens.device)[None] < inputs["used_length"]
