@@ -38,7 +38,7 @@ def test_autograds_state():
     value.register_hook(lambda _: seen.append(private_torch.is_in_backward_pass()))
     with torch.no_grad(), private_torch.autograd_inside_an_operator():
         (2 * value).backward()
-    assert (seen, private_torch.is_in_backward_pass(), private_torch.running_ddp()) == ([True], False, None)
+    assert (seen, private_torch.is_in_backward_pass(), private_torch.reducing_ddp()) == ([True], False, None)
     with private_torch.compiler_settings(optimize_ddp=False, trace_numpy=False):
         assert not torch._dynamo.config.optimize_ddp
 

@@ -64,9 +64,10 @@ def compiler_settings(**settings: bool) -> Any:
     return torch._dynamo.config.patch(settings)
 
 
-def running_ddp() -> Any:
-    """The `DistributedDataParallel` whose forward pass this is, or None."""
-    return nn.parallel.DistributedDataParallel._active_ddp_module
+def reducing_ddp() -> Any:
+    """The `DistributedDataParallel` whose forward pass this is, if it will reduce this pass's gradients. Else None."""
+    ddp = nn.parallel.DistributedDataParallel._active_ddp_module
+    return ddp if ddp is not None and ddp.require_backward_grad_sync and torch.is_grad_enabled() else None
 
 
 def has_sorted_its_buckets(ddp: Any) -> bool:

@@ -10,7 +10,7 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-from evenbatch._support.extras import BESIDE_HAYSTACK, is_beside_haystack, require, require_transformers_5
+from evenbatch._support.extras import BESIDE_HAYSTACK, is_beside_haystack, require
 from evenbatch.check import _machine, _planner
 from evenbatch.check._outcome import Outcome, outcome_of
 
@@ -29,7 +29,6 @@ class Checkup:
             raise ValueError(f"--folder is {folder}, which is not a folder. Name one that exists.")
         if device.lower() != "auto":
             require("train", *_machine.TRAINING)
-            require_transformers_5("train")
         missing = [name for name in _machine.TRAINING if find_spec(name) is None]
         advice = f'Models were not checked: Python lacks {", ".join(missing)}. Run: pip install "evenbatch[train]"'
         self.left_out = advice if missing else None

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
 
-from evenbatch._support.private_torch import has_sorted_its_buckets, parameters_of_first_bucket, running_ddp
+from evenbatch._support.private_torch import has_sorted_its_buckets, parameters_of_first_bucket, reducing_ddp
 
 _known: WeakKeyDictionary[DistributedDataParallel, tuple[bool, Tensor]] = WeakKeyDictionary()
 
@@ -38,8 +38,8 @@ class _Tie(torch.autograd.Function):
 
 def _first_to_be_reduced() -> list[Tensor]:
     """The smallest parameter of the first bucket, if this is inside a forward pass whose gradients DDP will reduce."""
-    ddp = running_ddp()
-    if ddp is None or not (ddp.require_backward_grad_sync and torch.is_grad_enabled()):
+    ddp = reducing_ddp()
+    if ddp is None:
         return []
     is_sorted = has_sorted_its_buckets(ddp)  # which it does once, after the first step
     if ddp not in _known or _known[ddp][0] != is_sorted:

@@ -1,9 +1,8 @@
 """evenbatch for transformers: `attach` for its trainers, `measure` and `balance_vision` for multimodal models."""
 
-from evenbatch._support.extras import require, require_transformers_5
+from evenbatch._support.extras import require
 
 require("train", "torch", "accelerate", "transformers")
-require_transformers_5("train")
 
 from evenbatch.integrations.transformers._attach import attach
 from evenbatch.integrations.transformers._measure import measure

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from transformers.modeling_outputs import BaseModelOutputWithPooling
 
-from evenbatch._support.private_torch import running_ddp
+from evenbatch._support.private_torch import reducing_ddp
 from evenbatch.distributed import Balanced
 from evenbatch.distributed._internal import rank_and_ranks
 from evenbatch.tensors._internal import real_tiles, trust_with_media
@@ -142,8 +142,8 @@ class _Hook:
 
 def _awaited_by_ddp(model: Any) -> list[Tensor]:
     """The tower's weights, if DDP would average no gradient at all in a pass in which no rank has an image."""
-    ddp = running_ddp()
-    if ddp is None or ddp.find_unused_parameters or not ddp.require_backward_grad_sync:
+    ddp = reducing_ddp()
+    if ddp is None or ddp.find_unused_parameters:
         return []
     towers = [part for part in model.children() if model.get_input_embeddings() not in part.modules()]
     return [weight for tower in towers for weight in tower.parameters() if weight.requires_grad]

@@ -1,9 +1,8 @@
 """Language models: token files, training on whole documents, evaluation and generation."""
 
-from evenbatch._support.extras import require, require_transformers_5
+from evenbatch._support.extras import require
 
 require("lm", "torch", "accelerate", "transformers")
-require_transformers_5("lm")
 
 from evenbatch.tasks.lm._generate import generate
 from evenbatch.tasks.lm._model import load

@@ -2,7 +2,8 @@
 
 from evenbatch._support.extras import require
 
-require("qa", "torch", "accelerate", "transformers", "inscriptis", "mammoth", "pypdfium2", "w3lib")
+require("qa", "torch", "accelerate", "transformers", takes_transformers_4=True)  # FARMReader runs beside Haystack 1
+require("qa", "inscriptis", "mammoth", "pypdfium2", "w3lib")
 
 from evenbatch.tasks.qa._answer import AnswerTask, ask, predict
 from evenbatch.tasks.qa._documents import read_documents

@@ -1,9 +1,8 @@
 """Speech: manifests, and CTC training, evaluation and transcription that batching cannot change."""
 
-from evenbatch._support.extras import require, require_transformers_5
+from evenbatch._support.extras import require
 
 require("speech", "torch", "accelerate", "transformers", "av", "soundfile", "soxr", "jiwer")
-require_transformers_5("speech")
 
 from evenbatch.tasks.speech._augmentation import Augmentation
 from evenbatch.tasks.speech._corpora import Found, make_manifest, read_utterances
