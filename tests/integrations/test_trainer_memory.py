@@ -1,9 +1,5 @@
 """`attach(trainer, "auto")`. Tensors' bytes are counted in another way than the search counts them."""
 
-import gc
-import json
-
-import datasets
 import numpy as np
 import pytest
 import torch
@@ -11,9 +7,8 @@ import torch
 from evenbatch.integrations.transformers import attach
 
 from support import media_jobs, step_jobs, trainer_jobs
-from support.launch import finish, on_ranks, start
-from support.memory_jobs import Tensors
-from support.step_jobs import TEXTS, logged, on_lengths
+from support.launch import apart, on_ranks
+from support.step_jobs import on_lengths
 
 ROOM, ROOM_FOR_TRL = 600_000, 20_000_000  # TRL makes a wide buffer for each token
 long = pytest.mark.long
@@ -31,9 +26,7 @@ def check(outcome):
     [("sft", "packed"), pytest.param("causal", "padded", marks=long), pytest.param("dpo", "packed", marks=long)],
 )
 def test_an_epoch_fills_the_memory_and_the_search_leaves_no_trace(task, layout, tmp_path):
-    check(
-        *finish(start(step_jobs.within_memory, task, layout, ROOM if task == "causal" else ROOM_FOR_TRL, str(tmp_path)))
-    )
+    check(apart(step_jobs.within_memory, task, layout, ROOM if task == "causal" else ROOM_FOR_TRL, str(tmp_path)))
 
 
 @long
@@ -53,23 +46,15 @@ def test_it_does_so_on_two_ranks(how, tmp_path):
     ],
 )
 def test_the_batch_with_the_most_images_fills_the_memory(shapes, tokenized, tmp_path):
-    assert 0.7 <= media_jobs.share_of_memory(shapes, tokenized, 8_000_000, tmp_path) <= 1
+    assert 0.7 <= apart(media_jobs.share_of_memory, shapes, tokenized, 8_000_000, tmp_path) <= 1
 
 
 @long
 @pytest.mark.parametrize("form", ["list", "stream", "mixture"])
 def test_a_resume_with_less_memory_keeps_the_step(form, tmp_path):
-    def trained(room, checkpoint=None):
-        texts = datasets.Dataset.from_list(TEXTS).to_iterable_dataset() if form == "stream" else TEXTS
-        trainer = on_lengths(tmp_path / str(room), texts, max_steps=6, save_strategy="steps", save_steps=2)
-        options = step_jobs.CASES["mixture"] if form == "mixture" else {}
-        attach(trainer, "auto", memory=Tensors().at_start + room, layout="packed", **options).train(checkpoint)
-        saved = json.loads((tmp_path / str(room) / "checkpoint-6" / "trainer_state.json").read_text())
-        return saved["stateful_callbacks"]["evenbatch"]["run"]["found_budget"], sum(logged(trainer, "tokens_per_step"))
-
-    budget, tokens = trained(2 * ROOM)
-    gc.collect()
-    smaller, resumed_tokens = trained(ROOM, str(tmp_path / str(2 * ROOM) / "checkpoint-2"))
+    budget, tokens = apart(step_jobs.six_steps_within, 2 * ROOM, form, tmp_path / "more")
+    checkpoint = str(tmp_path / "more/checkpoint-2")
+    smaller, resumed_tokens = apart(step_jobs.six_steps_within, ROOM, form, tmp_path / "less", checkpoint)
     assert smaller < 0.6 * budget
     assert resumed_tokens == pytest.approx(tokens, rel=0.05)
 

@@ -10,7 +10,7 @@ import socket
 import subprocess
 import sys
 import traceback
-from functools import cache
+from functools import cache, partial
 from multiprocessing import forkserver
 from unittest import mock
 
@@ -65,6 +65,13 @@ def finish(*started):
             process.join(5)
             process.kill()
     return outcomes
+
+
+def apart(job, *arguments, **options):
+    """Call `job` in a process of its own, which holds nothing that other tests have left."""
+    (outcome,) = finish(start(partial(job, **options), *arguments))
+    assert not isinstance(outcome, BaseException | int), outcome  # an int is the signal that killed it
+    return outcome
 
 
 def on_ranks(ranks, job, *arguments):

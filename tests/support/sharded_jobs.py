@@ -7,14 +7,14 @@ from torch.nn.parallel import DistributedDataParallel
 
 from evenbatch.tensors import log_probs, pad, unpad
 
+from support.gloo import averaging
 from support.tiny_models import answers, assert_same, made, scored_alone
 
 
 def _sharded(model, head):
     for part in [*model.model.layers, *[model.lm_head] * head, model]:
         fully_shard(part, reshard_after_forward=True)
-        part.set_force_sum_reduction_for_comms(True)  # PyTorch 2.8's Gloo cannot average
-    return model
+    return averaging(model)
 
 
 WRAPPERS = {

@@ -1,5 +1,8 @@
 """Runs under `attach` whose steps are counted, and whose memory is."""
 
+import json
+
+import datasets
 import numpy as np
 import transformers
 
@@ -86,3 +89,13 @@ def _counting_updates(peaks):
 
 def _without_times(line):
     return {name: value for name, value in line.items() if "runtime" not in name and "second" not in name}
+
+
+def six_steps_within(room, form, folder, checkpoint=None):
+    """Return the budget that was found, and the tokens that were trained on."""
+    texts = datasets.Dataset.from_list(TEXTS).to_iterable_dataset() if form == "stream" else TEXTS
+    trainer = on_lengths(folder, texts, max_steps=6, save_strategy="steps", save_steps=2)
+    options = CASES["mixture"] if form == "mixture" else {}
+    attach(trainer, "auto", memory=Tensors().at_start + room, layout="packed", **options).train(checkpoint)
+    saved = json.loads((folder / "checkpoint-6" / "trainer_state.json").read_text())
+    return saved["stateful_callbacks"]["evenbatch"]["run"]["found_budget"], sum(logged(trainer, "tokens_per_step"))

@@ -5,7 +5,7 @@ from evenbatch.tensors import concat, padding_free
 from evenbatch.tensors.attention import _spans
 
 from support import gpu_jobs
-from support.launch import finish, start
+from support.launch import apart
 from support.tiny_models import answers, made, on
 
 simulated = pytest.mark.skipif(
@@ -14,16 +14,10 @@ simulated = pytest.mark.skipif(
 )
 
 
-def on_the_simulated_gpu(job, *arguments):
-    (outcome,) = finish(start(job, *arguments))
-    assert not isinstance(outcome, BaseException | int), outcome
-    return outcome
-
-
 @simulated
 @pytest.mark.parametrize("has_flash", [True, False], ids=["linux", "windows"])
 def test_a_layer_takes_one_kernel_wherever_pytorch_has_one_and_a_forward_waits_once(has_flash):
-    found = on_the_simulated_gpu(gpu_jobs.kernels_and_waits, has_flash)
+    found = apart(gpu_jobs.kernels_and_waits, has_flash)
     flash = dict.fromkeys(gpu_jobs.MODELS, (2, 0))
     efficient = {"llama": (0, 2), "gemma with heads of 256": (0, 2), "modernbert": (0, 1)}
     expected = flash | {"gemma2": (0, 0)} if has_flash else dict.fromkeys(flash, (0, 0)) | efficient
@@ -34,7 +28,7 @@ def test_a_layer_takes_one_kernel_wherever_pytorch_has_one_and_a_forward_waits_o
 
 @simulated
 def test_a_kernel_that_fails_or_differs_is_replaced_with_one_warning():
-    found = on_the_simulated_gpu(gpu_jobs.with_faulty_kernels)
+    found = apart(gpu_jobs.with_faulty_kernels)
     assert all(error < 0.03 for _, _, error, _ in found.values())
     assert [found["none"][at] for at in (0, 1, 3)] == [[], 2, True]
     for fault, words in {"raises": "no kernel image", "output": "its output", "gradient": "its gradient"}.items():
@@ -46,7 +40,7 @@ def test_a_kernel_that_fails_or_differs_is_replaced_with_one_warning():
 @simulated
 @pytest.mark.long
 def test_the_checks_of_batches_and_resuming_pass_on_a_second_device(tmp_path):
-    batches, resumed = on_the_simulated_gpu(gpu_jobs.checks, tmp_path)
+    batches, resumed = apart(gpu_jobs.checks, tmp_path)
     assert all("bfloat16" in detail for detail in batches) and "unbroken" in resumed
 
 

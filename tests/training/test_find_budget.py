@@ -16,6 +16,7 @@ from evenbatch.training.budget._meters import Alive, meter_for
 from evenbatch.training.budget._optimizer import optimizer_memory
 
 from support import memory_jobs
+from support.launch import apart
 from support.memory_jobs import SIZES, Attending, Tensors
 
 # The bytes of a batch of n samples that occupies t, and whose samples' squared lengths add up to q.
@@ -84,7 +85,7 @@ def test_too_many_short_samples_for_the_least_budget_ask_for_max_samples():
 
 
 def test_an_epoch_fills_the_memory_and_never_passes_it():
-    budget, share = memory_jobs.own_loop(8 << 20)
+    budget, share = apart(memory_jobs.own_loop, 8 << 20)
     assert isinstance(budget, int) and 0.8 < share <= 1
 
 

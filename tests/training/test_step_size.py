@@ -9,7 +9,7 @@ import torch
 from evenbatch.training import Settings, fit
 
 from support import memory_jobs, training_jobs
-from support.launch import on_ranks
+from support.launch import apart, on_ranks
 from support.sharded_training import several
 from support.training_jobs import Toy
 
@@ -23,18 +23,18 @@ def found_in(run):
 
 
 def test_auto_fills_the_memory_and_trains_as_the_number_that_it_found(tmp_path):
-    _, trained, share = memory_jobs.fitted(1 << 20, out=tmp_path, steps=5)
+    _, trained, share = apart(memory_jobs.fitted, 1 << 20, out=tmp_path, steps=5)
     fit(task := memory_jobs.Wide(), Settings(budget=found_in(tmp_path), steps=5, device="cpu"))
     assert 0.8 < share <= 1 and torch.equal(trained, training_jobs.weights(task))
 
 
 @pytest.mark.long
 def test_a_run_keeps_its_step_in_less_memory_and_its_budget_in_about_the_same(tmp_path):
-    memory_jobs.fitted(2_000_000, out=tmp_path, steps=2)
+    apart(memory_jobs.fitted, 2_000_000, out=tmp_path, steps=2)
     budget = found_in(tmp_path)
-    memory_jobs.fitted(2_030_000, out=tmp_path, steps=3)
+    apart(memory_jobs.fitted, 2_030_000, out=tmp_path, steps=3)
     assert found_in(tmp_path) == budget
-    result, _, share = memory_jobs.fitted(900_000, out=tmp_path)
+    result, _, share = apart(memory_jobs.fitted, 900_000, out=tmp_path)
     assert found_in(tmp_path) < budget / 2 and share <= 1 and result.samples == 600
     assert np.median(sizes_of(tmp_path)[3:]) == pytest.approx(budget, rel=0.08)
 

@@ -183,11 +183,14 @@ def test_a_long_recording_is_never_held_in_memory(tmp_path, minutes):
     with soundfile.SoundFile(tmp_path / "long.wav", "w", 8000, 1, "PCM_U8") as audio:
         for _ in range(minutes):
             audio.write(tones("abc" * 200, 8000))
+    soundfile.write(tmp_path / "short.wav", tones("abc", 8000), 8000)
+    speech.transcribe([tmp_path / "short.wav"], *loaded)  # so that imports and the planner's kernels are not counted
     tracemalloc.start()
     speech.transcribe([tmp_path / "long.wav"], *loaded)
-    assert (tracemalloc.get_traced_memory()[1], tracemalloc.stop())[0] < minutes * 60 * 16_000 * 4 * (
-        0.7 if minutes == 10 else 1 / 3
-    )
+    _, peak = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    whole = minutes * 60 * 16_000 * 4
+    assert peak < whole * (0.7 if minutes == 10 else 1 / 3)
 
 
 def test_error_rates_labels_and_samples_served_are_the_same_on_any_ranks(tmp_path, monkeypatch):
