@@ -21,7 +21,7 @@ test: $(VENV)/.with-dev
 	$(BIN)/pytest -n 2
 
 test-long: $(VENV)/.with-long $(VENV)/.with-bench $(VENV)/.with-verl
-	$(BIN)/pytest -n 2 -m long
+	$(BIN)/pytest -n 2 --dist worksteal -m long $(ARGS)
 
 # The two ends of the versions that we support. PyTorch comes from conda-forge, which has CPU builds of both.
 test-oldest: .venv-oldest/.with-dev

@@ -50,12 +50,13 @@ def confidence():
     windows = scored_windows(task, predictions(task, 4096, None, "auto"))
     documents = [Document(None, *pair) for pair in zip(asked, windows, strict=True)]
     articles = [documents[at : at + 5] for at in range(0, len(documents), 5)]
+    language = language_in(questions)
 
     def best(among):
         return ranked(among, 1, threshold=None)[0]
 
     def columns(answers):
-        language, answered = language_in(questions), zip(questions, answers, strict=True)
+        answered = zip(questions, answers, strict=True)
         f1 = np.array([matched(one.answers, answer.answer, language)[1] for one, answer in answered])
         return f1, *np.array([(answer.confidence, answer.score) for answer in answers]).T
 

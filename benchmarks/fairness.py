@@ -15,7 +15,7 @@ from quick import amount
 import evenbatch as eb
 from evenbatch import tensors
 
-SEEDS, EPOCHS, LONGEST, HELD_OUT = amount(6, 2), 2, 768, 200
+SEEDS, EPOCHS, LONGEST, HELD_OUT = amount(6, 2), 2, 768, amount(200, 20)
 # Plans of as many steps come together, and share one shuffle.
 PLANS = (
     {
@@ -39,7 +39,7 @@ def documents():
         texts += [pair[side]["value"] for pair in json.load(pairs) for side in ("chosen", "rejected")]
     encoded = [torch.tensor(list(one.encode()[:LONGEST])) for one in texts if len(one) > 1]
     order = np.random.default_rng(0).permutation(len(encoded))
-    return [encoded[at] for at in order[HELD_OUT : amount(None, 260)]], [encoded[at] for at in order[:HELD_OUT]]
+    return [encoded[at] for at in order[HELD_OUT : amount(None, 80)]], [encoded[at] for at in order[:HELD_OUT]]
 
 
 def planned(sizes, targets, seed, epochs, **options):

@@ -48,7 +48,7 @@ def calibration():
             model(**collate([dataset[index] for index in indices])).loss.backward()
 
         plan = eb.plan(sizes, CONTEXT, layout=layout)
-        batches = [plan.batch(number, 0) for number in range(8)]
+        batches = [plan.batch(number, 0) for number in range(min(8, len(plan)))]
         jobs = [partial(step, batch) for batch in batches]
         before, cost = timed(*jobs, rounds=2).min(axis=1), calibrate(step, sizes, CONTEXT)
         after = timed(*jobs, rounds=2).min(axis=1)  # a cost predicts a machine at rest
