@@ -2,6 +2,7 @@ from importlib.util import find_spec
 from itertools import islice
 
 import lightning
+import numpy as np
 import pytest
 import torch
 from accelerate import Accelerator
@@ -34,6 +35,29 @@ def one_step(train, model, **options):
 @pytest.mark.parametrize("name", LOSSES)
 def test_a_plain_loss_gives_the_update_of_one_batch(train, name):
     torch.testing.assert_close(weight_jobs.after_one_step(train, name), after_one_batch(name))
+
+
+@pytest.mark.parametrize("name", LOSSES)
+def test_whichever_batch_comes_first_every_target_counts_the_same(name):
+    """A first batch with one sample, or with no padding, fits several ways of counting."""
+    start, rng = Table(None).table.weight.detach(), np.random.default_rng(0)
+    for seed in range(8):
+        rows = [rng.integers(1, 5, size).tolist() for size in rng.choice([2, 3, 5, 5, 14, 14, 27], 6)]
+        found = weight_jobs.after_one_step(weight_jobs.train_with_accelerate, name, 6, rows, seed=seed)
+        ours, whole = found - start, after_one_batch(name, rows) - start
+        torch.testing.assert_close(ours / ours.norm(), whole / whole.norm(), atol=1e-4, rtol=0, msg=str(rows))
+
+
+@in_both
+def test_a_mask_that_the_batch_does_not_show_is_refused_until_targets_counts_it(train):
+    def odd_tokens(table, batch):
+        return table(batch["input_ids"])[batch["input_ids"] % 2 == 1][:, 0].square().mean()
+
+    with pytest.raises(ValueError, match="targets="):
+        one_step(train, Table(odd_tokens))
+    one_step(train, model := Table(odd_tokens), targets=lambda batch: (batch["input_ids"] % 2).sum())
+    (whole := Table(odd_tokens))(as_dict(ROWS)).backward()
+    torch.testing.assert_close(model.table.weight, whole.table.weight - whole.table.weight.grad)
 
 
 def test_it_does_so_on_two_ranks_and_with_fillers():

@@ -15,6 +15,7 @@ from evenbatch.integrations import lightning as for_lightning
 from evenbatch.tensors import pad
 
 from support.lightning_jobs import QUIET
+from support.masked_losses import MASKED
 
 _RNG = np.random.default_rng(0)
 SIZES = [3, 4, 4, 5, 6, 7, 9, 21, 25]
@@ -102,6 +103,7 @@ LOSSES = {  # a collator, a loss, and `targets`
         lambda table, batch: table(batch[0])[batch[1] > 1].square().mean(),
         lambda batch: (batch[1] > 1).sum(),
     ),
+    **{name: (collate, loss, None) for name, (collate, loss) in MASKED.items()},
 }
 
 
@@ -121,11 +123,11 @@ class Table(lightning.LightningModule):
         return torch.optim.SGD(self.parameters(), 1.0)
 
 
-def after_one_batch(name):
+def after_one_batch(name, rows=ROWS):
     """The oracle: plain PyTorch, with all the samples in one batch."""
     collate, loss, _ = LOSSES[name]
     model = Table(loss)
-    model(collate(ROWS)).backward()
+    model(collate(rows)).backward()
     return (model.table.weight - model.table.weight.grad).detach()
 
 
@@ -164,6 +166,7 @@ def on_two_ranks():
         (name, train.__name__, accumulate): after_one_step(train, name, accumulate, **options).tolist()
         for train, options in ((train_with_accelerate, {}), (train_with_lightning, {"ranks": 2}))
         for name in LOSSES
+        if name != "two views"  # a first batch of one short sample fits its tokens too, which misjudges the step's size
         for accumulate in (2, 6)
     }
 

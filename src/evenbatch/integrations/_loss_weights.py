@@ -4,44 +4,23 @@ A batch's mean loss is multiplied by its count of targets, and divided by the me
 `targets=`, each way of counting that the batch allows is compared with what the first losses were really divided by.
 """
 
-import math
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from dataclasses import dataclass, replace
-from functools import cached_property, reduce
-from operator import getitem
+from collections.abc import Callable, Iterable
+from dataclasses import replace
+from functools import cached_property
 from typing import Any
 
-from torch import Tensor, nn
+from torch import nn
 
 from evenbatch.distributed._internal import loss_scale_calls
+from evenbatch.integrations._counts import Counter, counter_for, samples_in, tensors_in
 from evenbatch.integrations._loader import Batch, Loader
 from evenbatch.integrations._reduction import Reduction, reduction_of
 from evenbatch.integrations._targets import TargetCounter, Targets
 from evenbatch.sampler._internal import recent_targets
-from evenbatch.tensors._internal import IGNORED, is_causal
+from evenbatch.tensors._internal import is_causal
 
-_COMPARED_LOSSES = 32  # reading a divisor waits for the device
+_COMPARED_LOSSES = 32  # in a row that one counter fits. Reading a divisor waits for the device
 _FEWEST_CONTRASTED = 4  # samples. In fewer, a classifier's labels may count up by chance
-
-
-@dataclass(frozen=True, eq=False)
-class _FieldCounter(TargetCounter):
-    """Counts the entries of one tensor of a batch that are not `ignored`."""
-
-    path: tuple[Any, ...] = ()
-    ignored: int = 0
-    class_weights: Tensor | None = None
-
-    def count(self, batch: Any, samples: int) -> float:
-        if not samples:
-            return 0
-        labels = reduce(getitem, self.path, batch)
-        labels = labels[:, 1:] if self.shifted else labels
-        counted = labels != self.ignored
-        if self.class_weights is None:
-            return int(counted.sum())
-        classes = labels[counted].long().clamp(0, len(self.class_weights) - 1)
-        return float(self.class_weights.to(classes.device)[classes].double().sum())
 
 
 class LossWeights:
@@ -57,13 +36,15 @@ class LossWeights:
         self._loader, self._summed, self._models = loader, summed, models
         self._given = TargetCounter(targets)
         self._losses_to_compare = _COMPARED_LOSSES if targets is None else 0
+        self._found: Counter | None = None
+        self._may_average_samples = True  # every loss so far was the mean of as many terms as it had samples
         self._step: list[Batch] | None = None  # the one that the next two numbers are of
         self._step_targets = self._mean_targets = 0.0
         self._loss_scale_calls = loss_scale_calls()
 
     @cached_property
-    def _counter(self) -> TargetCounter:
-        """Made at the first loss, since the model may be prepared after the loader."""
+    def _stated(self) -> TargetCounter:
+        """It counts until a way is found. Made at the first loss, since the model may be prepared after the loader."""
         return replace(self._given, shifted=_has_causal_model(self._models()))
 
     def begin_batch(self) -> None:
@@ -79,14 +60,14 @@ class LossWeights:
             )
         if self._losses_to_compare:
             self._compare(step, batch, reduction_of(grad_fn))
-        counter = self._counter
+        counter = self._found or Counter(lambda batch: self._stated.count(batch.data, batch.samples))
         if step is not self._step:
             self._step = step
-            self._step_targets = self._summed(_targets_in(step, counter))
+            self._step_targets = self._summed(counter.of_step(step))
             self._mean_targets = recent_targets(self._loader.sampler).mean_with(self._step_targets)
         if not self._mean_targets:
             return 0.0
-        return counter.weight(counter.count(batch.data, batch.samples), self._mean_targets, self._loader.ranks)
+        return self._stated.weight(counter.of_step([batch]), self._mean_targets, self._loader.ranks)
 
     def finish_step(self, step: list[Batch]) -> None:
         """Finish the loader's step. It joins the mean if it was trained on."""
@@ -97,39 +78,33 @@ class LossWeights:
     def _compare(self, step: list[Batch], batch: Batch, reduction: Reduction) -> None:
         """Take another way of counting, if the present one does not give the loss's divisor."""
         self._losses_to_compare -= 1
+        samples = samples_in(batch)
+        self._may_average_samples &= reduction.averaged == samples
+        if self._may_average_samples and self._found is None and samples > 1:
+            self._may_average_samples = not _is_over_the_batch(reduction, batch, step)
         if reduction.summed:
-            self._counter, self._losses_to_compare = TargetCounter("sum"), 0
-        if (divisor := reduction.divisor) is None:
-            return
-        samples = len(batch.sizes)  # a filler's loss tells as much as any
-        _check_not_contrastive(reduction, batch.data, samples)
-        # A mean over `hidden[mask]` is also one over its rows, since each is equally wide.
-        for count in (divisor, reduction.rows):
-            if count is not None and (counter := self._counter_giving(count, step, batch, reduction)):
-                self._counter = counter
+            self._stated, self._found, self._losses_to_compare = TargetCounter("sum"), None, 0
+        elif self._may_average_samples:
+            self._found = Counter(samples_in)
+        elif (divisor := reduction.divisor) is not None:
+            _check_not_contrastive(reduction, batch.data, samples)
+            if self._found and (self._found.fits(batch, reduction) or divisor <= 1):
                 return
-        if reduction.ignored is not None and divisor > 1:  # a divisor may be kept from falling below 1
-            raise ValueError(
-                f"The loss was divided by {divisor:,.15g}, which is neither the batch's {samples:,} samples nor its "
-                "count of labels. Give the batch's plain mean loss to the backward pass. If it is that already, pass "
-                'targets= to prepare: "tokens", "samples", "sum", or a function of a batch that gives the count.'
-            )
+            if counter := counter_for(reduction, batch, step):
+                self._found, self._losses_to_compare = counter, _COMPARED_LOSSES
+            elif divisor > 1:  # a divisor may be kept from falling below 1
+                raise ValueError(
+                    f"The loss was divided by {divisor:,.15g}, which is neither the batch's {samples:,} samples nor a "
+                    "count of its labels. Give the batch's plain mean loss to the backward pass. If it is that "
+                    'already, pass targets= to prepare: "tokens", "samples", "sum", or a function of a batch that '
+                    "gives the count."
+                )
 
-    def _counter_giving(
-        self, count: float, step: list[Batch], batch: Batch, reduction: Reduction
-    ) -> TargetCounter | None:
-        def fits(counter: TargetCounter) -> bool:
-            return math.isclose(counter.count(batch.data, len(batch.sizes)), count, rel_tol=reduction.precision)
 
-        if fits(self._counter):
-            return self._counter
-        for counters in _counters_for(batch.data, reduction):
-            if fitting := list(filter(fits, counters)):
-                if reduction.of_all_entries and (reduction.rows is None or reduction.rows == len(batch.sizes)):
-                    return fitting[0]
-                # A batch with no padding fits several. One that leaves out the other batches' padding counts least.
-                return min(fitting, key=lambda counter: _targets_in(step, counter))
-        return None
+def _is_over_the_batch(reduction: Reduction, batch: Batch, step: list[Batch]) -> bool:
+    """A head's loss is, and a sample's is not. That tells them apart in a batch with as many samples as heads."""
+    counter = counter_for(reduction, batch, step) if (reduction.divisor or 0) > 1 else None
+    return counter is not None and counter.width == 1
 
 
 def _check_not_contrastive(reduction: Reduction, batch: Any, samples: int) -> None:
@@ -138,7 +113,7 @@ def _check_not_contrastive(reduction: Reduction, batch: Any, samples: int) -> No
         return
     has_classes = any(
         tensor.shape == (samples,) and not tensor.is_floating_point() and (tensor.diff() == 1).all()
-        for _, tensor in _tensors(batch)
+        for _, tensor in tensors_in(batch)
     )
     if reduction.classes % samples == 0 and not has_classes:
         raise ValueError(
@@ -146,32 +121,6 @@ def _check_not_contrastive(reduction: Reduction, batch: Any, samples: int) -> No
             "change which samples those are. Keep your own loader, and call evenbatch.tensors.unpad(model) on a text "
             'model. To plan it all the same, pass targets="samples".'
         )
-
-
-def _targets_in(step: list[Batch], counter: TargetCounter) -> float:
-    return sum(counter.count(batch.data, batch.samples) for batch in step)
-
-
-def _counters_for(batch: Any, reduction: Reduction) -> Iterator[list[TargetCounter]]:
-    """In groups, with the likeliest first. Labels usually follow the inputs, and a mask counts what is not 0."""
-    tensors = dict(list(_tensors(batch))[::-1])
-    paths = sorted(tensors, key=lambda path: "label" not in str(path))
-    sequences = [path for path in paths if tensors[path].ndim > 1]
-    if (ignored := reduction.ignored) is not None:
-        for shifted, candidates in ((False, paths), (True, sequences)):
-            labels = [path for path in candidates if not tensors[path].is_floating_point()]
-            yield [_FieldCounter(None, shifted, path, ignored, reduction.class_weights) for path in labels]
-    yield [TargetCounter("samples")]
-    for shifted in (False, True):
-        yield [_FieldCounter(None, shifted, path, padding) for path in sequences for padding in (IGNORED, 0)]
-
-
-def _tensors(batch: Any, path: tuple[Any, ...] = ()) -> Iterator[tuple[tuple[Any, ...], Tensor]]:
-    if isinstance(batch, Tensor):
-        yield path, batch
-    elif isinstance(batch, Mapping | tuple | list):
-        for key, value in batch.items() if isinstance(batch, Mapping) else enumerate(batch):
-            yield from _tensors(value, (*path, key))
 
 
 def _has_causal_model(models: Iterable[nn.Module]) -> bool:

@@ -28,8 +28,9 @@ class Reduction:
     Attributes:
         summed: It is a sum, which nothing has divided or scaled.
         divisor: What it was divided by, if that is known.
-        of_all_entries: It is the mean of a whole tensor.
-        rows: The length of that tensor's first axis.
+        rows: The length of the first axis, if it is the mean of a whole tensor with several axes.
+        width: The length of the last axis, if the tensor that it reduced has several.
+        averaged: The number of losses that it was averaged with, itself included. They may be samples' or heads'.
         ignored: For a cross-entropy, the label that is no target.
         class_weights: For a cross-entropy, what each class counts for.
         classes: For a cross-entropy whose labels count up by one, as a contrastive loss's do, the number of classes.
@@ -38,8 +39,9 @@ class Reduction:
 
     summed: bool = False
     divisor: float | None = None
-    of_all_entries: bool = False
     rows: int | None = None
+    width: int = 1
+    averaged: float | None = None
     ignored: int | None = None
     class_weights: Tensor | None = None
     classes: int | None = None
@@ -49,12 +51,11 @@ class Reduction:
 def reduction_of(node: Any) -> Reduction:
     """Of the loss whose `grad_fn` is `node`. Among several terms, a cross-entropy is taken for the main one."""
     terms = list(_terms(node))
-    if len(terms) == 1:
-        return terms[0]
-    cross_entropies = [term for term in terms if term.ignored is not None]
-    if len({term.divisor for term in cross_entropies}) == 1 and not cross_entropies[0].summed:
-        return cross_entropies[0]
-    return Reduction(summed=bool(terms) and all(term.summed for term in terms))
+    main = [term for term in terms if term.ignored is not None] or terms
+    if len({term.divisor for term in main}) == 1 and not main[0].summed:
+        return main[0]
+    averaged = next((term.averaged for term in main if term.averaged), None)
+    return Reduction(summed=bool(terms) and all(term.summed for term in terms), averaged=averaged)
 
 
 def _terms(node: Any, output: int = 0) -> Iterator[Reduction]:
@@ -73,6 +74,9 @@ def _terms(node: Any, output: int = 0) -> Iterator[Reduction]:
             yield from (replace(term, summed=False) for term in _terms(*factor))
     elif name.startswith("DivBackward"):
         yield from _divided(node)
+    elif name == "MeanBackward0" and _stacks_scalars(node):
+        stacked = inputs[0][0].next_functions
+        yield from (_over(term, len(stacked), True) for scalar in stacked for term in _terms(*scalar))
     else:
         yield _term(node)
 
@@ -93,11 +97,26 @@ def _addends(node: Any) -> Iterator[tuple[Any, int]]:
 
 
 def _divided(node: Any) -> list[Reduction]:
-    dividend, output = node.next_functions[0]
-    terms, divisor = list(_terms(dividend, output)), float(torch.as_tensor(node._saved_other).detach().sum())
-    if _adds(dividend) and len(terms) == divisor and all(term.ignored is not None for term in terms):
-        return [Reduction(divisor=divisor, of_all_entries=True)]  # each sample's own loss, averaged in Python
-    return [replace(term, summed=False, divisor=divisor) if term.summed else term for term in terms]
+    dividend, *others = node.next_functions
+    if any(divisor is not None for divisor, _ in others):  # what the model computes is no count, as in a Dice loss
+        return [Reduction()]
+    divisor = torch.as_tensor(node._saved_other)
+    terms = [_over(term, float(divisor.sum()), _adds(dividend[0])) for term in _terms(*dividend)]
+    return [replace(term, precision=max(term.precision, _precision_of(divisor))) for term in terms]
+
+
+def _over(term: Reduction, divisor: float, is_one_of_several: bool) -> Reduction:
+    if term.summed:
+        return replace(term, summed=False, divisor=divisor)
+    return replace(term, averaged=term.averaged or divisor) if is_one_of_several else term
+
+
+def _stacks_scalars(mean: Any) -> bool:
+    return len(mean._saved_self_sym_sizes) == 1 and type(mean.next_functions[0][0]).__name__ == "StackBackward0"
+
+
+def _precision_of(count: Tensor) -> float:
+    return max(torch.finfo(count.dtype).eps if count.is_floating_point() else 0, Reduction.precision)
 
 
 def _reduces_a_scalar(node: Any) -> bool:
@@ -113,13 +132,17 @@ def _term(node: Any) -> Reduction:
     if name in _ELEMENTWISE_LOSSES and reduction == _MEAN:
         return _mean_over(node._saved_self.shape)
     if name == "SumBackward0":
-        addends = type(node.next_functions[0][0]).__name__  # they may have been divided already
-        return Reduction(summed=max(node._saved_self_sym_sizes) > 1 and not addends.startswith("DivBackward"))
+        shape, is_divided = node._saved_self_sym_sizes, type(node.next_functions[0][0]).__name__.startswith("Div")
+        return Reduction(summed=max(shape) > 1 and not is_divided, width=_width_of(shape))
     return Reduction(summed=reduction == _SUM)
 
 
 def _mean_over(shape: Sequence[int]) -> Reduction:
-    return Reduction(divisor=float(math.prod(shape)), of_all_entries=True, rows=shape[0] if shape else None)
+    return Reduction(divisor=float(math.prod(shape)), rows=shape[0] if len(shape) > 1 else None, width=_width_of(shape))
+
+
+def _width_of(shape: Sequence[int]) -> int:
+    return shape[-1] if len(shape) > 1 else 1
 
 
 def _cross_entropy(node: Any) -> Reduction:
@@ -131,5 +154,5 @@ def _cross_entropy(node: Any) -> Reduction:
         ignored=(node._saved_ignore_index + 2**63) % 2**64 - 2**63,  # it is given as an unsigned number
         class_weights=node._saved_weight,
         classes=node._saved_self.shape[-1] if counts_up else None,
-        precision=max(torch.finfo(total_weight.dtype).eps, Reduction.precision),
+        precision=_precision_of(total_weight),
     )
