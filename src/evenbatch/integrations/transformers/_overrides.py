@@ -7,12 +7,13 @@
 - `log` adds what the steps held, and corrects the samples a second.
 - `save_state` writes the position of now. The trainer asks its callbacks only at a checkpoint.
 
-These four replace private methods:
+These five replace private methods:
 
 - `save_checkpoint` gathers the ranks' streams, as only the first rank's callbacks are asked.
 - `training_loop` learns the checkpoint before the loader is made. A subclass's `train` may choose it.
 - `init_training_state` returns the epoch and batch to start at, which the trainer derives from its step.
 - `prepare_inputs` gives a classifier its own padding token, in evaluation too.
+- `load_best_model` also loads the weights that were saved under other names, as `training_loop` does on a resume.
 """
 
 import logging
@@ -38,6 +39,7 @@ from evenbatch.integrations.transformers._loss import WeighedSteps
 from evenbatch.integrations.transformers._memory import prepare_model, staying_prepared
 from evenbatch.integrations.transformers._options import AttachOptions
 from evenbatch.integrations.transformers._planner import Planner
+from evenbatch.integrations.transformers._renamed import load_renamed_weights
 from evenbatch.integrations.transformers._trainer_loader import RUN, TrainerLoader
 from evenbatch.tensors._internal import with_classifier_padding
 
@@ -79,6 +81,8 @@ class Overrides:
     def training_loop(self, **arguments: Any) -> Any:
         folder = arguments.get("resume_from_checkpoint")
         self._resumed = None if folder is None else TrainerState.load_from_json(Path(folder, TRAINER_STATE_NAME))
+        if folder is not None:
+            load_renamed_weights(self._trainer, folder)
         self._trainer.remove_callback(_Position)
         self._trainer.add_callback(_Position.saving(self._position))
         self._keep_ranks_together()
@@ -181,6 +185,10 @@ class Overrides:
         if self._served.loader.kind == "stream":
             self._stream_states = {self._trainer.state.global_step: self._served.state_dict()}
         self.plain.save_checkpoint(*arguments, **options)
+
+    def load_best_model(self) -> None:
+        self.plain.load_best_model()
+        load_renamed_weights(self._trainer, self._trainer.state.best_model_checkpoint)
 
     def save_state(self) -> None:
         for callback in self._trainer.callback_handler.callbacks:

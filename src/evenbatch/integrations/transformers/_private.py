@@ -15,6 +15,7 @@ METHODS = {
     "init_training_state": "_init_training_state",
     "save_checkpoint": "_save_checkpoint",
     "prepare_inputs": "_prepare_inputs",
+    "load_best_model": "_load_best_model",
 }
 # Classes by name, so that TRL is not imported.
 PAIR_TRAINERS = ("trl.trainer.dpo_trainer.DPOTrainer", "trl.trainer.reward_trainer.RewardTrainer")
