@@ -47,7 +47,8 @@ def long_contexts():
 
 def packed():
     yield "sizes, budget, ranks", "fewest steps", "method", "steps", "step efficiency", "pairs again", "unfairness"
-    for name, budget, ranks, quadratic in corpora.PACKED:
+    tight = ("openchat", 4096, 8, 1 / 24576), ("wikipedia_1m", 512, 8, 1 / 4608)  # a batch has two or three samples
+    for name, budget, ranks, quadratic in (*corpora.PACKED, *tight):
         sizes, options = corpora.load(name), {"layout": "packed", "ranks": ranks, "cost": eb.Cost(quadratic=quadratic)}
         methods = {
             "`ogbfd`": [peers.ogbfd_steps(sizes, budget, ranks) for _ in (0, 1)],
