@@ -32,9 +32,8 @@ class Counter:
         return sum(self(batch) for batch in step if batch.samples)
 
     def fits(self, batch: Batch, reduction: Reduction) -> bool:
-        return reduction.divisor is not None and math.isclose(
-            self(batch), reduction.divisor, rel_tol=reduction.precision
-        )
+        divisor = reduction.divisor
+        return divisor is not None and math.isclose(self(batch), divisor, rel_tol=reduction.precision)
 
 
 def counter_for(reduction: Reduction, batch: Batch, step: list[Batch]) -> Counter | None:

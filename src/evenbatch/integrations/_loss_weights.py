@@ -88,7 +88,7 @@ class LossWeights:
             self._found = Counter(samples_in)
         elif (divisor := reduction.divisor) is not None:
             _check_not_contrastive(reduction, batch.data, samples)
-            if self._found and (self._found.fits(batch, reduction) or divisor <= 1):
+            if self._found and (self._found.fits(batch, reduction) or (divisor <= 1 and not self._found(batch))):
                 return
             if counter := counter_for(reduction, batch, step):
                 self._found, self._losses_to_compare = counter, _COMPARED_LOSSES
