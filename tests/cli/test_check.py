@@ -6,7 +6,9 @@ import pytest
 
 from evenbatch.check import _planner, _training
 
+from support.haystack_pipeline import OPTIONS
 from support.launch import python
+from support.synthetic_qa import READER
 
 WITHOUT_PYTORCH = "import sys; sys.modules['torch'] = None; from evenbatch.cli import main; main()"
 USUAL_PLANS = """
@@ -49,13 +51,25 @@ def test_without_pytorch_it_checks_the_planner_and_says_so():
     assert "evenbatch[train]" in python("-c", WITHOUT_PYTORCH, "check", "--device", "cuda", check=False).stderr
 
 
+def with_transformers_4(folder):
+    """An environment in which transformers is listed as that version."""
+    (folder / "transformers-4.57.0.dist-info").mkdir()
+    (folder / "transformers-4.57.0.dist-info/METADATA").write_text("Name: transformers\nVersion: 4.57.0\n")
+    return os.environ | {"PYTHONPATH": str(folder)}
+
+
+def test_haystacks_reader_is_not_refused_on_transformers_4(tmp_path):
+    reader = f"FARMReader({str(READER)!r}, **{OPTIONS})"
+    answers = f'{reader}.predict_on_texts("Who?", ["It was her."], top_k=1)["answers"]'
+    program = f"from evenbatch.compat.haystack import FARMReader; print(len({answers}))"
+    assert python("-c", program, env=with_transformers_4(tmp_path)).stdout.split() == ["1"]
+
+
 @pytest.mark.parametrize("has_haystack", [False, True])
 def test_transformers_4_is_refused_with_a_remedy_that_breaks_nothing(tmp_path, has_haystack):
-    (tmp_path / "transformers-4.57.0.dist-info").mkdir()
-    (tmp_path / "transformers-4.57.0.dist-info/METADATA").write_text("Name: transformers\nVersion: 4.57.0\n")
     if has_haystack:
         (tmp_path / "haystack.py").touch()
-    run = partial(python, env=os.environ | {"PYTHONPATH": str(tmp_path)}, check=False)
+    run = partial(python, env=with_transformers_4(tmp_path), check=False)
     remedy = "make another environment" if has_haystack else "needs transformers 5"
     for module in ("integrations.transformers", "tasks.lm", "tasks.speech"):
         assert remedy in run("-c", f"import evenbatch.{module}").stderr

@@ -15,7 +15,7 @@ def padding_free(model: _Model) -> _Model:
     `model` is a transformers model with an output for each token. Its layers that mix tokens outside attention, such as
     Mamba's, keep the samples apart too. A model that cannot be made exact raises a `ValueError`, and is left as it was.
     """
-    require("train", "transformers")
+    require("train", "transformers", takes_transformers_4=True)  # FARMReader calls this beside Haystack 1
     from evenbatch.tensors.models._internal import prepare_for_flat_rows
 
     prepare_for_flat_rows(model)
