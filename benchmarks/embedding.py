@@ -31,12 +31,12 @@ def embedded(texts, budget):
 
 def embeddings():
     texts = corpora.instructions()
-    jobs = {f"encode, batches of {size}": partial(model().encode, texts, batch_size=size) for size in (32, 16, 8)}
+    jobs = {f"encode, batches of {size}": partial(model().encode, texts, batch_size=size) for size in (32, 16, 8, 4)}
     jobs |= {f"eb.map, budget {budget}": partial(embedded, texts, budget) for budget in (1024,)}
     difference = np.abs(embedded(texts[::8], 1024) - model().encode(texts[::8])).max()
     with one_thread():
         times = timed(*jobs.values(), clock=process_time)
     yield "method", "CPU seconds: median (range)", "speed ÷ the default's"
     for name, own in zip(jobs, times, strict=True):
-        yield name, spread(own), f"{np.median(times[0]) / np.median(own):.2f}"
+        yield name, spread(own), spread(times[0] / own)
     yield "largest difference in a vector", f"{difference:.0e}", ""

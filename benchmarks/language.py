@@ -76,6 +76,7 @@ def windows():
             Path(folder, "tokens")
         )
         tokens = np.memmap(Path(folder, "tokens"), np.uint16, mode="r")
+        tokens.max()  # so that neither pays for mapping the pages
 
         def sliced():
             starts = torch.randint(len(tokens) - 256, (64,)).tolist()

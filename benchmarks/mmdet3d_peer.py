@@ -1,15 +1,18 @@
 """Run mmdet3d from a scan to its boxes: `mmdet3d_peer.py CONFIG WEIGHTS SCAN`, with mmdet3d's own Python.
 
 It first makes random weights, fits their batch norm to SCAN, and saves them as WEIGHTS. Then, for each scan's path on
-standard input, it prints one line of JSON, with the boxes and the CPU time that they took on one thread.
+standard input, it prints one line of JSON, with the boxes and the CPU times that they took on one thread: as mmdet3d
+comes, with batch norm folded into the convolutions, and with channels last as well.
 """
 
 import contextlib
+import copy
 import json
 import sys
 import time
 
 import torch
+from mmcv.cnn import fuse_conv_bn
 from mmdet3d.registry import MODELS
 from mmdet3d.structures import get_box_type
 from mmengine import Config
@@ -26,10 +29,11 @@ def tuples(part):
             tuples(value)
 
 
-def found_in(path):
+def found_in(path, model):
+    start = time.process_time()
     kind, mode = get_box_type("LiDAR")
     sample = pipeline({"lidar_points": {"lidar_path": path}, "timestamp": 1, "box_type_3d": kind, "box_mode_3d": mode})
-    return model.test_step(pseudo_collate([sample]))[0].pred_instances_3d
+    return model.test_step(pseudo_collate([sample]))[0].pred_instances_3d, time.process_time() - start
 
 
 init_default_scope("mmdet3d")
@@ -48,12 +52,13 @@ for name, module in model.named_modules():
         module.bias.normal_(std=0.2)
     elif name.endswith(("conv_cls", "conv_reg", "heatmap.1", "dim.1")):  # so that scores and sizes are usual ones
         module.weight *= 0.2
-found_in(sys.argv[3])
+found_in(sys.argv[3], model)
 torch.save({"state_dict": model.eval().state_dict()}, sys.argv[2])
+fused = fuse_conv_bn(copy.deepcopy(model))
+models = model, fused, copy.deepcopy(fused).to(memory_format=torch.channels_last)
 
 for line in sys.stdin:
-    start = time.process_time()
-    found = found_in(line.strip())
-    seconds, boxes = time.process_time() - start, found.bboxes_3d.tensor.tolist()
+    (found, *_), seconds = zip(*(found_in(line.strip(), model) for model in models), strict=True)
+    boxes = found.bboxes_3d.tensor.tolist()
     labels, scores = [config.class_names[label] for label in found.labels_3d], found.scores_3d.tolist()
     print(json.dumps({"labels": labels, "scores": scores, "boxes": boxes, "seconds": seconds}), flush=True)

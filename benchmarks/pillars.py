@@ -56,10 +56,10 @@ def voxels():
 
 
 def detection():
-    """Times are CPU seconds on one thread: the median of five rounds in which all four take turns, and the range."""
+    """Times are CPU seconds on one thread: the median of five rounds in which all ways take turns, and the range."""
     yield (
-        *("model", "scan", "pillars", "PyTorch", "ONNX", "ONNX, dense", "mmdet3d"),
-        *("mmdet3d ÷ PyTorch", "mmdet3d ÷ ONNX", "same boxes", "largest difference"),
+        *("model", "scan", "pillars", "PyTorch", "ONNX", "ONNX, dense", "mmdet3d", "mmdet3d, tuned"),
+        *("mmdet3d ÷ PyTorch", "tuned ÷ PyTorch", "same boxes", "largest difference"),
     )
     python, source = os.environ.get("EVENBATCH_MMDET3D"), os.environ.get("EVENBATCH_MMDET3D_SOURCE")
     if not python or not source:
@@ -94,13 +94,14 @@ def _beside_mmdet3d(python, config, scans, folder):
             gaps = np.array([_gaps(one, wanted[name]) for one in found])
             times = np.array(
                 [
-                    [*timed(*jobs, rounds=1, clock=time.process_time)[:, 0], theirs(path)["seconds"]]
+                    [*timed(*jobs, rounds=1, clock=time.process_time)[:, 0], *theirs(path)["seconds"]]
                     for _ in range(amount(5, 1))
                 ]
-            )
+            ).T
+            ours, default, tuned = times[:3], times[3], min(times[4:], key=np.median)
             yield (
-                *(name, f"{found[0].pillars:,}", *map(spread, times.T)),
-                *(f"{spread(times[:, -1] / times[:, ours])} ×" for ours in (0, 1)),
+                *(name, f"{found[0].pillars:,}", *map(spread, (*ours, default, tuned))),
+                *(spread(other / ours[0]) for other in (default, tuned)),
                 f"{(gaps < 0.01).sum(axis=1).min()} of {gaps.shape[1]}",
                 f"{gaps[gaps < 0.01].max():.0e}",
             )
