@@ -41,3 +41,11 @@ def test_weights_under_names_that_nothing_knows_are_refused(tmp_path):
     trainer = attach(one_step_trainer(MODELS["experts"](), TEXTS, pad, tmp_path, max_steps=4), 32)
     with pytest.raises(ValueError, match=r"q_proj.*other"):
         trainer.train(str(file.parent))
+
+
+def test_a_checkpoint_that_lacks_a_weight_is_refused(tmp_path):
+    trained("experts", tmp_path)
+    file = tmp_path / "checkpoint-2" / hf.utils.SAFE_WEIGHTS_NAME
+    save_file({name: weight for name, weight in load_file(file).items() if "q_proj" not in name}, file)
+    with pytest.raises(ValueError, match=r"lacks.*q_proj"):
+        trained("experts", tmp_path, file.parent)

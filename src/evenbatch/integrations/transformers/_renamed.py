@@ -29,10 +29,12 @@ def load_renamed_weights(trainer: Any, folder: str | Path) -> None:
     widest = max((weight.dtype for weight in model.parameters() if weight.is_floating_point()), key=_bits_of)
     saved, report = type(model).from_pretrained(folder, dtype=widest, output_loading_info=True)
     missing = set(report["missing_keys"])
-    if missing & model.state_dict().keys() and (unknown := renamed & set(report["unexpected_keys"])):
+    if lacking := (missing & model.state_dict().keys()) - set(model._keys_to_ignore_on_save or ()):
+        unknown = renamed & set(report["unexpected_keys"])
+        others = f", and has weights that the model does not, such as {min(unknown)}" if unknown else ""
         raise ValueError(
-            f"{folder} lacks the model's {min(missing)}, and has weights that the model does not, such as "
-            f"{min(unknown)}. Give the trainer the kind of model that the checkpoint was saved from."
+            f"{folder} lacks the model's {min(lacking)}{others}. Resume from a whole checkpoint, and give the trainer "
+            "the kind of model that it was saved from."
         )
     weights = {name: weight for name, weight in saved.state_dict().items() if name not in missing}
     model.load_state_dict(weights, strict=False)
